@@ -1,0 +1,79 @@
+//! Why bytes could not become headers, or headers bytes.
+
+/// Why bytes are not the frame or packet that was asked for.
+///
+/// Offsets count from the start of the bytes given to the parser.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ParseError {
+    /// The bytes end inside a header.
+    #[error("{field} at byte {offset} needs {needed} bytes, but {available} are left")]
+    Truncated {
+        /// The header or field that is cut.
+        field: &'static str,
+        /// Where it starts.
+        offset: usize,
+        /// Its length.
+        needed: usize,
+        /// How much of it is there.
+        available: usize,
+    },
+    /// A field holds a value that RoCE does not allow.
+    #[error("{field} at byte {offset} is {value}: {reason}")]
+    Invalid {
+        /// The field.
+        field: &'static str,
+        /// The byte that it starts in.
+        offset: usize,
+        /// What it holds.
+        value: u32,
+        /// What is wrong with that.
+        reason: &'static str,
+    },
+    /// The frame belongs to some other protocol.
+    #[error("another protocol: {field} at byte {offset} is {value:#x}")]
+    OtherProtocol {
+        /// The field that says so.
+        field: &'static str,
+        /// The byte that it starts in.
+        offset: usize,
+        /// What it holds.
+        value: u32,
+    },
+}
+
+impl ParseError {
+    pub(crate) fn invalid(
+        field: &'static str,
+        offset: usize,
+        value: impl Into<u32>,
+        reason: &'static str,
+    ) -> Self {
+        Self::Invalid { field, offset, value: value.into(), reason }
+    }
+
+    pub(crate) fn other_protocol(
+        field: &'static str,
+        offset: usize,
+        value: impl Into<u32>,
+    ) -> Self {
+        Self::OtherProtocol { field, offset, value: value.into() }
+    }
+}
+
+/// Why a frame or packet could not be written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum EmitError {
+    /// The buffer cannot hold it.
+    #[error("{needed} bytes do not fit a buffer of {available}")]
+    BufferTooShort {
+        /// The length on the wire.
+        needed: usize,
+        /// The buffer's length.
+        available: usize,
+    },
+    /// The network header's 16-bit length cannot describe it.
+    #[error("a transport packet of {0} bytes does not fit one datagram")]
+    TooLong(usize),
+}

@@ -1,0 +1,105 @@
+//! The extended transport headers that requests carry.
+
+use crate::wire::{field, join};
+use crate::{Qkey, Qpn, Rkey};
+
+/// The RDMA extended transport header: which memory a WRITE or READ is about.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Reth {
+    /// The first byte's address.
+    pub address: u64,
+    /// The region's key.
+    pub rkey: Rkey,
+    /// The length of the whole message.
+    pub length: u32,
+}
+
+impl Reth {
+    pub(crate) fn from_bytes(bytes: [u8; 16]) -> Self {
+        Self {
+            address: u64::from_be_bytes(field(&bytes, 0)),
+            rkey: Rkey(u32::from_be_bytes(field(&bytes, 8))),
+            length: u32::from_be_bytes(field(&bytes, 12)),
+        }
+    }
+
+    pub(crate) fn to_bytes(self) -> [u8; 16] {
+        join(&[&self.address.to_be_bytes(), &self.rkey.0.to_be_bytes(), &self.length.to_be_bytes()])
+    }
+}
+
+/// The datagram extended transport header.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Deth {
+    /// The key of the receiving queue pair.
+    pub qkey: Qkey,
+    /// The byte between the two fields.
+    pub reserved: u8,
+    /// Where a reply should go.
+    pub source_qp: Qpn,
+}
+
+impl Deth {
+    pub(crate) fn from_bytes(bytes: [u8; 8]) -> Self {
+        Self {
+            qkey: Qkey(u32::from_be_bytes(field(&bytes, 0))),
+            reserved: bytes[4],
+            source_qp: Qpn::from_bytes(field(&bytes, 5)),
+        }
+    }
+
+    pub(crate) fn to_bytes(self) -> [u8; 8] {
+        join(&[&self.qkey.0.to_be_bytes(), &[self.reserved], &self.source_qp.to_bytes()])
+    }
+}
+
+/// The atomic extended transport header.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct AtomicEth {
+    /// The address of an aligned 64-bit word.
+    pub address: u64,
+    /// The region's key.
+    pub rkey: Rkey,
+    /// The new value of a compare-and-swap, or the addend of a fetch-and-add.
+    pub swap_or_add: u64,
+    /// The value that a compare-and-swap expects.
+    pub compare: u64,
+}
+
+impl AtomicEth {
+    pub(crate) fn from_bytes(bytes: [u8; 28]) -> Self {
+        Self {
+            address: u64::from_be_bytes(field(&bytes, 0)),
+            rkey: Rkey(u32::from_be_bytes(field(&bytes, 8))),
+            swap_or_add: u64::from_be_bytes(field(&bytes, 12)),
+            compare: u64::from_be_bytes(field(&bytes, 20)),
+        }
+    }
+
+    pub(crate) fn to_bytes(self) -> [u8; 28] {
+        join(&[
+            &self.address.to_be_bytes(),
+            &self.rkey.0.to_be_bytes(),
+            &self.swap_or_add.to_be_bytes(),
+            &self.compare.to_be_bytes(),
+        ])
+    }
+}
+
+/// Immediate data: four bytes that reach the receiver's completion as they were given.
+///
+/// The conversions from and to `u32` use network byte order, as `htonl` and `ntohl` do in C.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Immediate(pub [u8; 4]);
+
+impl From<u32> for Immediate {
+    fn from(value: u32) -> Self {
+        Self(value.to_be_bytes())
+    }
+}
+
+impl From<Immediate> for u32 {
+    fn from(immediate: Immediate) -> Self {
+        Self::from_be_bytes(immediate.0)
+    }
+}

@@ -1,0 +1,252 @@
+//! Whole frames: a view that checks only lengths, and a plain value that can be emitted.
+
+use crate::envelope::UDP_LEN;
+use crate::grh::GrhAndPayload;
+use crate::wire::{Reader, Writer};
+use crate::{
+    Bth, EmitError, Envelope, EtherType, Ethernet, Gid, Grh, Headers, Packet, ParseError, icrc,
+};
+
+/// What stands between the Ethernet header and the BTH.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Network {
+    /// RoCEv2: IP and UDP.
+    Udp(Envelope),
+    /// RoCEv1: a GRH.
+    Grh(Grh),
+}
+
+impl Network {
+    /// The sender.
+    pub const fn source(&self) -> Gid {
+        match self {
+            Self::Udp(envelope) => envelope.source,
+            Self::Grh(grh) => grh.source,
+        }
+    }
+
+    /// The receiver.
+    pub const fn destination(&self) -> Gid {
+        match self {
+            Self::Udp(envelope) => envelope.destination,
+            Self::Grh(grh) => grh.destination,
+        }
+    }
+
+    /// The length on the wire.
+    pub fn wire_len(&self) -> usize {
+        match self {
+            Self::Udp(envelope) => envelope.wire_len(),
+            Self::Grh(_) => Grh::LEN,
+        }
+    }
+
+    /// Writes every header before the BTH, for a datagram of `length` from BTH to ICRC, and
+    /// returns how many bytes that took.
+    pub fn emit(
+        &self,
+        ethernet: &Ethernet,
+        length: usize,
+        buffer: &mut [u8],
+    ) -> Result<usize, EmitError> {
+        let needed = ethernet.wire_len() + self.wire_len();
+        self.write(ethernet, length, &mut Writer::new(buffer, needed)?)?;
+        Ok(needed)
+    }
+
+    fn write(
+        &self,
+        ethernet: &Ethernet,
+        length: usize,
+        writer: &mut Writer<'_>,
+    ) -> Result<(), EmitError> {
+        let counted_headers = match self {
+            Self::Udp(envelope) if envelope.is_ipv4() => envelope.wire_len(),
+            Self::Udp(_) => UDP_LEN,
+            Self::Grh(_) => 0,
+        };
+        if length > usize::from(u16::MAX) - counted_headers {
+            return Err(EmitError::TooLong(length));
+        }
+        match self {
+            Self::Udp(envelope) if envelope.is_ipv4() => {
+                ethernet.write(EtherType::IPV4, writer);
+                writer.put(&envelope.ipv4_header(length));
+                writer.put(&envelope.udp_header(length));
+            }
+            Self::Udp(envelope) => {
+                ethernet.write(EtherType::IPV6, writer);
+                writer.put(&envelope.ipv6_header(length));
+                writer.put(&envelope.udp_header(length));
+            }
+            Self::Grh(grh) => {
+                ethernet.write(EtherType::ROCE_V1, writer);
+                writer.put(&GrhAndPayload::roce_v1(*grh, length).to_bytes());
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads the headers, and returns the length that they announce from BTH to ICRC.
+    fn read(reader: &mut Reader<'_>, ether_type: EtherType) -> Result<(Self, usize), ParseError> {
+        let offset = reader.offset();
+        match ether_type {
+            EtherType::IPV4 | EtherType::IPV6 => {
+                let (envelope, length) = Envelope::read(reader, ether_type)?;
+                Ok((Self::Udp(envelope), length))
+            }
+            EtherType::ROCE_V1 => {
+                let header = GrhAndPayload::from_bytes(reader.take("GRH")?, offset)?;
+                if header.next_header != Grh::NEXT_IS_BTH {
+                    let (value, reason) = (header.next_header, "a BTH is announced by 27");
+                    return Err(ParseError::invalid("GRH next header", offset + 6, value, reason));
+                }
+                Ok((Self::Grh(header.grh), header.payload_length.into()))
+            }
+            _ => {
+                Err(ParseError::other_protocol("EtherType", offset.saturating_sub(2), ether_type.0))
+            }
+        }
+    }
+}
+
+/// Whether a frame's ICRC is right.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum IcrcVerdict {
+    /// It is.
+    Ok,
+    /// It is not.
+    Bad,
+    /// The frame was cut before its end, so nobody can tell.
+    Truncated,
+}
+
+/// A RoCE frame taken apart and not judged: it may be cut short, corrupt, or of unknown opcode.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct FrameView<'a> {
+    /// The Ethernet header.
+    pub ethernet: Ethernet,
+    /// The network headers.
+    pub network: Network,
+    /// As much as is there of the bytes from BTH to ICRC.
+    pub datagram: &'a [u8],
+    /// How many bytes from BTH to ICRC the network headers announce.
+    pub announced_len: usize,
+    /// What follows the ICRC: Ethernet's own pad, the FCS, or a tap's trailer.
+    pub trailer: &'a [u8],
+}
+
+impl<'a> FrameView<'a> {
+    /// Takes an Ethernet frame apart.
+    pub fn parse(frame: &'a [u8]) -> Result<Self, ParseError> {
+        let mut reader = Reader::new(frame);
+        let (ethernet, ether_type) = Ethernet::read(&mut reader)?;
+        let (network, announced_len) = Network::read(&mut reader, ether_type)?;
+        if announced_len < Bth::LEN + icrc::LEN {
+            let (offset, reason) = (reader.offset(), "BTH and ICRC alone take 16 bytes");
+            return Err(ParseError::invalid("packet length", offset, announced_len as u32, reason));
+        }
+        let (datagram, trailer) = reader.rest().split_at(announced_len.min(reader.rest().len()));
+        Ok(Self { ethernet, network, datagram, announced_len, trailer })
+    }
+
+    /// Whether the frame was cut before the end of its ICRC.
+    pub const fn is_truncated(&self) -> bool {
+        self.datagram.len() < self.announced_len
+    }
+
+    /// The ICRC as stored.
+    pub fn icrc(&self) -> Option<u32> {
+        let stored = self.datagram.last_chunk().filter(|_| !self.is_truncated())?;
+        Some(u32::from_le_bytes(*stored))
+    }
+
+    /// Computes the ICRC and compares it with the stored one.
+    pub fn check_icrc(&self) -> IcrcVerdict {
+        if self.is_truncated() {
+            IcrcVerdict::Truncated
+        } else if icrc::verify(&self.network, self.datagram) {
+            IcrcVerdict::Ok
+        } else {
+            IcrcVerdict::Bad
+        }
+    }
+
+    /// The transport headers, which a truncated frame may still hold.
+    pub fn headers(&self) -> Result<Headers, ParseError> {
+        Headers::read(&mut self.packet_reader())
+    }
+
+    /// The whole transport packet.
+    pub fn packet(&self) -> Result<Packet<'a>, ParseError> {
+        if self.is_truncated() {
+            let datagram = Reader::at(self.datagram, self.bth_offset());
+            return Err(datagram.truncated("transport packet", self.announced_len));
+        }
+        Packet::read(self.packet_reader())
+    }
+
+    fn bth_offset(&self) -> usize {
+        self.ethernet.wire_len() + self.network.wire_len()
+    }
+
+    fn packet_reader(&self) -> Reader<'a> {
+        let length = self.announced_len.saturating_sub(icrc::LEN).min(self.datagram.len());
+        Reader::at(&self.datagram[..length], self.bth_offset())
+    }
+}
+
+/// A whole RoCE frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Frame<'a> {
+    /// The Ethernet header.
+    pub ethernet: Ethernet,
+    /// The network headers.
+    pub network: Network,
+    /// The transport packet.
+    pub packet: Packet<'a>,
+    /// The ICRC to emit in place of the right one. Parsing sets it only if the stored one is wrong.
+    pub wrong_icrc: Option<u32>,
+    /// What follows the ICRC.
+    pub trailer: &'a [u8],
+}
+
+impl<'a> Frame<'a> {
+    /// A frame that will be emitted with the right ICRC.
+    pub const fn new(ethernet: Ethernet, network: Network, packet: Packet<'a>) -> Self {
+        Self { ethernet, network, packet, wrong_icrc: None, trailer: &[] }
+    }
+
+    /// Reads a whole Ethernet frame.
+    pub fn parse(frame: &'a [u8]) -> Result<Self, ParseError> {
+        let view = FrameView::parse(frame)?;
+        Ok(Self {
+            wrong_icrc: view.icrc().filter(|_| view.check_icrc() == IcrcVerdict::Bad),
+            trailer: view.trailer,
+            ..Self::new(view.ethernet, view.network, view.packet()?)
+        })
+    }
+
+    /// The length on the wire.
+    pub fn wire_len(&self) -> usize {
+        let outer = self.ethernet.wire_len() + self.network.wire_len();
+        outer + self.packet.wire_len() + icrc::LEN + self.trailer.len()
+    }
+
+    /// Writes the frame at the start of `buffer`, and returns its length.
+    pub fn emit(&self, buffer: &mut [u8]) -> Result<usize, EmitError> {
+        let length = self.packet.wire_len() + icrc::LEN;
+        let mut writer = Writer::new(buffer, self.wire_len())?;
+        self.network.write(&self.ethernet, length, &mut writer)?;
+        self.packet.write(&mut writer);
+        writer.put(&self.wrong_icrc.unwrap_or_default().to_le_bytes());
+        writer.put(self.trailer);
+        if self.wrong_icrc.is_none() {
+            let end = self.wire_len() - self.trailer.len();
+            icrc::seal(&self.network, &mut buffer[end - length..end]);
+        }
+        Ok(self.wire_len())
+    }
+}

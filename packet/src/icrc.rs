@@ -1,0 +1,141 @@
+//! The invariant CRC, which guards a packet from end to end.
+//!
+//! It is Ethernet's CRC-32 over eight bytes of ones, the network headers, and the transport packet
+//! with its pad. Fields that the network may change on the way count as all ones. The result is
+//! stored low byte first.
+
+use crate::envelope::{IPV4_LEN, UDP_LEN};
+use crate::grh::GrhAndPayload;
+use crate::wire::{field, join};
+use crate::{Bth, Envelope, Grh, Network};
+
+/// The ICRC's length on the wire.
+pub const LEN: usize = 4;
+
+/// Ones stand where InfiniBand has its local route header.
+const LEADING_ONES: [u8; 8] = [0xff; 8];
+
+/// The ICRC of `packet`, which runs from the BTH to the end of the pad.
+pub fn compute(network: &Network, packet: &[u8]) -> u32 {
+    let length = packet.len() + LEN;
+    let mut crc = crc32fast::Hasher::new();
+    match network {
+        Network::Udp(envelope) if envelope.is_ipv4() => {
+            let ip = mask_ipv4(envelope.ipv4_header_without_checksum(length));
+            let udp = mask_udp(envelope.udp_header(length));
+            crc.update(&join::<36>(&[&LEADING_ONES, &ip, &udp]));
+        }
+        Network::Udp(envelope) => {
+            let ip = mask_ipv6(envelope.ipv6_header(length));
+            let udp = mask_udp(envelope.udp_header(length));
+            crc.update(&join::<56>(&[&LEADING_ONES, &ip, &udp]));
+        }
+        Network::Grh(grh) => {
+            let grh = mask_ipv6(GrhAndPayload::roce_v1(*grh, length).to_bytes());
+            crc.update(&join::<48>(&[&LEADING_ONES, &grh]));
+        }
+    }
+    match packet.split_first_chunk() {
+        Some((bth, rest)) => {
+            crc.update(&mask_bth(*bth));
+            crc.update(rest);
+        }
+        None => crc.update(packet),
+    }
+    crc.finalize()
+}
+
+/// Fills in the last four bytes of `datagram`, which runs from BTH to ICRC.
+pub fn seal(network: &Network, datagram: &mut [u8]) {
+    if let Some((packet, stored)) = datagram.split_last_chunk_mut::<LEN>() {
+        *stored = compute(network, packet).to_le_bytes();
+    }
+}
+
+/// Whether `datagram`, which runs from BTH to ICRC, ends in the right ICRC.
+pub fn verify(network: &Network, datagram: &[u8]) -> bool {
+    discrepancy(network, datagram) == Some(0)
+}
+
+/// The IPv4 ID with which `datagram` would have the right ICRC, if there is one.
+///
+/// A UDP socket hides the ID. A CRC is linear, so the difference between the stored ICRC and the
+/// one for a guessed ID, wound back to where the ID stands, is the error in the guess. That spends
+/// 16 of the ICRC's 32 bits: one corrupt packet in 65,536 fits some ID by chance.
+pub fn solve_identification(guess: &Envelope, datagram: &[u8]) -> Option<u16> {
+    let discrepancy = discrepancy(&Network::Udp(*guess), datagram)?;
+    if discrepancy == 0 || !guess.is_ipv4() {
+        return (discrepancy == 0).then_some(guess.identification);
+    }
+    const ID_OFFSET: usize = 4;
+    let from_id_to_end = IPV4_LEN - ID_OFFSET + UDP_LEN + datagram.len() - LEN;
+    let error = wind_back(discrepancy, u16::try_from(from_id_to_end).ok()?).to_le_bytes();
+    (error[2..] == [0, 0]).then(|| guess.identification ^ u16::from_be_bytes(field(&error, 0)))
+}
+
+fn discrepancy(network: &Network, datagram: &[u8]) -> Option<u32> {
+    let (packet, stored) = datagram.split_last_chunk::<LEN>()?;
+    Some(compute(network, packet) ^ u32::from_le_bytes(*stored))
+}
+
+/// TOS, TTL and checksum.
+fn mask_ipv4(mut header: [u8; IPV4_LEN]) -> [u8; IPV4_LEN] {
+    header[1] = 0xff;
+    header[8] = 0xff;
+    header[10..12].fill(0xff);
+    header
+}
+
+/// Traffic class, flow label and hop limit.
+fn mask_ipv6(mut header: [u8; Grh::LEN]) -> [u8; Grh::LEN] {
+    header[0] |= 0x0f;
+    header[1..4].fill(0xff);
+    header[7] = 0xff;
+    header
+}
+
+/// The checksum.
+fn mask_udp(mut header: [u8; UDP_LEN]) -> [u8; UDP_LEN] {
+    header[6..].fill(0xff);
+    header
+}
+
+/// FECN, BECN and the six reserved bits beside them.
+fn mask_bth(mut header: [u8; Bth::LEN]) -> [u8; Bth::LEN] {
+    header[4] = 0xff;
+    header
+}
+
+// Polynomials over GF(2), modulo the CRC's own, in the register's bit order: bit 31 is x^0.
+const POLYNOMIAL: u32 = 0xedb8_8320;
+const ONE: u32 = 1 << 31;
+
+/// Undoes the passing of `bytes` zero bytes through the CRC register.
+fn wind_back(register: u32, bytes: u16) -> u32 {
+    /// x^(-8 * 2^k), for each k.
+    const STEPS: [u32; 16] = {
+        let x_inverse = POLYNOMIAL << 1 | 1;
+        let square = multiply(x_inverse, x_inverse);
+        let fourth = multiply(square, square);
+        let mut steps = [multiply(fourth, fourth); 16];
+        let mut k = 1;
+        while k < steps.len() {
+            steps[k] = multiply(steps[k - 1], steps[k - 1]);
+            k += 1;
+        }
+        steps
+    };
+    (0..STEPS.len()).filter(|k| bytes >> k & 1 == 1).map(|k| STEPS[k]).fold(register, multiply)
+}
+
+const fn multiply(mut a: u32, mut b: u32) -> u32 {
+    let mut product = 0;
+    while a != 0 {
+        if a & ONE != 0 {
+            product ^= b;
+        }
+        a <<= 1;
+        b = b >> 1 ^ if b & 1 == 1 { POLYNOMIAL } else { 0 };
+    }
+    product
+}
