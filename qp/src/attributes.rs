@@ -1,0 +1,196 @@
+//! What a queue pair is created with, and what can be set on it afterwards.
+
+use std::fmt;
+
+use softrnic_packet::{Mtu, Psn, Qkey, Qpn, Service};
+
+use crate::error::within;
+use crate::{Access, CqId, DomainId, Error, Route, limits};
+
+/// A queue pair's transport service.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum QpType {
+    /// Reliable connection: every operation, exactly once and in order.
+    Rc,
+    /// Unreliable connection: SEND and WRITE, in order. A lost packet loses its message.
+    Uc,
+    /// Unreliable datagram: SENDs of one packet, to and from anyone.
+    Ud,
+}
+
+impl QpType {
+    pub(crate) const fn service(self) -> Service {
+        match self {
+            Self::Rc => Service::Rc,
+            Self::Uc => Service::Uc,
+            Self::Ud => Service::Ud,
+        }
+    }
+}
+
+impl fmt::Display for QpType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.service().fmt(f)
+    }
+}
+
+/// Where a queue pair stands in its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum QpState {
+    /// New, or wiped.
+    Reset,
+    /// Receives may be posted.
+    Init,
+    /// Ready to receive.
+    Rtr,
+    /// Ready to send.
+    Rts,
+    /// A UC or UD send failed. Sends are flushed, and receiving goes on.
+    Sqe,
+    /// Failed. All work is flushed.
+    Error,
+}
+
+impl fmt::Display for QpState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Reset => "RESET",
+            Self::Init => "INIT",
+            Self::Rtr => "RTR",
+            Self::Rts => "RTS",
+            Self::Sqe => "SQE",
+            Self::Error => "ERROR",
+        })
+    }
+}
+
+/// How much a queue pair holds: `ibv_qp_cap`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QpCapacity {
+    /// Requests in the send queue.
+    pub max_send_wr: u32,
+    /// Requests in the receive queue.
+    pub max_recv_wr: u32,
+    /// Scatter/gather elements in a send request.
+    pub max_send_sge: u32,
+    /// Scatter/gather elements in a receive request.
+    pub max_recv_sge: u32,
+    /// Bytes of inline data in a send request.
+    pub max_inline_data: u32,
+}
+
+impl Default for QpCapacity {
+    fn default() -> Self {
+        Self {
+            max_send_wr: 128,
+            max_recv_wr: 128,
+            max_send_sge: 4,
+            max_recv_sge: 4,
+            max_inline_data: 256,
+        }
+    }
+}
+
+impl QpCapacity {
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        within("max_send_wr", self.max_send_wr, 0..=limits::QUEUE_DEPTH)?;
+        within("max_recv_wr", self.max_recv_wr, 0..=limits::QUEUE_DEPTH)?;
+        within("max_send_sge", self.max_send_sge, 0..=limits::SGES)?;
+        within("max_recv_sge", self.max_recv_sge, 0..=limits::SGES)?;
+        within("max_inline_data", self.max_inline_data, 0..=limits::INLINE_BYTES)
+    }
+}
+
+/// What a queue pair is created with: `ibv_qp_init_attr`.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct QpInit {
+    /// The service.
+    pub qp_type: QpType,
+    /// Whose regions it may use.
+    pub domain: DomainId,
+    /// Where sends complete.
+    pub send_cq: CqId,
+    /// Where receives complete.
+    pub recv_cq: CqId,
+    /// How much it holds.
+    pub capacity: QpCapacity,
+}
+
+impl QpInit {
+    /// A queue pair of the default capacity.
+    pub fn new(qp_type: QpType, domain: DomainId, send_cq: CqId, recv_cq: CqId) -> Self {
+        Self { qp_type, domain, send_cq, recv_cq, capacity: QpCapacity::default() }
+    }
+}
+
+macro_rules! attributes {
+    ($($(#[$doc:meta])* $name:ident: $type:ty,)*) => {
+        /// A queue pair's state and attributes: `ibv_qp_attr`, with `Option` in place of the mask.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
+        #[must_use]
+        pub struct QpAttributes {
+            /// The state to move to, or that it is in.
+            pub state: QpState,
+            $($(#[$doc])* pub $name: Option<$type>,)*
+        }
+
+        impl QpAttributes {
+            /// A move to `state` that sets nothing yet.
+            pub const fn new(state: QpState) -> Self {
+                Self { state, $($name: None,)* }
+            }
+
+            $(
+                $(#[$doc])*
+                pub const fn $name(self, $name: $type) -> Self {
+                    Self { $name: Some($name), ..self }
+                }
+            )*
+
+            /// The names of the attributes that are set.
+            pub(crate) fn names(&self) -> impl Iterator<Item = &'static str> {
+                [$(self.$name.map(|_| stringify!($name)),)*].into_iter().flatten()
+            }
+
+            /// These attributes, with `change` laid over them.
+            pub(crate) fn updated(&self, change: &Self) -> Self {
+                Self { state: change.state, $($name: change.$name.or(self.$name),)* }
+            }
+        }
+    };
+}
+
+attributes! {
+    /// Which entry of the port's partition table to use.
+    pkey_index: u16,
+    /// Which one-sided operations the peer may do.
+    access: Access,
+    /// The key that datagrams must carry.
+    qkey: Qkey,
+    /// The way to the peer.
+    route: Route,
+    /// The most payload in one packet. Both ends must agree.
+    path_mtu: Mtu,
+    /// The peer's queue pair.
+    dest_qpn: Qpn,
+    /// The first PSN to expect.
+    rq_psn: Psn,
+    /// How many READs and atomics the peer may have in flight.
+    max_dest_rd_atomic: u8,
+    /// The wait that RNR NAKs ask for, as a code from 0 to 31. 12 is 0.64 ms.
+    min_rnr_timer: u8,
+    /// The first PSN to send.
+    sq_psn: Psn,
+    /// How many READs and atomics to have in flight.
+    max_rd_atomic: u8,
+    /// The ACK timeout, 4.096 us times 2 to this power, up to 31. 14 is 67 ms, and 0 is never.
+    timeout: u8,
+    /// How often to send again without progress, up to 7.
+    retry_cnt: u8,
+    /// How often to send again after an RNR NAK. 7 is for ever.
+    rnr_retry: u8,
+}

@@ -1,0 +1,93 @@
+//! Work completions: how a work request ended.
+
+use std::fmt;
+
+use softrnic_packet::{Immediate, Qpn};
+
+/// The end of a work request: `ibv_wc`.
+///
+/// After a failure only `id`, `status` and `qpn` can be relied on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Completion {
+    /// The work request's `id`.
+    pub id: u64,
+    /// Whether it worked.
+    pub status: Status,
+    /// What it was.
+    pub kind: CompletionKind,
+    /// The queue pair that it was posted to.
+    pub qpn: Qpn,
+    /// The message's length. On a UD receive it includes the 40 bytes of network header.
+    pub length: u32,
+    /// The immediate data of a received message.
+    pub immediate: Option<Immediate>,
+    /// The queue pair that sent a received datagram.
+    pub source_qp: Option<Qpn>,
+}
+
+impl Completion {
+    /// A completion with no length, immediate data or source.
+    pub const fn new(id: u64, status: Status, kind: CompletionKind, qpn: Qpn) -> Self {
+        Self { id, status, kind, qpn, length: 0, immediate: None, source_qp: None }
+    }
+
+    /// The completion if it succeeded, or else its status as an error.
+    pub fn ok(self) -> Result<Self, Status> {
+        if self.status == Status::Success { Ok(self) } else { Err(self.status) }
+    }
+}
+
+/// What a completed work request was: `ibv_wc_opcode`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CompletionKind {
+    /// A SEND.
+    Send,
+    /// An RDMA WRITE.
+    Write,
+    /// An RDMA READ.
+    Read,
+    /// A fetch-and-add.
+    FetchAdd,
+    /// A compare-and-swap.
+    CompareSwap,
+    /// A receive, filled by a SEND.
+    Recv,
+    /// A receive, consumed by a WRITE with immediate data. Its buffer is untouched.
+    RecvWrite,
+}
+
+macro_rules! statuses {
+    ($($variant:ident $name:literal $meaning:literal)*) => {
+        /// How a work request ended: `ibv_wc_status`.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum Status {
+            $(#[doc = concat!("`", $name, "`: ", $meaning, ".")] $variant,)*
+        }
+
+        impl fmt::Display for Status {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(match self {
+                    $(Self::$variant => concat!($name, " (", $meaning, ")"),)*
+                })
+            }
+        }
+    };
+}
+
+statuses! {
+    Success              "SUCCESS"           "it worked"
+    LocalLength          "LOC_LEN_ERR"       "the message is longer than the receive buffer"
+    LocalProtection      "LOC_PROT_ERR"      "a local buffer's key, range or rights are wrong"
+    Flushed              "WR_FLUSH_ERR"      "the queue pair was in error before its turn came"
+    BadResponse          "BAD_RESP_ERR"      "the peer answered with the wrong kind of packet"
+    RemoteInvalidRequest "REM_INV_REQ_ERR"   "the responder found the request invalid"
+    RemoteAccess         "REM_ACCESS_ERR"    "the peer refused the key, range or rights"
+    RemoteOperation      "REM_OP_ERR"        "the peer could not use its own receive buffer"
+    RetryExceeded        "RETRY_EXC_ERR"     "the peer did not acknowledge within retry_cnt tries"
+    RnrRetryExceeded     "RNR_RETRY_EXC_ERR" "the peer posted no receive within rnr_retry tries"
+}
+
+impl std::error::Error for Status {}

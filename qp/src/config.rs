@@ -1,0 +1,47 @@
+//! What an engine is told about its port.
+
+use softrnic_packet::{Gid, Mtu, Pkey};
+
+/// The port that an [`Engine`](crate::Engine) serves.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// The port's address.
+    pub gid: Gid,
+    /// The largest path MTU that the link carries. It is also the limit of a UD message.
+    pub mtu: Mtu,
+    /// The partition table, which a queue pair's `pkey_index` points into.
+    pub pkeys: Vec<Pkey>,
+    /// How many bytes may be unacknowledged at once. The busy RC queue pairs share them.
+    pub window_bytes: u32,
+    /// How a READ that is asked for again from its middle is answered.
+    pub resumed_read: ResumedRead,
+    /// Decides keys and queue pair numbers.
+    pub seed: u64,
+}
+
+impl Config {
+    /// A port with a path MTU of 4096, in the default partition.
+    pub fn new(gid: Gid, seed: u64) -> Self {
+        Self {
+            gid,
+            mtu: Mtu::B4096,
+            pkeys: vec![Pkey::DEFAULT],
+            window_bytes: 1 << 20,
+            resumed_read: ResumedRead::default(),
+            seed,
+        }
+    }
+}
+
+/// The opcode that opens the answer to a READ resumed from its middle.
+///
+/// Implementations differ, so as a requester the engine accepts both.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ResumedRead {
+    /// FIRST or ONLY, as for a new request.
+    #[default]
+    Restart,
+    /// MIDDLE or LAST, as in the original answer. Linux rxe does this.
+    Continue,
+}

@@ -1,0 +1,181 @@
+//! What a device has done, and every reason for which it drops a packet.
+
+use std::{fmt, ops::AddAssign};
+
+/// Totals since the device was opened.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Packets handed to the link.
+    pub packets_sent: u64,
+    /// Packets taken from the link with a good ICRC.
+    pub packets_received: u64,
+    /// Request packets sent again.
+    pub retransmits: u64,
+    /// ACK timeouts.
+    pub timeouts: u64,
+    /// Requests received again, and not executed again.
+    pub duplicate_requests: u64,
+    /// Sequence NAKs sent.
+    pub sequence_naks_sent: u64,
+    /// Sequence NAKs received.
+    pub sequence_naks_received: u64,
+    /// Gaps noticed in READ or atomic responses.
+    pub implied_naks: u64,
+    /// RNR NAKs sent.
+    pub rnr_naks_sent: u64,
+    /// RNR NAKs received.
+    pub rnr_naks_received: u64,
+    /// NAKs sent that ended a connection.
+    pub error_naks_sent: u64,
+    /// NAKs received that ended a connection.
+    pub error_naks_received: u64,
+    /// Congestion notifications received.
+    pub cnps_received: u64,
+    /// Packets dropped or refused, by reason.
+    pub drops: Drops,
+}
+
+impl Counters {
+    /// Every counter but the drops, under its field's name.
+    pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
+        macro_rules! named {
+            ($($field:ident)*) => { [$((stringify!($field), self.$field)),*].into_iter() };
+        }
+        named!(
+            packets_sent packets_received retransmits timeouts duplicate_requests
+            sequence_naks_sent sequence_naks_received implied_naks rnr_naks_sent rnr_naks_received
+            error_naks_sent error_naks_received cnps_received
+        )
+    }
+}
+
+macro_rules! drop_reasons {
+    ($($(#[$doc:meta])* $variant:ident $name:literal)*) => {
+        /// Why a packet was dropped, or refused with a NAK.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum DropReason {
+            $($(#[$doc])* $variant,)*
+        }
+
+        impl DropReason {
+            const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// The name under which it is reported.
+            pub const fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+        }
+    };
+}
+
+drop_reasons! {
+    /// The ICRC is wrong.
+    BadIcrc "bad_icrc"
+    /// The socket's receive buffer was full. The kernel counts a whole train as one.
+    SocketOverflow "socket_overflow"
+    /// The kernel refused to send it.
+    SendFailed "send_failed"
+    /// Fault injection lost it.
+    InjectedLoss "injected_loss"
+    /// Fault injection had no room to delay it.
+    DelayOverflow "delay_overflow"
+    /// It is too short for its headers, not a multiple of four bytes, or of another version.
+    Malformed "malformed"
+    /// Its opcode is reserved or a vendor's.
+    UnknownOpcode "unknown_opcode"
+    /// No queue pair has its destination number.
+    UnknownQp "unknown_qp"
+    /// Its opcode is of another service than the queue pair.
+    WrongService "wrong_service"
+    /// The queue pair is not ready to receive, or is in error.
+    WrongState "wrong_state"
+    /// It is not from the address that the queue pair is connected to.
+    WrongPeer "wrong_peer"
+    /// It is from another partition.
+    BadPkey "bad_pkey"
+    /// It is a datagram with the wrong Q_Key.
+    BadQkey "bad_qkey"
+    /// A packet before it is missing.
+    OutOfSequence "out_of_sequence"
+    /// Its opcode cannot follow the one before.
+    OpcodeOrder "opcode_order"
+    /// Its length does not suit its opcode, its RETH or the MTU.
+    BadLength "bad_length"
+    /// No receive was posted for it.
+    NoReceive "no_receive"
+    /// The posted receive is too short for it.
+    ReceiveTooShort "receive_too_short"
+    /// The local buffer for it is not registered for writing.
+    BadLocalBuffer "bad_local_buffer"
+    /// The queue pair does not allow, or the device does not have, its operation.
+    NotAllowed "not_allowed"
+    /// It is an atomic on an address that is not a multiple of eight.
+    Misaligned "misaligned"
+    /// It is one READ or atomic more than `max_dest_rd_atomic`.
+    TooManyReads "too_many_reads"
+    /// No region has its key.
+    BadKey "bad_key"
+    /// Its region is in another protection domain.
+    WrongDomain "wrong_domain"
+    /// Its region does not allow its operation.
+    NoRights "no_rights"
+    /// It reaches outside its region.
+    OutOfRange "out_of_range"
+    /// It repeats a READ or atomic that is no longer remembered.
+    UnmatchedDuplicate "unmatched_duplicate"
+    /// It answers a PSN that is already acknowledged or was never sent.
+    StaleResponse "stale_response"
+    /// It is not the kind or length of answer that the request calls for.
+    BadResponse "bad_response"
+    /// It is a UD send above the MTU.
+    OversizedDatagram "oversized_datagram"
+}
+
+impl fmt::Display for DropReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// A count for each [`DropReason`].
+#[derive(Clone, PartialEq, Eq)]
+pub struct Drops([u64; DropReason::ALL.len()]);
+
+impl Drops {
+    /// Counts `packets` more under `reason`.
+    pub fn add(&mut self, reason: DropReason, packets: u64) {
+        self.0[reason as usize] += packets;
+    }
+
+    /// The count of one reason.
+    pub fn get(&self, reason: DropReason) -> u64 {
+        self.0[reason as usize]
+    }
+
+    /// The reasons that have occurred, with their counts.
+    pub fn iter(&self) -> impl Iterator<Item = (DropReason, u64)> {
+        DropReason::ALL.iter().copied().zip(self.0).filter(|&(_, count)| count > 0)
+    }
+}
+
+impl Default for Drops {
+    fn default() -> Self {
+        Self([0; DropReason::ALL.len()])
+    }
+}
+
+impl AddAssign<&Self> for Drops {
+    fn add_assign(&mut self, other: &Self) {
+        other.iter().for_each(|(reason, count)| self.add(reason, count));
+    }
+}
+
+impl fmt::Debug for Drops {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_map().entries(self.iter()).finish()
+    }
+}

@@ -1,0 +1,59 @@
+//! Completion queues.
+
+use std::collections::VecDeque;
+
+use crate::{Completion, Error, Event, Status};
+
+/// Names a completion queue within its device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct CqId(pub u64);
+
+/// Which completion an armed queue waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Notify {
+    /// A solicited receive, or any failure.
+    Solicited,
+    /// Any completion.
+    Any,
+}
+
+pub(crate) struct CompletionQueue {
+    entries: VecDeque<Completion>,
+    depth: usize,
+    armed: Option<Notify>,
+    overrun: bool,
+}
+
+impl CompletionQueue {
+    pub(crate) fn new(depth: u32) -> Self {
+        Self { entries: VecDeque::new(), depth: depth as usize, armed: None, overrun: false }
+    }
+
+    /// Arming for any completion is not narrowed by arming for solicited ones afterwards.
+    pub(crate) fn arm(&mut self, notify: Notify) {
+        self.armed = self.armed.max(Some(notify));
+    }
+
+    pub(crate) fn push(&mut self, id: CqId, entry: Completion, solicited: bool) -> Option<Event> {
+        if self.overrun {
+            return None;
+        }
+        if self.entries.len() == self.depth {
+            self.overrun = true;
+            return Some(Event::CqOverrun(id));
+        }
+        self.entries.push_back(entry);
+        let urgent = solicited || entry.status != Status::Success;
+        self.armed.take_if(|armed| urgent || *armed == Notify::Any).map(|_| Event::Notified(id))
+    }
+
+    /// What was queued before an overrun is still handed out; the error comes after it.
+    pub(crate) fn poll(&mut self, into: &mut Vec<Completion>, most: usize) -> Result<usize, Error> {
+        if self.overrun && self.entries.is_empty() {
+            return Err(Error::CqOverrun);
+        }
+        let count = most.min(self.entries.len());
+        into.extend(self.entries.drain(..count));
+        Ok(count)
+    }
+}

@@ -1,0 +1,74 @@
+//! Which queue pairs have packets to send, and whose timer is next. Nothing scans them all.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use softrnic_packet::Qpn;
+
+use crate::Time;
+
+#[derive(Default)]
+pub(super) struct Schedule {
+    ready: VecDeque<Qpn>,
+    alarms: BTreeSet<(Time, u32)>,
+}
+
+/// Where one queue pair stands in the schedule.
+#[derive(Default)]
+pub(super) struct Booking {
+    pub(super) ready: bool,
+    pub(super) alarm: Option<Time>,
+}
+
+impl Schedule {
+    /// Every ACK pushes a deadline back, so an alarm that is early is left to ring and is booked
+    /// again then. Only a deadline that has come closer costs anything here.
+    pub(super) fn book(
+        &mut self,
+        qpn: Qpn,
+        booking: &mut Booking,
+        ready: bool,
+        deadline: Option<Time>,
+    ) {
+        if ready && !booking.ready {
+            booking.ready = true;
+            self.ready.push_back(qpn);
+        }
+        if let Some(deadline) = deadline
+            && booking.alarm.is_none_or(|alarm| deadline < alarm)
+        {
+            self.cancel_alarm(qpn, booking);
+            booking.alarm = Some(deadline);
+            self.alarms.insert((deadline, qpn.get()));
+        }
+    }
+
+    pub(super) fn forget(&mut self, qpn: Qpn, booking: &mut Booking) {
+        self.cancel_alarm(qpn, booking);
+        if booking.ready {
+            self.ready.retain(|ready| *ready != qpn);
+        }
+    }
+
+    fn cancel_alarm(&mut self, qpn: Qpn, booking: &mut Booking) {
+        if let Some(alarm) = booking.alarm.take() {
+            self.alarms.remove(&(alarm, qpn.get()));
+        }
+    }
+
+    pub(super) fn has_ready(&self) -> bool {
+        !self.ready.is_empty()
+    }
+
+    pub(super) fn pop_ready(&mut self) -> Option<Qpn> {
+        self.ready.pop_front()
+    }
+
+    pub(super) fn next_alarm(&self) -> Option<Time> {
+        self.alarms.first().map(|&(time, _)| time)
+    }
+
+    pub(super) fn pop_due(&mut self, now: Time) -> Option<Qpn> {
+        self.next_alarm().filter(|&alarm| alarm <= now)?;
+        self.alarms.pop_first().map(|(_, qpn)| Qpn::new(qpn))
+    }
+}

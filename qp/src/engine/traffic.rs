@@ -1,0 +1,67 @@
+//! The engine's side towards the link: packets and time in, packets and deadlines out.
+
+use softrnic_packet::{Envelope, Opcode, Packet};
+
+use super::Engine;
+use crate::error::require;
+use crate::outbox::Turn;
+use crate::pair::Arrival;
+use crate::{DropReason, Outbox, Time};
+
+impl Engine {
+    /// Takes one packet, from its BTH to the end of its pad. The caller has checked the ICRC.
+    pub fn handle_packet(&mut self, now: Time, envelope: &Envelope, packet: &[u8]) {
+        self.shared.counters.packets_received += 1;
+        if let Err(reason) = self.deliver(now, envelope, packet) {
+            self.shared.counters.drops.add(reason, 1);
+        }
+    }
+
+    fn deliver(&mut self, now: Time, envelope: &Envelope, bytes: &[u8]) -> Result<(), DropReason> {
+        let packet = Packet::parse(bytes).map_err(|_| DropReason::Malformed)?;
+        let bth = packet.headers.bth;
+        require(bth.version == 0 && bytes.len().is_multiple_of(4), DropReason::Malformed)?;
+        if bth.opcode == Opcode::CNP {
+            self.shared.counters.cnps_received += 1;
+            return Ok(());
+        }
+        let (service, operation) = bth.opcode.split().ok_or(DropReason::UnknownOpcode)?;
+        let arrival = Arrival { now, envelope, service, operation, packet };
+        self.with_pair(bth.dest_qp, |pair, shared| pair.receive(&arrival, shared))
+            .ok_or(DropReason::UnknownQp)?
+    }
+
+    /// Fills `outbox`, giving the queue pairs turns, until it is full or none has more to send.
+    pub fn poll_transmit(&mut self, now: Time, outbox: &mut dyn Outbox) {
+        while outbox.room().is_some()
+            && let Some(qpn) = self.schedule.pop_ready()
+        {
+            if let Some(slot) = self.pairs.get_mut(qpn) {
+                slot.booking.ready = false;
+            }
+            let mut turn = Turn::new(outbox);
+            self.with_pair(qpn, |pair, shared| pair.transmit(now, &mut turn, shared));
+            self.shared.counters.packets_sent += u64::from(turn.sent());
+        }
+    }
+
+    /// Whether [`Engine::poll_transmit`] has anything to do.
+    pub fn has_packets(&self) -> bool {
+        self.schedule.has_ready()
+    }
+
+    /// When to call [`Engine::handle_timeout`] next. It may be early, and is never late.
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.schedule.next_alarm()
+    }
+
+    /// Runs the timers that have expired by `now`.
+    pub fn handle_timeout(&mut self, now: Time) {
+        while let Some(qpn) = self.schedule.pop_due(now) {
+            if let Some(slot) = self.pairs.get_mut(qpn) {
+                slot.booking.alarm = None;
+            }
+            self.with_pair(qpn, |pair, shared| pair.handle_timeout(now, shared));
+        }
+    }
+}

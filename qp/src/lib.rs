@@ -1,0 +1,45 @@
+//! The RoCE transport: RC, UC and UD queue pairs, with their keys and completion queues.
+//!
+//! The [`Engine`] has no sockets, threads or clock. Its driver passes in time, a seed and
+//! [`Memory`], and turns this loop:
+//!
+//! | In | Out |
+//! |---|---|
+//! | verbs calls, such as [`Engine::post_send`] | [`Engine::poll_cq`], [`Engine::poll_event`] |
+//! | [`Engine::handle_packet`] | [`Engine::poll_transmit`] |
+//! | [`Engine::handle_timeout`] | [`Engine::next_deadline`] |
+//!
+//! The ICRC is the driver's job, since it covers outer headers that only a link knows.
+
+#![forbid(unsafe_code)]
+
+mod attributes;
+mod completion;
+mod config;
+mod counters;
+mod cq;
+mod engine;
+mod error;
+mod event;
+pub mod limits;
+mod memory;
+mod outbox;
+mod pair;
+mod route;
+mod time;
+mod transition;
+mod work;
+
+pub use attributes::{QpAttributes, QpCapacity, QpInit, QpState, QpType};
+pub use completion::{Completion, CompletionKind, Status};
+pub use config::{Config, ResumedRead};
+pub use counters::{Counters, DropReason, Drops};
+pub use cq::{CqId, Notify};
+pub use engine::Engine;
+pub use error::Error;
+pub use event::Event;
+pub use memory::{Access, DomainId, Keys, Lkey, Memory};
+pub use outbox::{MAX_PACKET_LEN, Outbox};
+pub use route::{AhId, Destination, Route};
+pub use time::Time;
+pub use work::{Data, RecvRequest, Remote, SendOp, SendRequest, Sge};

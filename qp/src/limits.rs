@@ -1,0 +1,18 @@
+//! The most that one device takes. Anything beyond is refused when it is asked for.
+
+/// Queue pairs.
+pub const QUEUE_PAIRS: usize = 1 << 16;
+/// Protection domains, completion queues, memory regions and address handles: this many of each.
+pub const OBJECTS: usize = 1 << 20;
+/// Work requests in one send or receive queue.
+pub const QUEUE_DEPTH: u32 = 1 << 16;
+/// Completions in one completion queue.
+pub const CQ_DEPTH: u32 = 1 << 22;
+/// Scatter/gather elements in one work request.
+pub const SGES: u32 = 32;
+/// Bytes of inline data in one work request.
+pub const INLINE_BYTES: u32 = 1024;
+/// READs and atomics in flight on one queue pair, each way.
+pub const RD_ATOMIC: u8 = 128;
+/// Bytes in one message: 2 GiB.
+pub const MESSAGE_BYTES: u32 = 1 << 31;

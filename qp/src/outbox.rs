@@ -1,0 +1,63 @@
+//! Where the engine writes its packets.
+
+use softrnic_packet::{Headers, pad_count};
+
+use crate::{DropReason, Route};
+
+/// The longest packet that the engine writes: BTH, RETH, ImmDt and a full payload.
+pub const MAX_PACKET_LEN: usize = 12 + 16 + 4 + 4096;
+
+/// A link's buffer. The engine builds each packet in place, from the BTH to the end of the pad.
+pub trait Outbox {
+    /// Room for the next packet, unless the buffer is full.
+    fn room(&mut self) -> Option<&mut [u8; MAX_PACKET_LEN]>;
+    /// The first `length` bytes of that room are now a packet.
+    fn commit(&mut self, route: &Route, length: usize);
+}
+
+/// One queue pair's turn at the outbox.
+pub(crate) struct Turn<'a> {
+    outbox: &'a mut dyn Outbox,
+    sent: u32,
+}
+
+impl<'a> Turn<'a> {
+    /// Long enough to fill several GSO trains, short enough that no queue pair starves the rest.
+    const PACKETS: u32 = 64;
+
+    pub(crate) fn new(outbox: &'a mut dyn Outbox) -> Self {
+        Self { outbox, sent: 0 }
+    }
+
+    pub(crate) fn sent(&self) -> u32 {
+        self.sent
+    }
+
+    pub(crate) fn has_room(&mut self) -> bool {
+        self.sent < Self::PACKETS && self.outbox.room().is_some()
+    }
+
+    /// Sends a packet whose payload `fill` provides. If that fails, nothing is sent.
+    pub(crate) fn send(
+        &mut self,
+        route: &Route,
+        mut headers: Headers,
+        payload_length: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), DropReason>,
+    ) -> Result<(), DropReason> {
+        let room = self.outbox.room().expect("has_room is asked before each packet");
+        headers.bth.pad_count = pad_count(payload_length);
+        let start = headers.emit(room).expect("the room holds any headers");
+        let end = start + payload_length;
+        let padded_end = end + usize::from(headers.bth.pad_count);
+        fill(&mut room[start..end])?;
+        room[end..padded_end].fill(0);
+        self.outbox.commit(route, padded_end);
+        self.sent += 1;
+        Ok(())
+    }
+
+    pub(crate) fn send_headers(&mut self, route: &Route, headers: Headers) {
+        self.send(route, headers, 0, |_| Ok(())).expect("there is no payload to fail");
+    }
+}

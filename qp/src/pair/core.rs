@@ -1,0 +1,138 @@
+//! What every queue pair has, whatever its service: attributes, two queues, and ways to end work.
+
+use softrnic_packet::{Bth, Gid, Headers, Mtu, Opcode, Operation, Pkey, Qpn};
+
+use super::queues::{RecvQueue, SendQueue, Seq};
+use crate::engine::Shared;
+use crate::error::require;
+use crate::{
+    Access, Completion, CompletionKind, Config, DropReason, QpAttributes, QpInit, QpState, QpType,
+    Route, Status,
+};
+
+pub(super) struct Core {
+    pub(super) qpn: Qpn,
+    pub(super) init: QpInit,
+    pub(super) attributes: QpAttributes,
+    pub(super) path: Path,
+    pub(super) sends: SendQueue,
+    pub(super) receives: RecvQueue,
+}
+
+/// The attributes that every packet needs, resolved once.
+pub(super) struct Path {
+    pub(super) route: Route,
+    pub(super) dest_qpn: Qpn,
+    pub(super) mtu: Mtu,
+    pub(super) pkey: Pkey,
+}
+
+impl Core {
+    pub(super) fn new(qpn: Qpn, init: QpInit) -> Self {
+        let route = Route::to(Gid::default());
+        Self {
+            qpn,
+            init,
+            attributes: QpAttributes::new(QpState::Reset),
+            path: Path { route, dest_qpn: Qpn::default(), mtu: Mtu::B256, pkey: Pkey::DEFAULT },
+            sends: SendQueue::default(),
+            receives: RecvQueue::default(),
+        }
+    }
+
+    pub(super) fn state(&self) -> QpState {
+        self.attributes.state
+    }
+
+    /// Takes on a change that has passed the state machine's checks.
+    pub(super) fn apply(&mut self, change: &QpAttributes, port: &Config) {
+        self.attributes = self.attributes.updated(change);
+        let set = &self.attributes;
+        self.path = Path {
+            route: set.route.unwrap_or(self.path.route),
+            dest_qpn: set.dest_qpn.unwrap_or_default(),
+            mtu: set.path_mtu.unwrap_or(port.mtu),
+            pkey: set.pkey_index.map_or(Pkey::DEFAULT, |index| port.pkeys[usize::from(index)]),
+        };
+        if let Some(psn) = change.sq_psn {
+            self.sends.start_at(Seq::from(psn));
+        }
+    }
+
+    /// The queue pair's own access flags, which come before any region's.
+    pub(super) fn allow(&self, access: Access) -> Result<(), DropReason> {
+        let allowed = self.attributes.access.unwrap_or_default();
+        require(allowed.contains(access), DropReason::NotAllowed)
+    }
+
+    /// The BTH of a packet to the peer.
+    pub(super) fn headers(&self, operation: Operation, seq: Seq) -> Headers {
+        let opcode = Opcode::new(self.init.qp_type.service(), operation);
+        let bth = Bth::new(opcode, self.path.dest_qpn, seq.psn());
+        Headers::new(Bth { pkey: self.path.pkey, ..bth })
+    }
+
+    /// Ends the oldest send. A failure is reported even if the request was not signalled.
+    pub(super) fn complete_send(&mut self, status: Status, shared: &mut Shared) {
+        let Some(wqe) = self.sends.pop() else { return };
+        if wqe.signaled || status != Status::Success {
+            let mut entry = Completion::new(wqe.id, status, wqe.op.completion_kind(), self.qpn);
+            entry.length = wqe.length;
+            shared.complete(self.init.send_cq, entry, false);
+        }
+    }
+
+    /// Ends the oldest receive with the message whose last packet has `headers`.
+    pub(super) fn complete_recv(
+        &mut self,
+        headers: &Headers,
+        kind: CompletionKind,
+        length: u32,
+        shared: &mut Shared,
+    ) {
+        let Some(wqe) = self.receives.pop() else { return };
+        let mut entry = Completion::new(wqe.id, Status::Success, kind, self.qpn);
+        entry.length = length;
+        entry.immediate = headers.immediate;
+        entry.source_qp = headers.deth.map(|deth| deth.source_qp);
+        shared.complete(self.init.recv_cq, entry, headers.bth.solicited);
+    }
+
+    /// The oldest send gets the cause, and the rest are flushed. Only RC stops receiving too.
+    pub(super) fn fail_send(&mut self, cause: Status, shared: &mut Shared) {
+        self.complete_send(cause, shared);
+        self.attributes.state = match self.init.qp_type {
+            QpType::Rc => QpState::Error,
+            QpType::Uc | QpType::Ud => QpState::Sqe,
+        };
+        self.flush(shared);
+    }
+
+    /// The oldest receive gets the cause, and everything else is flushed.
+    pub(super) fn fail_recv(&mut self, cause: Status, shared: &mut Shared) {
+        self.abort_recv(cause, shared);
+        self.enter_error(shared);
+    }
+
+    pub(super) fn enter_error(&mut self, shared: &mut Shared) {
+        self.attributes.state = QpState::Error;
+        self.flush(shared);
+    }
+
+    /// Flushes whichever queues the state has stopped.
+    pub(super) fn flush(&mut self, shared: &mut Shared) {
+        while matches!(self.state(), QpState::Sqe | QpState::Error) && !self.sends.is_empty() {
+            self.complete_send(Status::Flushed, shared);
+        }
+        while self.state() == QpState::Error && self.receives.len() > 0 {
+            self.abort_recv(Status::Flushed, shared);
+        }
+    }
+
+    fn abort_recv(&mut self, status: Status, shared: &mut Shared) {
+        if let Some(wqe) = self.receives.pop() {
+            let entry = Completion::new(wqe.id, status, CompletionKind::Recv, self.qpn);
+            shared.complete(self.init.recv_cq, entry, false);
+        }
+    }
+}

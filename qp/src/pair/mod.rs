@@ -1,0 +1,165 @@
+//! A queue pair: the checks that all services share, and the way to each service's own code.
+
+mod assemble;
+mod core;
+mod post;
+mod queues;
+mod rc;
+mod segment;
+mod ud;
+mod unreliable;
+
+use softrnic_packet::{Envelope, Operation, Packet, Qpn, Service};
+
+use self::core::Core;
+use self::rc::Rc;
+use self::unreliable::{Sender, UcReceiver};
+use crate::engine::Shared;
+use crate::error::require;
+use crate::outbox::Turn;
+use crate::{
+    DropReason, Error, Event, QpAttributes, QpInit, QpState, QpType, RecvRequest, Route,
+    SendRequest, Time, transition,
+};
+
+/// A well-formed packet on its way to a queue pair.
+pub(crate) struct Arrival<'a> {
+    pub(crate) now: Time,
+    pub(crate) envelope: &'a Envelope,
+    pub(crate) service: Service,
+    pub(crate) operation: Operation,
+    pub(crate) packet: Packet<'a>,
+}
+
+pub(crate) struct QueuePair {
+    core: Core,
+    transport: Transport,
+    established: bool,
+}
+
+enum Transport {
+    Rc(Rc),
+    Uc(Sender, UcReceiver),
+    Ud(Sender),
+}
+
+impl QueuePair {
+    pub(crate) fn new(qpn: Qpn, init: QpInit) -> Self {
+        let transport = match init.qp_type {
+            QpType::Rc => Transport::Rc(Rc::default()),
+            QpType::Uc => Transport::Uc(Sender::default(), UcReceiver::default()),
+            QpType::Ud => Transport::Ud(Sender::default()),
+        };
+        Self { core: Core::new(qpn, init), transport, established: false }
+    }
+
+    pub(crate) fn init(&self) -> &QpInit {
+        &self.core.init
+    }
+
+    pub(crate) fn attributes(&self) -> QpAttributes {
+        self.core.attributes
+    }
+
+    pub(crate) fn modify(
+        &mut self,
+        change: &QpAttributes,
+        shared: &mut Shared,
+    ) -> Result<(), Error> {
+        transition::check(self.core.init.qp_type, self.core.state(), change, &shared.config)?;
+        match change.state {
+            QpState::Reset => *self = Self::new(self.core.qpn, self.core.init),
+            QpState::Error => self.core.enter_error(shared),
+            _ => self.core.apply(change, &shared.config),
+        }
+        if let Transport::Rc(rc) = &mut self.transport {
+            rc.apply(change, &self.core);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn post_send(
+        &mut self,
+        request: &SendRequest<'_>,
+        route: Option<Route>,
+        shared: &mut Shared,
+    ) -> Result<(), Error> {
+        post::send(&mut self.core, request, route, shared)
+    }
+
+    pub(crate) fn post_recv(
+        &mut self,
+        request: &RecvRequest<'_>,
+        shared: &mut Shared,
+    ) -> Result<(), Error> {
+        post::recv(&mut self.core, request, shared)
+    }
+
+    pub(crate) fn receive(
+        &mut self,
+        arrival: &Arrival<'_>,
+        shared: &mut Shared,
+    ) -> Result<(), DropReason> {
+        self.admit(arrival, shared)?;
+        let core = &mut self.core;
+        match &mut self.transport {
+            Transport::Rc(rc) => rc.receive(arrival, core, shared),
+            Transport::Uc(_, receiver) => receiver.receive(arrival, core, shared),
+            Transport::Ud(_) => ud::receive(arrival, core, shared),
+        }
+    }
+
+    /// What fails here is dropped in silence: it may be from anyone.
+    fn admit(&mut self, arrival: &Arrival<'_>, shared: &mut Shared) -> Result<(), DropReason> {
+        let core = &self.core;
+        require(arrival.service == core.init.qp_type.service(), DropReason::WrongService)?;
+        let ready = match core.state() {
+            QpState::Rts => true,
+            QpState::Rtr | QpState::Sqe => !arrival.operation.kind().is_response(),
+            _ => false,
+        };
+        require(ready, DropReason::WrongState)?;
+        require(core.path.pkey.admits(arrival.packet.headers.bth.pkey), DropReason::BadPkey)?;
+        if core.init.qp_type == QpType::Ud {
+            return Ok(());
+        }
+        require(arrival.envelope.source == core.path.route.gid, DropReason::WrongPeer)?;
+        if core.state() == QpState::Rtr && !std::mem::replace(&mut self.established, true) {
+            shared.events.push_back(Event::Established(core.qpn));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn has_packets(&self, shared: &Shared) -> bool {
+        match &self.transport {
+            Transport::Rc(rc) => rc.has_packets(&self.core, shared),
+            Transport::Uc(..) | Transport::Ud(_) => !self.core.sends.is_empty(),
+        }
+    }
+
+    pub(crate) fn transmit(&mut self, now: Time, turn: &mut Turn<'_>, shared: &mut Shared) {
+        match &mut self.transport {
+            Transport::Rc(rc) => rc.transmit(now, turn, &mut self.core, shared),
+            Transport::Uc(sender, _) | Transport::Ud(sender) => {
+                sender.transmit(turn, &mut self.core, shared);
+            }
+        }
+    }
+
+    pub(crate) fn is_busy_requester(&self) -> bool {
+        matches!(self.transport, Transport::Rc(_)) && !self.core.sends.is_empty()
+    }
+
+    pub(crate) fn deadline(&self) -> Option<Time> {
+        match &self.transport {
+            Transport::Rc(rc) => rc.deadline(&self.core),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn handle_timeout(&mut self, now: Time, shared: &mut Shared) {
+        if let Transport::Rc(rc) = &mut self.transport {
+            rc.handle_timeout(now, &mut self.core, shared);
+        }
+    }
+}

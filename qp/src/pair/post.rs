@@ -1,0 +1,110 @@
+//! Posting: what makes a work request acceptable.
+//!
+//! Keys and ranges are not checked here. As on a NIC, they fail later, in a completion.
+
+use softrnic_packet::Qkey;
+
+use super::core::Core;
+use super::queues::Addressee;
+use crate::engine::Shared;
+use crate::error::{require, within};
+use crate::{Data, Error, QpState, QpType, RecvRequest, Route, SendOp, SendRequest, limits};
+
+pub(super) fn send(
+    core: &mut Core,
+    request: &SendRequest<'_>,
+    route: Option<Route>,
+    shared: &mut Shared,
+) -> Result<(), Error> {
+    let state = core.state();
+    let accepts = matches!(state, QpState::Rts | QpState::Sqe | QpState::Error);
+    require(accepts, Error::WrongState { state, needed: QpState::Rts })?;
+    check_operation(core, request)?;
+    check_data(core, request)?;
+    let addressee = addressee(core, request, route)?;
+    let depth = core.init.capacity.max_send_wr;
+    require(core.sends.len() < depth as usize, Error::QueueFull { queue: "send", depth })?;
+
+    core.sends.push(request, addressee, core.path.mtu);
+    core.flush(shared);
+    Ok(())
+}
+
+pub(super) fn recv(
+    core: &mut Core,
+    request: &RecvRequest<'_>,
+    shared: &mut Shared,
+) -> Result<(), Error> {
+    let state = core.state();
+    require(state != QpState::Reset, Error::WrongState { state, needed: QpState::Init })?;
+    require(!matches!(request.data, Data::Inline(_)), NOT_INLINE)?;
+    let (sges, capacity) = (request.data.sges().len() as u64, core.init.capacity);
+    within("the number of SGEs (see max_recv_sge)", sges, 0..=capacity.max_recv_sge.into())?;
+    let depth = capacity.max_recv_wr;
+    require(core.receives.len() < depth as usize, Error::QueueFull { queue: "receive", depth })?;
+
+    core.receives.push(request);
+    core.flush(shared);
+    Ok(())
+}
+
+const NOT_INLINE: Error =
+    Error::Invalid("only a SEND or WRITE can be inline: give registered memory");
+
+fn check_operation(core: &Core, request: &SendRequest<'_>) -> Result<(), Error> {
+    let qp_type = core.init.qp_type;
+    let (operation, supported) = match request.op {
+        SendOp::Send => ("SEND", true),
+        SendOp::Write(_) => ("RDMA WRITE", qp_type != QpType::Ud),
+        SendOp::Read(_) => ("RDMA READ", qp_type == QpType::Rc),
+        SendOp::FetchAdd { .. } | SendOp::CompareSwap { .. } => ("atomics", qp_type == QpType::Rc),
+    };
+    require(supported, Error::Unsupported { qp_type, operation })?;
+    if !request.op.fetches() {
+        return Ok(());
+    }
+    require(!matches!(request.data, Data::Inline(_)), NOT_INLINE)?;
+    require(
+        request.immediate.is_none(),
+        Error::Invalid("only a SEND or WRITE can carry immediate data"),
+    )?;
+    require(
+        core.attributes.max_rd_atomic != Some(0),
+        Error::Invalid("max_rd_atomic is 0: READs and atomics need at least 1"),
+    )
+}
+
+fn check_data(core: &Core, request: &SendRequest<'_>) -> Result<(), Error> {
+    let (sges, capacity) = (request.data.sges().len() as u64, core.init.capacity);
+    within("the number of SGEs (see max_send_sge)", sges, 0..=capacity.max_send_sge.into())?;
+    let length = request.data.length();
+    match (request.op, request.data) {
+        (SendOp::FetchAdd { .. } | SendOp::CompareSwap { .. }, _) => {
+            require(length == 8, Error::Invalid("an atomic needs exactly 8 bytes for its result"))
+        }
+        (_, Data::Inline(_)) => {
+            let most = capacity.max_inline_data.into();
+            within("the inline length (see max_inline_data)", length, 0..=most)
+        }
+        _ => within("the message's length", length, 0..=limits::MESSAGE_BYTES.into()),
+    }
+}
+
+fn addressee(
+    core: &Core,
+    request: &SendRequest<'_>,
+    route: Option<Route>,
+) -> Result<Option<Addressee>, Error> {
+    /// A Q_Key with this bit asks for the sender's own (IBA 10.2.5).
+    const USE_OWN_QKEY: u32 = 1 << 31;
+    match (core.init.qp_type, request.destination.zip(route)) {
+        (QpType::Ud, Some((to, route))) => {
+            let own: Qkey = core.attributes.qkey.unwrap_or_default();
+            let qkey = if to.qkey.0 & USE_OWN_QKEY == 0 { to.qkey } else { own };
+            Ok(Some(Addressee { route, qpn: to.qpn, qkey }))
+        }
+        (QpType::Ud, None) => Err(Error::Invalid("a UD send needs a destination")),
+        (_, Some(_)) => Err(Error::Invalid("only a UD send takes a destination")),
+        (_, None) => Ok(None),
+    }
+}

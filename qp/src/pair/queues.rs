@@ -1,0 +1,234 @@
+//! The send and receive queues. They grow to their high-water mark, and then stop allocating.
+
+use std::collections::VecDeque;
+use std::ops::{Add, Range};
+
+use softrnic_packet::{Immediate, Mtu, Psn, Qkey, Qpn};
+
+use crate::{Data, RecvRequest, Route, SendOp, SendRequest, Sge, limits};
+
+/// A PSN that never wraps, so that plain comparison works. The wire carries its low 24 bits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Seq(i64);
+
+impl Seq {
+    pub(super) fn psn(self) -> Psn {
+        Psn::new(self.0 as u32)
+    }
+
+    /// What `psn` means when seen from here: up to 2^23 behind, or less than that ahead.
+    pub(super) fn nearest(self, psn: Psn) -> Self {
+        Self(self.0 + i64::from(psn.since(self.psn())))
+    }
+
+    /// The packets from `earlier` up to here.
+    pub(super) fn since(self, earlier: Self) -> u32 {
+        debug_assert!(earlier <= self);
+        (self.0 - earlier.0) as u32
+    }
+
+    pub(super) fn previous(self) -> Self {
+        Self(self.0 - 1)
+    }
+}
+
+impl From<Psn> for Seq {
+    fn from(psn: Psn) -> Self {
+        Self(psn.get().into())
+    }
+}
+
+impl Add<u32> for Seq {
+    type Output = Self;
+
+    fn add(self, packets: u32) -> Self {
+        Self(self.0 + i64::from(packets))
+    }
+}
+
+/// The parts of work requests that vary in length, kept end to end in the order of posting.
+#[derive(Default)]
+struct Spool<T> {
+    items: VecDeque<T>,
+    released: u64,
+}
+
+impl<T: Copy> Spool<T> {
+    fn append(&mut self, items: &[T]) -> Range<u64> {
+        let start = self.released + self.items.len() as u64;
+        self.items.extend(items);
+        start..start + items.len() as u64
+    }
+
+    fn get(&self, range: &Range<u64>) -> impl Iterator<Item = T> + use<'_, T> {
+        let index = |position: u64| (position - self.released) as usize;
+        self.items.range(index(range.start)..index(range.end)).copied()
+    }
+
+    fn release(&mut self, oldest: &Range<u64>) {
+        self.items.drain(..(oldest.end - oldest.start) as usize);
+        self.released = oldest.end;
+    }
+}
+
+/// Where a datagram goes, with its address handle resolved.
+#[derive(Clone, Copy)]
+pub(super) struct Addressee {
+    pub(super) route: Route,
+    pub(super) qpn: Qpn,
+    pub(super) qkey: Qkey,
+}
+
+pub(super) struct SendWqe {
+    pub(super) id: u64,
+    pub(super) op: SendOp,
+    pub(super) length: u32,
+    pub(super) immediate: Option<Immediate>,
+    pub(super) signaled: bool,
+    pub(super) solicited: bool,
+    pub(super) fence: bool,
+    pub(super) addressee: Option<Addressee>,
+    /// The PSNs that it takes: its own packets', or for a READ the responses'.
+    pub(super) seqs: Range<Seq>,
+    /// How many of the peer's receives all earlier requests take.
+    pub(super) receives_before: u64,
+    sges: Range<u64>,
+    inline: Range<u64>,
+}
+
+impl SendWqe {
+    pub(super) fn takes_receive(&self) -> bool {
+        self.op == SendOp::Send || self.immediate.is_some()
+    }
+
+    pub(super) fn is_inline(&self) -> bool {
+        !self.inline.is_empty()
+    }
+
+    /// The offset and length of the bytes that travel under `seq`.
+    pub(super) fn slice_at(&self, seq: Seq, mtu: Mtu) -> (u32, u32) {
+        let offset = seq.since(self.seqs.start) * mtu.bytes();
+        (offset, mtu.bytes().min(self.length - offset))
+    }
+}
+
+#[derive(Default)]
+pub(super) struct SendQueue {
+    wqes: VecDeque<SendWqe>,
+    sges: Spool<Sge>,
+    inline: Spool<u8>,
+    next_seq: Seq,
+    receives_taken: u64,
+}
+
+impl SendQueue {
+    pub(super) fn start_at(&mut self, seq: Seq) {
+        self.next_seq = seq;
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.wqes.len()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.wqes.is_empty()
+    }
+
+    pub(super) fn get(&self, index: usize) -> Option<&SendWqe> {
+        self.wqes.get(index)
+    }
+
+    pub(super) fn oldest(&self) -> Option<&SendWqe> {
+        self.wqes.front()
+    }
+
+    /// How many of the peer's receives the completed requests took.
+    pub(super) fn receives_completed(&self) -> u64 {
+        self.oldest().map_or(self.receives_taken, |wqe| wqe.receives_before)
+    }
+
+    /// Queues a request that has been checked.
+    pub(super) fn push(
+        &mut self,
+        request: &SendRequest<'_>,
+        addressee: Option<Addressee>,
+        mtu: Mtu,
+    ) {
+        let length = request.data.length() as u32;
+        let wqe = SendWqe {
+            id: request.id,
+            op: request.op,
+            length,
+            immediate: request.immediate,
+            signaled: request.signaled,
+            solicited: request.solicited,
+            fence: request.fence,
+            addressee,
+            seqs: self.next_seq..self.next_seq + mtu.packets(length),
+            receives_before: self.receives_taken,
+            sges: self.sges.append(request.data.sges()),
+            inline: self.inline.append(if let Data::Inline(bytes) = request.data {
+                bytes
+            } else {
+                &[]
+            }),
+        };
+        self.next_seq = wqe.seqs.end;
+        self.receives_taken += u64::from(wqe.takes_receive());
+        self.wqes.push_back(wqe);
+    }
+
+    pub(super) fn pop(&mut self) -> Option<SendWqe> {
+        let wqe = self.wqes.pop_front()?;
+        self.sges.release(&wqe.sges);
+        self.inline.release(&wqe.inline);
+        Some(wqe)
+    }
+
+    pub(super) fn sges(&self, wqe: &SendWqe) -> impl Iterator<Item = Sge> + use<'_> {
+        self.sges.get(&wqe.sges)
+    }
+
+    pub(super) fn copy_inline(&self, wqe: &SendWqe, offset: u32, into: &mut [u8]) {
+        let bytes = self.inline.get(&(wqe.inline.start + u64::from(offset)..wqe.inline.end));
+        into.iter_mut().zip(bytes).for_each(|(to, byte)| *to = byte);
+    }
+}
+
+pub(super) struct RecvWqe {
+    pub(super) id: u64,
+    pub(super) capacity: u32,
+    sges: Range<u64>,
+}
+
+#[derive(Default)]
+pub(super) struct RecvQueue {
+    wqes: VecDeque<RecvWqe>,
+    sges: Spool<Sge>,
+}
+
+impl RecvQueue {
+    pub(super) fn len(&self) -> usize {
+        self.wqes.len()
+    }
+
+    pub(super) fn oldest(&self) -> Option<&RecvWqe> {
+        self.wqes.front()
+    }
+
+    pub(super) fn push(&mut self, request: &RecvRequest<'_>) {
+        let capacity = request.data.length().min(limits::MESSAGE_BYTES.into()) as u32;
+        let sges = self.sges.append(request.data.sges());
+        self.wqes.push_back(RecvWqe { id: request.id, capacity, sges });
+    }
+
+    pub(super) fn pop(&mut self) -> Option<RecvWqe> {
+        let wqe = self.wqes.pop_front()?;
+        self.sges.release(&wqe.sges);
+        Some(wqe)
+    }
+
+    pub(super) fn sges(&self, wqe: &RecvWqe) -> impl Iterator<Item = Sge> + use<'_> {
+        self.sges.get(&wqe.sges)
+    }
+}

@@ -1,0 +1,76 @@
+//! The reliable connection: a requester and a responder that share only their queue pair.
+
+mod replies;
+mod requester;
+mod responder;
+mod responses;
+
+use self::requester::Requester;
+use self::responder::Responder;
+use super::Arrival;
+use super::core::Core;
+use crate::engine::Shared;
+use crate::outbox::Turn;
+use crate::{DropReason, QpAttributes, QpState, Time};
+
+#[derive(Default)]
+pub(super) struct Rc {
+    requester: Requester,
+    responder: Responder,
+    /// The halves take turns to go first, so that a long READ and a long WRITE share the wire.
+    responder_first: bool,
+}
+
+impl Rc {
+    pub(super) fn apply(&mut self, change: &QpAttributes, core: &Core) {
+        if let Some(psn) = change.rq_psn {
+            self.responder = Responder::new(psn);
+        }
+        if let Some(psn) = change.sq_psn {
+            self.requester = Requester::new(psn, &core.attributes);
+        }
+    }
+
+    pub(super) fn receive(
+        &mut self,
+        arrival: &Arrival<'_>,
+        core: &mut Core,
+        shared: &mut Shared,
+    ) -> Result<(), DropReason> {
+        if arrival.operation.kind().is_response() {
+            self.requester.receive(arrival, core, shared)
+        } else {
+            self.responder.receive(arrival, core, shared)
+        }
+    }
+
+    pub(super) fn has_packets(&self, core: &Core, shared: &Shared) -> bool {
+        self.responder.has_packets(core) || self.requester.has_packets(core, shared)
+    }
+
+    pub(super) fn transmit(
+        &mut self,
+        now: Time,
+        turn: &mut Turn<'_>,
+        core: &mut Core,
+        shared: &mut Shared,
+    ) {
+        if self.responder_first {
+            self.responder.transmit(turn, core, shared);
+        }
+        self.requester.transmit(now, turn, core, shared);
+        // By default the responder goes last: an ACK is short, and so can end a GSO train.
+        self.responder.transmit(turn, core, shared);
+        self.responder_first = !self.responder_first && self.responder.has_packets(core);
+    }
+
+    pub(super) fn deadline(&self, core: &Core) -> Option<Time> {
+        self.requester.deadline().filter(|_| core.state() == QpState::Rts)
+    }
+
+    pub(super) fn handle_timeout(&mut self, now: Time, core: &mut Core, shared: &mut Shared) {
+        if self.deadline(core).is_some_and(|deadline| deadline <= now) {
+            self.requester.expire(core, shared);
+        }
+    }
+}

@@ -1,0 +1,257 @@
+//! The RC responder: what it owes the requester, and sending that in PSN order.
+//!
+//! An ACK is only a flag until it is sent, so however many requests come in one batch, they draw
+//! one ACK. READ data is not copied until it is sent either.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use softrnic_packet::{
+    Aeth, Credits, Extension, Headers, Msn, Mtu, Nak, Operation, Position, Reth, Syndrome,
+};
+
+use crate::engine::Shared;
+use crate::error::require;
+use crate::outbox::Turn;
+use crate::pair::core::Core;
+use crate::pair::queues::Seq;
+use crate::{Access, Counters, DropReason, ResumedRead};
+
+#[derive(Default)]
+pub(super) struct Replies {
+    /// The newest READs and atomics, oldest first. They are kept for duplicates.
+    fetches: VecDeque<Fetch>,
+    /// The index of the oldest fetch with responses to send.
+    unsent: usize,
+    nak: Option<(Seq, Aeth)>,
+    ack: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Answer {
+    Read(Reth),
+    Atomic { original: u64 },
+}
+
+struct Fetch {
+    seqs: Range<Seq>,
+    msn: Msn,
+    answer: Answer,
+    pending: Option<Pending>,
+    /// Its last response has left at least once, so the requester may be done with it.
+    answered: bool,
+}
+
+/// What is left of one pass over a fetch's responses.
+#[derive(Clone, Copy)]
+struct Pending {
+    start: Seq,
+    next: Seq,
+    rest: Answer,
+}
+
+/// Where the responder stands at the moment of sending.
+#[derive(Clone, Copy)]
+pub(super) struct Standing {
+    pub(super) newest: Seq,
+    pub(super) msn: Msn,
+    pub(super) receives: usize,
+}
+
+impl Standing {
+    fn ack(self, msn: Msn) -> Option<Aeth> {
+        Some(Aeth { syndrome: Syndrome::Ack(Credits::at_most(self.receives as u32)), msn })
+    }
+}
+
+impl Pending {
+    fn new(start: Seq, rest: Answer) -> Option<Self> {
+        Some(Self { start, next: start, rest })
+    }
+}
+
+impl Replies {
+    pub(super) fn has_packets(&self) -> bool {
+        self.ack || self.nak.is_some() || self.unsent < self.fetches.len()
+    }
+
+    pub(super) fn owe_ack(&mut self) {
+        self.ack = true;
+    }
+
+    /// A NAK acknowledges all before it, so it stands in for an ACK that is owed.
+    pub(super) fn owe_nak(&mut self, seq: Seq, syndrome: Syndrome, msn: Msn) {
+        self.nak = Some((seq, Aeth { syndrome, msn }));
+        self.ack = false;
+    }
+
+    /// Whether one more fetch fits, if need be in the place of one that has been answered.
+    pub(super) fn has_room(&self, depth: usize) -> bool {
+        self.fetches.len() < depth || self.fetches.front().is_some_and(|oldest| oldest.answered)
+    }
+
+    /// A response also stands in for an ACK that is owed.
+    pub(super) fn owe_answer(&mut self, seqs: Range<Seq>, msn: Msn, answer: Answer, depth: usize) {
+        if self.fetches.len() == depth {
+            self.fetches.pop_front();
+            self.unsent = self.unsent.saturating_sub(1);
+        }
+        let pending = Pending::new(seqs.start, answer);
+        self.fetches.push_back(Fetch { seqs, msn, answer, pending, answered: false });
+        self.skip_sent();
+        self.ack = false;
+    }
+
+    /// A repeated READ reads memory again, and must lie within a READ that is remembered.
+    pub(super) fn repeat_read(
+        &mut self,
+        seq: Seq,
+        asked: Reth,
+        mtu: Mtu,
+    ) -> Result<(), DropReason> {
+        self.repeat(seq, |fetch| {
+            let Answer::Read(whole) = fetch.answer else { return None };
+            let offset = seq.since(fetch.seqs.start) * mtu.bytes();
+            let within = asked.rkey == whole.rkey
+                && asked.address == whole.address.wrapping_add(offset.into())
+                && asked.length <= whole.length - offset;
+            within.then_some(Answer::Read(asked))
+        })
+    }
+
+    /// A repeated atomic gets the saved answer.
+    pub(super) fn repeat_atomic(&mut self, seq: Seq) -> Result<(), DropReason> {
+        self.repeat(seq, |fetch| {
+            matches!(fetch.answer, Answer::Atomic { .. }).then_some(fetch.answer)
+        })
+    }
+
+    fn repeat(
+        &mut self,
+        seq: Seq,
+        answer: impl FnOnce(&Fetch) -> Option<Answer>,
+    ) -> Result<(), DropReason> {
+        let index = self.fetches.partition_point(|fetch| fetch.seqs.end <= seq);
+        let fetch = self.fetches.get_mut(index).ok_or(DropReason::UnmatchedDuplicate)?;
+        require(fetch.seqs.start <= seq, DropReason::UnmatchedDuplicate)?;
+        fetch.pending = Pending::new(seq, answer(fetch).ok_or(DropReason::UnmatchedDuplicate)?);
+        self.unsent = self.unsent.min(index);
+        Ok(())
+    }
+
+    fn skip_sent(&mut self) {
+        while self.fetches.get(self.unsent).is_some_and(|fetch| fetch.pending.is_none()) {
+            self.unsent += 1;
+        }
+    }
+
+    /// Sends the reply with the lowest PSN. It fails if a READ's region has gone.
+    pub(super) fn send_next(
+        &mut self,
+        standing: Standing,
+        turn: &mut Turn<'_>,
+        core: &Core,
+        shared: &mut Shared,
+    ) -> Result<(), (Seq, DropReason)> {
+        let before_nak =
+            |fetch: &&mut Fetch| self.nak.is_none_or(|(seq, _)| fetch.seqs.start < seq);
+        if let Some(fetch) = self.fetches.get_mut(self.unsent).filter(before_nak) {
+            let sent = fetch.send_next(standing, turn, core, shared);
+            if sent.is_err() {
+                self.fetches.truncate(self.unsent);
+            }
+            self.skip_sent();
+            return sent;
+        }
+        let (seq, aeth) = match self.nak.take() {
+            Some((seq, aeth)) => {
+                count_nak(aeth.syndrome, &mut shared.counters);
+                (seq, Some(aeth))
+            }
+            None => {
+                self.ack = false;
+                (standing.newest, standing.ack(standing.msn))
+            }
+        };
+        let mut headers = core.headers(Operation::Acknowledge, seq);
+        headers.aeth = aeth;
+        turn.send_headers(&core.path.route, headers);
+        Ok(())
+    }
+}
+
+impl Fetch {
+    fn send_next(
+        &mut self,
+        standing: Standing,
+        turn: &mut Turn<'_>,
+        core: &Core,
+        shared: &Shared,
+    ) -> Result<(), (Seq, DropReason)> {
+        let Some(Pending { start, next, rest }) = self.pending.take() else { return Ok(()) };
+        let headers = |operation| {
+            let mut headers = core.headers(operation, next);
+            headers.aeth =
+                standing.ack(self.msn).filter(|_| headers.bth.opcode.carries(Extension::Aeth));
+            headers
+        };
+        match rest {
+            Answer::Atomic { original } => {
+                let mut headers = headers(Operation::AtomicAcknowledge);
+                headers.original = Some(original);
+                turn.send_headers(&core.path.route, headers);
+            }
+            Answer::Read(rest) => {
+                let opens = match shared.config.resumed_read {
+                    ResumedRead::Restart => start,
+                    ResumedRead::Continue => self.seqs.start,
+                };
+                let position = Position::new(next == opens, rest.length <= core.path.mtu.bytes());
+                let rest = send_data(headers(read_response(position)), rest, turn, core, shared)
+                    .map_err(|refusal| (next, refusal))?;
+                self.pending =
+                    rest.map(|rest| Pending { start, next: next + 1, rest: Answer::Read(rest) });
+            }
+        }
+        self.answered |= self.pending.is_none();
+        Ok(())
+    }
+}
+
+/// Sends the first packet's worth of `range`, and returns what is left of it.
+fn send_data(
+    headers: Headers,
+    range: Reth,
+    turn: &mut Turn<'_>,
+    core: &Core,
+    shared: &Shared,
+) -> Result<Option<Reth>, DropReason> {
+    let length = range.length.min(core.path.mtu.bytes());
+    turn.send(&core.path.route, headers, length as usize, |payload| {
+        if !payload.is_empty() {
+            let gate = shared.regions.of(core.init.domain);
+            gate.remote(range.rkey, range.address, payload.len(), Access::REMOTE_READ)?
+                .read(payload);
+        }
+        Ok(())
+    })?;
+    let address = range.address.wrapping_add(length.into());
+    Ok((length < range.length).then(|| Reth { address, length: range.length - length, ..range }))
+}
+
+fn read_response(position: Position) -> Operation {
+    match position {
+        Position::First => Operation::ReadResponseFirst,
+        Position::Middle => Operation::ReadResponseMiddle,
+        Position::Last => Operation::ReadResponseLast,
+        Position::Only => Operation::ReadResponseOnly,
+    }
+}
+
+fn count_nak(syndrome: Syndrome, counters: &mut Counters) {
+    *match syndrome {
+        Syndrome::Rnr(_) => &mut counters.rnr_naks_sent,
+        Syndrome::Nak(Nak::Sequence) => &mut counters.sequence_naks_sent,
+        _ => &mut counters.error_naks_sent,
+    } += 1;
+}

@@ -1,0 +1,252 @@
+//! The RC requester: what may be sent now, and going back to send it again.
+//!
+//! ```text
+//!  acknowledged |  in flight  | to be sent again |  never sent
+//!            unacked         next             frontier
+//! ```
+//!
+//! What responses do to this picture is in `responses.rs`.
+
+use std::time::Duration;
+
+use softrnic_packet::{Psn, RnrTimer};
+
+use crate::engine::Shared;
+use crate::outbox::Turn;
+use crate::pair::core::Core;
+use crate::pair::queues::{SendWqe, Seq};
+use crate::pair::segment;
+use crate::{QpAttributes, Status, Time};
+
+/// What a packet costs a receiver's buffer beyond its payload.
+const PACKET_OVERHEAD: u32 = 512;
+/// Going back costs the whole window, so it stays small even when packets are.
+const MAX_WINDOW: u32 = 256;
+/// More than half of the PSN space in flight would make old and new ambiguous.
+const MAX_IN_FLIGHT: u32 = 1 << 23;
+const RNR_RETRY_FOREVER: u8 = 7;
+
+#[derive(Default)]
+pub(super) struct Requester {
+    pub(super) unacked: Seq,
+    next: Seq,
+    pub(super) frontier: Seq,
+    /// The index in the send queue of the request that holds `next`.
+    cursor: usize,
+    /// The READs and atomics before `cursor`.
+    fetches: u8,
+    /// Just past the newest packet that asked for a response.
+    asked: Seq,
+    /// How many of the peer's receives there are to take in all, if the peer says.
+    pub(super) receive_limit: Option<u64>,
+    /// The request at `cursor` has a bad buffer, and waits for earlier ones to complete.
+    stalled: bool,
+    /// An implied NAK has been acted on, so the rest of the broken response stream is ignored.
+    pub(super) recovering: bool,
+    timer: Timer,
+    retries_spent: u8,
+    rnr_retries_spent: u8,
+    policy: Policy,
+}
+
+#[derive(Clone, Copy, Default)]
+enum Timer {
+    #[default]
+    Stopped,
+    Ack(Time),
+    Rnr(Time),
+}
+
+#[derive(Default)]
+struct Policy {
+    timeout: Option<Duration>,
+    retry_cnt: u8,
+    rnr_retry: u8,
+    max_rd_atomic: u8,
+}
+
+impl Requester {
+    pub(super) fn new(first: Psn, set: &QpAttributes) -> Self {
+        let policy = Policy {
+            timeout: set
+                .timeout
+                .filter(|&code| code > 0)
+                .map(|code| Duration::from_nanos(4096 << code)),
+            retry_cnt: set.retry_cnt.unwrap_or_default(),
+            rnr_retry: set.rnr_retry.unwrap_or_default(),
+            max_rd_atomic: set.max_rd_atomic.unwrap_or_default(),
+        };
+        let first = Seq::from(first);
+        Self {
+            unacked: first,
+            next: first,
+            frontier: first,
+            asked: first,
+            policy,
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn has_packets(&self, core: &Core, shared: &Shared) -> bool {
+        self.sendable(core, window(core, shared)).is_some()
+    }
+
+    /// The request at the cursor, if its next packet may go now.
+    fn sendable<'a>(&self, core: &'a Core, window: u32) -> Option<&'a SendWqe> {
+        let wqe = core.sends.get(self.cursor)?;
+        let paused = self.stalled || self.is_waiting_for_receiver();
+        (!paused && self.window_allows(window) && self.order_allows(wqe)).then_some(wqe)
+    }
+
+    /// The window can shrink under packets in flight. If none of them asked for an ACK, one more
+    /// has to.
+    fn window_allows(&self, window: u32) -> bool {
+        self.next.since(self.unacked) < window || self.asked <= self.unacked
+    }
+
+    fn order_allows(&self, wqe: &SendWqe) -> bool {
+        if self.cursor == 0 {
+            return true;
+        }
+        let fenced = wqe.fence && self.fetches > 0;
+        let too_many_fetches = wqe.op.fetches()
+            && (self.fetches >= self.policy.max_rd_atomic
+                || wqe.seqs.end.since(self.unacked) > MAX_IN_FLIGHT);
+        // One message beyond the credits may go: its ACK or RNR NAK brings news of the peer.
+        let beyond_credits = wqe.takes_receive()
+            && wqe.seqs.start >= self.frontier
+            && self.receive_limit.is_some_and(|limit| wqe.receives_before > limit);
+        !(fenced || too_many_fetches || beyond_credits)
+    }
+
+    pub(super) fn transmit(
+        &mut self,
+        now: Time,
+        turn: &mut Turn<'_>,
+        core: &mut Core,
+        shared: &mut Shared,
+    ) {
+        let window = window(core, shared);
+        while turn.has_room()
+            && let Some(wqe) = self.sendable(core, window)
+        {
+            let end = if wqe.op.fetches() { wqe.seqs.end } else { self.next + 1 };
+            // Ask four times a window, so that ACKs reopen it before it closes.
+            let ask = end == wqe.seqs.end || end.since(self.asked.max(self.unacked)) >= window / 4;
+            let gate = shared.regions.of(core.init.domain);
+            match segment::send(core, wqe, self.next, ask, gate, turn) {
+                Ok(()) => {
+                    shared.counters.retransmits += u64::from(self.next < self.frontier);
+                    self.note_sent(now, wqe, end, ask);
+                }
+                Err(_) if self.cursor == 0 => core.fail_send(Status::LocalProtection, shared),
+                Err(_) => self.stalled = true,
+            }
+        }
+    }
+
+    fn note_sent(&mut self, now: Time, wqe: &SendWqe, end: Seq, asked: bool) {
+        self.next = end;
+        self.frontier = self.frontier.max(end);
+        if asked {
+            self.asked = end;
+        }
+        if end == wqe.seqs.end {
+            self.cursor += 1;
+            self.fetches += u8::from(wqe.op.fetches());
+        }
+        if matches!(self.timer, Timer::Stopped) {
+            self.start_timer(now);
+        }
+    }
+
+    /// Moves `unacked` forward within the oldest request, and completes that if it is all done.
+    pub(super) fn progress(&mut self, now: Time, to: Seq, core: &mut Core, shared: &mut Shared) {
+        self.unacked = to;
+        // An ACK can overtake a retransmission, which then skips ahead.
+        self.next = self.next.max(to);
+        if let Some(done) = core.sends.oldest().filter(|wqe| wqe.seqs.end == to) {
+            if self.cursor > 0 {
+                self.cursor -= 1;
+                self.fetches -= u8::from(done.op.fetches());
+            }
+            core.complete_send(Status::Success, shared);
+        }
+        (self.stalled, self.recovering) = (false, false);
+        (self.retries_spent, self.rnr_retries_spent) = (0, 0);
+        self.timer = Timer::Stopped;
+        if self.has_packets_in_flight() {
+            self.start_timer(now);
+        }
+    }
+
+    pub(super) fn has_packets_in_flight(&self) -> bool {
+        self.unacked < self.next
+    }
+
+    fn is_waiting_for_receiver(&self) -> bool {
+        matches!(self.timer, Timer::Rnr(_))
+    }
+
+    /// Go-Back-N, at the price of one retry.
+    pub(super) fn retry(&mut self, core: &mut Core, shared: &mut Shared) {
+        if self.retries_spent == self.policy.retry_cnt {
+            return core.fail_send(Status::RetryExceeded, shared);
+        }
+        self.retries_spent += 1;
+        self.go_back(Timer::Stopped);
+    }
+
+    /// Go-Back-N after the wait that an RNR NAK asked for.
+    pub(super) fn wait_for_receiver(
+        &mut self,
+        now: Time,
+        wait: RnrTimer,
+        core: &mut Core,
+        shared: &mut Shared,
+    ) {
+        if self.policy.rnr_retry != RNR_RETRY_FOREVER {
+            if self.rnr_retries_spent == self.policy.rnr_retry {
+                return core.fail_send(Status::RnrRetryExceeded, shared);
+            }
+            self.rnr_retries_spent += 1;
+        }
+        // The peer is alive, so losses during a long wait for it should not add up to a failure.
+        self.retries_spent = 0;
+        self.go_back(Timer::Rnr(now + wait.duration()));
+    }
+
+    fn go_back(&mut self, timer: Timer) {
+        (self.next, self.asked) = (self.unacked, self.unacked);
+        (self.cursor, self.fetches, self.stalled) = (0, 0, false);
+        self.timer = timer;
+    }
+
+    fn start_timer(&mut self, now: Time) {
+        self.timer =
+            self.policy.timeout.map_or(Timer::Stopped, |timeout| Timer::Ack(now + timeout));
+    }
+
+    pub(super) fn deadline(&self) -> Option<Time> {
+        match self.timer {
+            Timer::Stopped => None,
+            Timer::Ack(deadline) | Timer::Rnr(deadline) => Some(deadline),
+        }
+    }
+
+    pub(super) fn expire(&mut self, core: &mut Core, shared: &mut Shared) {
+        if let Timer::Ack(_) = std::mem::take(&mut self.timer) {
+            shared.counters.timeouts += 1;
+            self.recovering = false;
+            self.retry(core, shared);
+        }
+    }
+}
+
+/// This queue pair's share of the device's window, in PSNs.
+fn window(core: &Core, shared: &Shared) -> u32 {
+    let per_packet = u64::from(core.path.mtu.bytes() + PACKET_OVERHEAD);
+    let share = u64::from(shared.config.window_bytes)
+        / (per_packet * u64::from(shared.busy_requesters.max(1)));
+    (share as u32).clamp(1, MAX_WINDOW)
+}

@@ -1,0 +1,95 @@
+//! From a send request to its packets, on any service.
+
+use softrnic_packet::{AtomicEth, Deth, Headers, Operation, Position, Reth};
+
+use super::core::Core;
+use super::queues::{SendWqe, Seq};
+use crate::memory::Gate;
+use crate::outbox::Turn;
+use crate::{Access, DropReason, Remote, SendOp};
+
+/// Sends the packet of `wqe` that has `seq`. It fails if the local buffers are not accessible.
+///
+/// A packet depends on nothing but these two, so a retransmission can start anywhere.
+pub(super) fn send(
+    core: &Core,
+    wqe: &SendWqe,
+    seq: Seq,
+    ack_request: bool,
+    gate: Gate<'_>,
+    turn: &mut Turn<'_>,
+) -> Result<(), DropReason> {
+    let mut headers = headers(core, wqe, seq);
+    headers.bth.ack_request = ack_request;
+    let route = wqe.addressee.as_ref().map_or(&core.path.route, |to| &to.route);
+    if wqe.op.fetches() {
+        gate.check(core.sends.sges(wqe), Access::LOCAL_WRITE)?;
+        turn.send_headers(route, headers);
+        return Ok(());
+    }
+    let (offset, length) = wqe.slice_at(seq, core.path.mtu);
+    if offset == 0 && length < wqe.length {
+        // Do not start a message that cannot be finished.
+        gate.check(core.sends.sges(wqe), Access::empty())?;
+    }
+    turn.send(route, headers, length as usize, |payload| {
+        if wqe.is_inline() {
+            core.sends.copy_inline(wqe, offset, payload);
+            return Ok(());
+        }
+        gate.gather(core.sends.sges(wqe), offset, payload)
+    })
+}
+
+fn headers(core: &Core, wqe: &SendWqe, seq: Seq) -> Headers {
+    let position = Position::new(seq == wqe.seqs.start, seq + 1 == wqe.seqs.end);
+    let mut headers = core.headers(operation(wqe, position), seq);
+    // A READ that is resumed asks only for what is still missing.
+    let (offset, _) = wqe.slice_at(seq, core.path.mtu);
+    let reth = |remote: Remote| {
+        let Remote { address, rkey } = remote.offset(offset.into());
+        Reth { address, rkey, length: wqe.length - offset }
+    };
+    let atomic = |Remote { address, rkey }, swap_or_add, compare| {
+        Some(AtomicEth { address, rkey, swap_or_add, compare })
+    };
+    match wqe.op {
+        SendOp::Send => {}
+        SendOp::Write(remote) => headers.reth = position.starts().then(|| reth(remote)),
+        SendOp::Read(remote) => headers.reth = Some(reth(remote)),
+        SendOp::FetchAdd { remote, add } => headers.atomic = atomic(remote, add, 0),
+        SendOp::CompareSwap { remote, compare, swap } => {
+            headers.atomic = atomic(remote, swap, compare)
+        }
+    }
+    if position.ends() {
+        headers.immediate = wqe.immediate;
+        headers.bth.solicited = wqe.solicited && wqe.takes_receive();
+    }
+    if let Some(to) = wqe.addressee {
+        headers.bth.dest_qp = to.qpn;
+        headers.deth = Some(Deth { qkey: to.qkey, reserved: 0, source_qp: core.qpn });
+    }
+    headers
+}
+
+fn operation(wqe: &SendWqe, position: Position) -> Operation {
+    use Position::{First, Last, Middle, Only};
+    match (wqe.op, position, wqe.immediate) {
+        (SendOp::Send, First, _) => Operation::SendFirst,
+        (SendOp::Send, Middle, _) => Operation::SendMiddle,
+        (SendOp::Send, Last, None) => Operation::SendLast,
+        (SendOp::Send, Last, Some(_)) => Operation::SendLastImm,
+        (SendOp::Send, Only, None) => Operation::SendOnly,
+        (SendOp::Send, Only, Some(_)) => Operation::SendOnlyImm,
+        (SendOp::Write(_), First, _) => Operation::WriteFirst,
+        (SendOp::Write(_), Middle, _) => Operation::WriteMiddle,
+        (SendOp::Write(_), Last, None) => Operation::WriteLast,
+        (SendOp::Write(_), Last, Some(_)) => Operation::WriteLastImm,
+        (SendOp::Write(_), Only, None) => Operation::WriteOnly,
+        (SendOp::Write(_), Only, Some(_)) => Operation::WriteOnlyImm,
+        (SendOp::Read(_), ..) => Operation::ReadRequest,
+        (SendOp::FetchAdd { .. }, ..) => Operation::FetchAdd,
+        (SendOp::CompareSwap { .. }, ..) => Operation::CompareSwap,
+    }
+}

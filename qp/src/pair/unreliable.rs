@@ -1,0 +1,93 @@
+//! Without acknowledgements: the sender of UC and UD, and the receiver of UC.
+
+use softrnic_packet::Psn;
+
+use super::assemble::{Assembly, receive_status};
+use super::core::Core;
+use super::{Arrival, segment};
+use crate::engine::Shared;
+use crate::error::require;
+use crate::outbox::Turn;
+use crate::{DropReason, Status};
+
+/// Sends each packet once. A request is complete when its last packet has left.
+#[derive(Default)]
+pub(super) struct Sender {
+    /// The packets of the oldest request that have left.
+    sent: u32,
+}
+
+impl Sender {
+    pub(super) fn transmit(&mut self, turn: &mut Turn<'_>, core: &mut Core, shared: &mut Shared) {
+        while turn.has_room() && !core.sends.is_empty() {
+            let Some(status) = self.send_next(turn, core, shared) else { continue };
+            self.sent = 0;
+            match status {
+                Status::Success => core.complete_send(status, shared),
+                _ => core.fail_send(status, shared),
+            }
+        }
+    }
+
+    /// Returns the oldest request's status, once it has one.
+    fn send_next(
+        &mut self,
+        turn: &mut Turn<'_>,
+        core: &Core,
+        shared: &mut Shared,
+    ) -> Option<Status> {
+        let wqe = core.sends.oldest()?;
+        if wqe.addressee.is_some() && wqe.length > core.path.mtu.bytes() {
+            // Nothing is sent, and no error is reported (C10-93.1.1).
+            shared.counters.drops.add(DropReason::OversizedDatagram, 1);
+            return Some(Status::Success);
+        }
+        let (seq, gate) = (wqe.seqs.start + self.sent, shared.regions.of(core.init.domain));
+        if segment::send(core, wqe, seq, false, gate, turn).is_err() {
+            return Some(Status::LocalProtection);
+        }
+        self.sent += 1;
+        (seq + 1 == wqe.seqs.end).then_some(Status::Success)
+    }
+}
+
+/// Gives up a message at its first gap, and starts afresh at any FIRST or ONLY.
+#[derive(Default)]
+pub(super) struct UcReceiver {
+    expected: Psn,
+    assembly: Assembly,
+}
+
+impl UcReceiver {
+    pub(super) fn receive(
+        &mut self,
+        arrival: &Arrival<'_>,
+        core: &mut Core,
+        shared: &mut Shared,
+    ) -> Result<(), DropReason> {
+        self.accept(arrival, core, shared).inspect_err(|&refusal| {
+            // A half-filled receive stays posted, and the next message fills it from the start.
+            self.assembly = Assembly::Idle;
+            if let Some(status) = receive_status(refusal) {
+                core.fail_recv(status, shared);
+            }
+        })
+    }
+
+    fn accept(
+        &mut self,
+        arrival: &Arrival<'_>,
+        core: &mut Core,
+        shared: &mut Shared,
+    ) -> Result<(), DropReason> {
+        let psn = arrival.packet.headers.bth.psn;
+        if arrival.operation.position().starts() {
+            self.assembly = Assembly::Idle;
+        } else {
+            let follows = psn == self.expected && !matches!(self.assembly, Assembly::Idle);
+            require(follows, DropReason::OutOfSequence)?;
+        }
+        self.expected = psn + 1;
+        self.assembly.accept(arrival, core, shared)
+    }
+}

@@ -1,0 +1,62 @@
+//! Where packets go.
+
+use std::net::Ipv4Addr;
+
+use softrnic_packet::{Gid, Grh, Qkey, Qpn};
+
+use crate::Error;
+use crate::error::{require, within};
+
+/// The way to a peer: `ibv_ah_attr`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Route {
+    /// The peer's address.
+    pub gid: Gid,
+    /// DSCP over the two ECN bits.
+    pub traffic_class: u8,
+    /// The TTL, from 1.
+    pub hop_limit: u8,
+}
+
+impl Route {
+    /// Best effort, over at most 64 hops.
+    pub const fn to(gid: Gid) -> Self {
+        Self { gid, traffic_class: 0, hop_limit: 64 }
+    }
+
+    /// The way back to the sender of a datagram, from the 40 bytes that open its receive buffer.
+    pub fn reply_to(grh: &[u8; Grh::LEN]) -> Self {
+        let is_ipv6 = grh[0] >> 4 == 6;
+        let (gid, traffic_class) = if is_ipv6 {
+            (Gid(std::array::from_fn(|index| grh[8 + index])), grh[0] << 4 | grh[1] >> 4)
+        } else {
+            (Ipv4Addr::new(grh[32], grh[33], grh[34], grh[35]).into(), grh[21])
+        };
+        // The ECN bits tell of the way here, not the way back.
+        Self { traffic_class: traffic_class & !3, ..Self::to(gid) }
+    }
+
+    pub(crate) fn check(&self, local: Gid) -> Result<(), Error> {
+        let peer = self.gid.ip();
+        let unicast = !peer.is_unspecified() && !peer.is_multicast();
+        let unreachable = Error::Unreachable { local, remote: self.gid };
+        require(unicast && peer.is_ipv4() == local.is_ipv4(), unreachable)?;
+        within("hop_limit", self.hop_limit, 1..=u8::MAX)
+    }
+}
+
+/// Names an address handle within its device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct AhId(pub u64);
+
+/// Where one datagram goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Destination {
+    /// The address handle that holds the route.
+    pub ah: AhId,
+    /// The receiving queue pair.
+    pub qpn: Qpn,
+    /// Its Q_Key. With the top bit set, the sending queue pair's own is used.
+    pub qkey: Qkey,
+}

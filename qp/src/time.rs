@@ -1,0 +1,29 @@
+//! Time, as the driver tells it.
+
+use std::ops::Add;
+use std::time::Duration;
+
+/// A moment, counted from whatever start the driver likes. It may be real or virtual.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Time {
+    nanoseconds: u64,
+}
+
+impl Time {
+    /// The start.
+    pub const ZERO: Self = Self { nanoseconds: 0 };
+
+    /// How long after the start this is.
+    pub const fn since_start(self) -> Duration {
+        Duration::from_nanos(self.nanoseconds)
+    }
+}
+
+impl Add<Duration> for Time {
+    type Output = Self;
+
+    fn add(self, duration: Duration) -> Self {
+        let more = u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX);
+        Self { nanoseconds: self.nanoseconds.saturating_add(more) }
+    }
+}

@@ -1,0 +1,103 @@
+//! The queue pair state machine: which moves exist, and which attributes each takes.
+//!
+//! ```text
+//! RESET -> INIT -> RTR -> RTS <-> SQE        any state -> RESET or ERROR
+//! ```
+
+use crate::error::{require, within};
+use crate::{Config, Error, QpAttributes, QpState, QpType, limits};
+
+type Names = &'static [&'static str];
+
+/// The attributes that a move requires, and those that it merely allows.
+fn rule(qp_type: QpType, from: QpState, to: QpState) -> Option<(Names, Names)> {
+    use QpState::{Init, Reset, Rtr, Rts, Sqe};
+    use QpType::{Rc, Uc, Ud};
+    Some(match (from, to, qp_type) {
+        (_, Reset | QpState::Error, _) => (&[], &[]),
+
+        (Reset, Init, Rc | Uc) => (&["pkey_index", "access"], &[]),
+        (Reset, Init, Ud) => (&["pkey_index", "qkey"], &[]),
+        (Init, Init, Rc | Uc) => (&[], &["pkey_index", "access"]),
+        (Init, Init | Rtr, Ud) => (&[], &["pkey_index", "qkey"]),
+
+        (Init, Rtr, Rc) => (
+            &["route", "path_mtu", "dest_qpn", "rq_psn", "max_dest_rd_atomic", "min_rnr_timer"],
+            &["pkey_index", "access"],
+        ),
+        (Init, Rtr, Uc) => {
+            (&["route", "path_mtu", "dest_qpn", "rq_psn"], &["pkey_index", "access"])
+        }
+
+        (Rtr, Rts, Rc) => (
+            &["sq_psn", "max_rd_atomic", "timeout", "retry_cnt", "rnr_retry"],
+            &["access", "min_rnr_timer"],
+        ),
+        (Rtr, Rts, Uc) => (&["sq_psn"], &["access"]),
+        (Rtr, Rts, Ud) => (&["sq_psn"], &["qkey"]),
+
+        (Rts, Rts, Rc) => (&[], &["access", "min_rnr_timer"]),
+        (Rts | Sqe, Rts, Uc) => (&[], &["access"]),
+        (Rts | Sqe, Rts, Ud) => (&[], &["qkey"]),
+        _ => return None,
+    })
+}
+
+impl QpState {
+    /// For the message that refuses a move.
+    pub(crate) const fn successors(self) -> &'static str {
+        match self {
+            Self::Reset => "INIT, RESET or ERROR",
+            Self::Init => "RTR, INIT, RESET or ERROR",
+            Self::Rtr | Self::Rts | Self::Sqe => "RTS, RESET or ERROR",
+            Self::Error => "RESET or ERROR",
+        }
+    }
+}
+
+pub(crate) fn check(
+    qp_type: QpType,
+    from: QpState,
+    change: &QpAttributes,
+    port: &Config,
+) -> Result<(), Error> {
+    let to = change.state;
+    let (required, allowed) =
+        rule(qp_type, from, to).ok_or(Error::IllegalTransition { from, to })?;
+
+    let names =
+        list(required.iter().copied().filter(|name| change.names().all(|set| set != *name)));
+    require(names.is_empty(), Error::MissingAttributes { qp_type, from, to, names })?;
+
+    let names =
+        list(change.names().filter(|set| !required.contains(set) && !allowed.contains(set)));
+    require(names.is_empty(), Error::UnexpectedAttributes { qp_type, from, to, names })?;
+
+    check_values(change, port)
+}
+
+fn list(names: impl Iterator<Item = &'static str>) -> String {
+    names.collect::<Vec<_>>().join(", ")
+}
+
+fn check_values(change: &QpAttributes, port: &Config) -> Result<(), Error> {
+    let bounded = [
+        ("max_dest_rd_atomic", change.max_dest_rd_atomic, limits::RD_ATOMIC),
+        ("max_rd_atomic", change.max_rd_atomic, limits::RD_ATOMIC),
+        ("min_rnr_timer", change.min_rnr_timer, 31),
+        ("timeout", change.timeout, 31),
+        ("retry_cnt", change.retry_cnt, 7),
+        ("rnr_retry", change.rnr_retry, 7),
+    ];
+    for (name, value, most) in bounded {
+        within(name, value.unwrap_or(0), 0..=most)?;
+    }
+    if let Some(index) = change.pkey_index {
+        let last = port.pkeys.len().checked_sub(1).ok_or(Error::NoSuch("partition"))?;
+        within("pkey_index", index.into(), 0..=last as u64)?;
+    }
+    if let Some(asked) = change.path_mtu {
+        require(asked <= port.mtu, Error::MtuTooLarge { asked, most: port.mtu })?;
+    }
+    change.route.map_or(Ok(()), |route| route.check(port.gid))
+}

@@ -1,0 +1,252 @@
+//! Work requests: what a program asks a queue pair to do.
+
+use softrnic_packet::{Immediate, Rkey};
+
+use crate::{CompletionKind, Destination, Lkey};
+
+/// A scatter/gather element: a range of local registered memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Sge {
+    /// The first byte's address.
+    pub address: u64,
+    /// The length in bytes.
+    pub length: u32,
+    /// The region's key.
+    pub lkey: Lkey,
+}
+
+/// A place in a peer's registered memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Remote {
+    /// The first byte's address.
+    pub address: u64,
+    /// The region's key.
+    pub rkey: Rkey,
+}
+
+impl Remote {
+    /// The place `bytes` further on.
+    #[must_use]
+    pub const fn offset(self, bytes: u64) -> Self {
+        Self { address: self.address.wrapping_add(bytes), ..self }
+    }
+}
+
+/// The local side of a work request. An [`Sge`] or a slice of them converts into it.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Data<'a> {
+    /// One range.
+    One(Sge),
+    /// Several ranges, taken in order.
+    List(&'a [Sge]),
+    /// Bytes that are copied at posting and need no registration. Only for SEND and WRITE.
+    Inline(&'a [u8]),
+}
+
+impl Data<'_> {
+    /// No bytes at all.
+    pub const EMPTY: Self = Self::List(&[]);
+
+    /// The ranges. Inline data has none.
+    pub fn sges(&self) -> &[Sge] {
+        match self {
+            Self::One(sge) => std::slice::from_ref(sge),
+            Self::List(sges) => sges,
+            Self::Inline(_) => &[],
+        }
+    }
+
+    /// The total length in bytes.
+    pub fn length(&self) -> u64 {
+        match self {
+            Self::Inline(bytes) => bytes.len() as u64,
+            _ => self.sges().iter().map(|sge| u64::from(sge.length)).sum(),
+        }
+    }
+}
+
+impl From<Sge> for Data<'_> {
+    fn from(sge: Sge) -> Self {
+        Self::One(sge)
+    }
+}
+
+impl<'a> From<&'a [Sge]> for Data<'a> {
+    fn from(sges: &'a [Sge]) -> Self {
+        Self::List(sges)
+    }
+}
+
+impl<'a, const N: usize> From<&'a [Sge; N]> for Data<'a> {
+    fn from(sges: &'a [Sge; N]) -> Self {
+        Self::List(sges)
+    }
+}
+
+/// What a send queue is to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SendOp {
+    /// Deliver into the peer's next posted receive.
+    Send,
+    /// Write into the peer's memory.
+    Write(Remote),
+    /// Read from the peer's memory.
+    Read(Remote),
+    /// Add to the peer's word, and fetch what it held.
+    FetchAdd {
+        /// The word, aligned to eight bytes.
+        remote: Remote,
+        /// The addend.
+        add: u64,
+    },
+    /// Replace the peer's word if it holds `compare`, and fetch what it held.
+    CompareSwap {
+        /// The word, aligned to eight bytes.
+        remote: Remote,
+        /// What it must hold.
+        compare: u64,
+        /// What it then becomes.
+        swap: u64,
+    },
+}
+
+impl SendOp {
+    /// READs and atomics bring something back, so only their own response completes them.
+    pub(crate) const fn fetches(&self) -> bool {
+        !matches!(self, Self::Send | Self::Write(_))
+    }
+
+    pub(crate) const fn completion_kind(&self) -> CompletionKind {
+        match self {
+            Self::Send => CompletionKind::Send,
+            Self::Write(_) => CompletionKind::Write,
+            Self::Read(_) => CompletionKind::Read,
+            Self::FetchAdd { .. } => CompletionKind::FetchAdd,
+            Self::CompareSwap { .. } => CompletionKind::CompareSwap,
+        }
+    }
+}
+
+/// A request for the send queue: `ibv_send_wr`. It is signalled unless you say otherwise.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+#[must_use]
+pub struct SendRequest<'a> {
+    /// Comes back in the completion: `wr_id`.
+    pub id: u64,
+    /// What to do.
+    pub op: SendOp,
+    /// What is sent, or where what is fetched goes.
+    pub data: Data<'a>,
+    /// Four bytes for the peer's completion. They make a WRITE consume a receive.
+    pub immediate: Option<Immediate>,
+    /// Whether success makes a completion. Failure always does.
+    pub signaled: bool,
+    /// Whether to wake a peer that waits for solicited completions only.
+    pub solicited: bool,
+    /// Whether to wait for all earlier READs and atomics.
+    pub fence: bool,
+    /// Where a datagram goes. Only for UD.
+    pub destination: Option<Destination>,
+}
+
+impl<'a> SendRequest<'a> {
+    /// Any operation.
+    pub fn new(op: SendOp, data: impl Into<Data<'a>>) -> Self {
+        Self {
+            id: 0,
+            op,
+            data: data.into(),
+            immediate: None,
+            signaled: true,
+            solicited: false,
+            fence: false,
+            destination: None,
+        }
+    }
+
+    /// A SEND of `data`.
+    pub fn send(data: impl Into<Data<'a>>) -> Self {
+        Self::new(SendOp::Send, data)
+    }
+
+    /// An RDMA WRITE of `data` to `remote`.
+    pub fn write(data: impl Into<Data<'a>>, remote: Remote) -> Self {
+        Self::new(SendOp::Write(remote), data)
+    }
+
+    /// An RDMA READ from `remote` that fills `into`.
+    pub fn read(into: impl Into<Data<'a>>, remote: Remote) -> Self {
+        Self::new(SendOp::Read(remote), into)
+    }
+
+    /// A fetch-and-add. The eight bytes of `into` get the old value, in native byte order.
+    pub fn fetch_add(into: impl Into<Data<'a>>, remote: Remote, add: u64) -> Self {
+        Self::new(SendOp::FetchAdd { remote, add }, into)
+    }
+
+    /// A compare-and-swap. The eight bytes of `into` get the old value, in native byte order.
+    pub fn compare_swap(
+        into: impl Into<Data<'a>>,
+        remote: Remote,
+        compare: u64,
+        swap: u64,
+    ) -> Self {
+        Self::new(SendOp::CompareSwap { remote, compare, swap }, into)
+    }
+
+    /// Sets the number that comes back in the completion.
+    pub fn id(self, id: u64) -> Self {
+        Self { id, ..self }
+    }
+
+    /// Adds immediate data to a SEND or WRITE.
+    pub fn immediate(self, immediate: impl Into<Immediate>) -> Self {
+        Self { immediate: Some(immediate.into()), ..self }
+    }
+
+    /// Asks for no completion on success.
+    pub fn unsignaled(self) -> Self {
+        Self { signaled: false, ..self }
+    }
+
+    /// Sets the solicited event bit.
+    pub fn solicited(self) -> Self {
+        Self { solicited: true, ..self }
+    }
+
+    /// Holds the request until all earlier READs and atomics are done.
+    pub fn fenced(self) -> Self {
+        Self { fence: true, ..self }
+    }
+
+    /// Addresses a datagram.
+    pub fn to(self, destination: Destination) -> Self {
+        Self { destination: Some(destination), ..self }
+    }
+}
+
+/// A request for the receive queue: `ibv_recv_wr`.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+#[must_use]
+pub struct RecvRequest<'a> {
+    /// Comes back in the completion: `wr_id`.
+    pub id: u64,
+    /// Where the message goes. On UD, 40 bytes of network header come first.
+    pub data: Data<'a>,
+}
+
+impl<'a> RecvRequest<'a> {
+    /// A receive into `data`.
+    pub fn new(data: impl Into<Data<'a>>) -> Self {
+        Self { id: 0, data: data.into() }
+    }
+
+    /// Sets the number that comes back in the completion.
+    pub fn id(self, id: u64) -> Self {
+        Self { id, ..self }
+    }
+}

@@ -1,0 +1,100 @@
+//! Two nodes on virtual time, joined by a wire that loses, repeats, reorders and corrupts.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use fastrand::Rng;
+use softrnic_packet::{Envelope, Network, icrc};
+use softrnic_qp::Time;
+
+use crate::node::Node;
+
+/// The chance of each fault, for each packet.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Weather {
+    pub loss: f64,
+    pub duplication: f64,
+    pub reordering: f64,
+    pub corruption: f64,
+}
+
+impl Weather {
+    /// Each fault is absent from one mix in three, so that none hides behind another.
+    pub fn random(random: &mut Rng, worst: f64) -> Self {
+        let mut chance = || if random.u8(..3) == 0 { 0.0 } else { random.f64() * worst };
+        Self { loss: chance(), duplication: chance(), reordering: chance(), corruption: chance() }
+    }
+}
+
+pub struct Wire {
+    pub nodes: [Node; 2],
+    pub weather: Weather,
+    pub now: Time,
+    random: Rng,
+    /// By arrival time and serial number: the receiving node, and the bytes from BTH to ICRC.
+    in_flight: BTreeMap<(Time, u64), (usize, Vec<u8>)>,
+    serial: u64,
+}
+
+impl Wire {
+    pub fn new(nodes: [Node; 2], weather: Weather, random: Rng) -> Self {
+        Self { nodes, weather, now: Time::ZERO, random, in_flight: BTreeMap::new(), serial: 0 }
+    }
+
+    /// Transmits, then jumps to the next arrival or timer. Returns false when nothing is left.
+    pub fn step(&mut self) -> bool {
+        for from in 0..2 {
+            for packet in self.nodes[from].transmit(self.now, self.random.usize(1..20)) {
+                self.launch(1 - from, packet);
+            }
+        }
+        let soon = self.now + Duration::from_micros(1);
+        let next = (self.nodes.iter())
+            .flat_map(|node| {
+                [node.engine.next_deadline(), node.engine.has_packets().then_some(soon)]
+            })
+            .chain([self.in_flight.keys().next().map(|key| key.0)]);
+        let Some(next) = next.flatten().min() else { return false };
+        self.now = next;
+        while let Some(entry) = self.in_flight.first_entry().filter(|entry| entry.key().0 <= next) {
+            let (to, datagram) = entry.remove();
+            self.land(to, &datagram);
+        }
+        self.nodes.iter_mut().for_each(|node| node.engine.handle_timeout(next));
+        true
+    }
+
+    fn envelope(&self, to: usize) -> Envelope {
+        Envelope::new(self.nodes[1 - to].gid, self.nodes[to].gid)
+    }
+
+    fn launch(&mut self, to: usize, mut datagram: Vec<u8>) {
+        datagram.extend([0; icrc::LEN]);
+        icrc::seal(&Network::Udp(self.envelope(to)), &mut datagram);
+        let Weather { loss, duplication, reordering, corruption } = self.weather;
+        let copies =
+            usize::from(self.random.f64() >= loss) + usize::from(self.random.f64() < duplication);
+        for mut copy in vec![datagram; copies] {
+            if self.random.f64() < corruption {
+                let at = self.random.usize(..copy.len());
+                copy[at] ^= self.random.u8(1..);
+            }
+            // Up to twice the shortest ACK timeout, so that old packets meet their retransmissions.
+            let late = if self.random.f64() < reordering { self.random.u64(..2000) } else { 0 };
+            self.serial += 1;
+            self.in_flight
+                .insert((self.now + Duration::from_micros(5 + late), self.serial), (to, copy));
+        }
+    }
+
+    fn land(&mut self, to: usize, datagram: &[u8]) {
+        let envelope = self.envelope(to);
+        if icrc::verify(&Network::Udp(envelope), datagram) {
+            self.nodes[to].engine.handle_packet(
+                self.now,
+                &envelope,
+                &datagram[..datagram.len() - icrc::LEN],
+            );
+        }
+    }
+}

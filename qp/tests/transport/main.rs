@@ -1,0 +1,10 @@
+//! The engine on virtual time: rule by rule against a scripted peer, then as a pair under faults.
+
+mod exchange;
+mod large;
+mod lossy;
+mod node;
+mod requester;
+mod responder;
+mod unreliable;
+mod verbs;
