@@ -1,0 +1,152 @@
+//! A link that writes everything passing through it to a capture, one Ethernet frame per packet.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::BorrowedFd;
+use std::path::{Path, PathBuf};
+use std::time::{Instant, SystemTime};
+
+use softrnic_packet::{Envelope, Ethernet, Gid, Mac, Network};
+use softrnic_pcap::Writer;
+
+use crate::batch::Fate;
+use crate::{Arrival, Batch, Error, Link, Port, Report};
+
+pub(crate) struct Capture {
+    inner: Box<dyn Link>,
+    path: PathBuf,
+    recorder: Recorder,
+}
+
+impl Capture {
+    pub(crate) fn create(inner: Box<dyn Link>, path: &Path) -> Result<Self, Error> {
+        let start = || {
+            let file = WholeRecords { file: File::create(path)?, pending: Vec::new(), length: 0 };
+            let mut writer = Writer::new(file)?;
+            writer.flush().map(|()| writer)
+        };
+        let writer = start().map_err(|cause| Error::Capture { path: path.into(), cause })?;
+        Ok(Self {
+            inner,
+            path: path.into(),
+            recorder: Recorder { writer: Ok(writer), frame: Vec::new() },
+        })
+    }
+}
+
+impl Link for Capture {
+    fn port(&self) -> &Port {
+        self.inner.port()
+    }
+
+    fn new_batch(&self) -> Batch {
+        self.inner.new_batch()
+    }
+
+    fn transmit(&mut self, batch: &mut Batch) {
+        // Taken first, so that no answer in a peer's capture is older than its request in ours.
+        let time = SystemTime::now();
+        self.inner.transmit(batch);
+        for index in 0..batch.slots.len() {
+            if batch.slots[index].fate == Fate::Withhold {
+                batch.seal(index, 0);
+            }
+            let slot = &batch.slots[index];
+            self.recorder.record(time, &slot.envelope, &batch.bytes[slot.range.clone()]);
+        }
+        self.recorder.attempt(Writer::flush);
+    }
+
+    fn receive(&mut self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
+        let any = self.inner.receive(&mut |arrival| {
+            // What a device sends to itself was recorded on the way out.
+            if arrival.envelope.source != arrival.envelope.destination {
+                self.recorder.record(SystemTime::now(), arrival.envelope, arrival.datagram);
+            }
+            deliver(arrival);
+        });
+        self.recorder.attempt(Writer::flush);
+        any
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.inner.descriptor()
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.inner.deadline()
+    }
+
+    fn report(&self, report: &mut Report) {
+        self.inner.report(report);
+        if let Err(cause) = &self.recorder.writer {
+            report
+                .warnings
+                .push(format!("the capture {} ends early: {cause}", self.path.display()));
+        }
+    }
+}
+
+struct Recorder {
+    /// The first failure ends the capture, and the traffic goes on.
+    writer: io::Result<Writer<WholeRecords>>,
+    frame: Vec<u8>,
+}
+
+impl Recorder {
+    /// A socket shows no Ethernet header or UDP checksum, so those are made up and computed.
+    fn record(&mut self, time: SystemTime, envelope: &Envelope, datagram: &[u8]) {
+        let mut ethernet = Ethernet::default();
+        (ethernet.source, ethernet.destination) = (mac(envelope.source), mac(envelope.destination));
+        let mut envelope = *envelope;
+        envelope.udp_checksum = envelope.checksum(datagram);
+
+        let mut frame = std::mem::take(&mut self.frame);
+        frame.resize(ethernet.wire_len() + envelope.wire_len(), 0);
+        self.attempt(|writer| {
+            Network::Udp(envelope)
+                .emit(&ethernet, datagram.len(), &mut frame)
+                .map_err(io::Error::other)?;
+            frame.extend(datagram);
+            writer.write(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default(), &frame)
+        });
+        self.frame = frame;
+    }
+
+    fn attempt(&mut self, write: impl FnOnce(&mut Writer<WholeRecords>) -> io::Result<()>) {
+        if let Ok(writer) = &mut self.writer
+            && let Err(cause) = write(writer)
+        {
+            self.writer = Err(cause);
+        }
+    }
+}
+
+/// A locally administered address that ends in the IP address's last four bytes.
+fn mac(gid: Gid) -> Mac {
+    let [.., a, b, c, d] = gid.0;
+    Mac([0x02, 0, a, b, c, d])
+}
+
+/// Holds everything back until a flush, so that the file always ends with a whole record.
+struct WholeRecords {
+    file: File,
+    pending: Vec<u8>,
+    length: u64,
+}
+
+impl Write for WholeRecords {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.pending.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.write_all(&self.pending).inspect_err(|_| {
+            // A full disk takes part of a record. A pipe cannot be cut back, and needs no cutting.
+            let _ = self.file.set_len(self.length);
+        })?;
+        self.length += self.pending.len() as u64;
+        self.pending.clear();
+        Ok(())
+    }
+}

@@ -1,0 +1,48 @@
+//! Why a link could not be opened.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+
+use softrnic_packet::Mtu;
+
+/// Why a link could not be opened. Each message says what to change.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "each message says what its variant and fields are")]
+#[non_exhaustive]
+pub enum Error {
+    #[error(
+        "UDP {0} is taken, by another softrnic or by rxe (which takes the port on every address): \
+         choose another address (--addr), or another port at both ends (--udp-port)"
+    )]
+    PortTaken(SocketAddr),
+
+    #[error("{address} is not an address of {place}: choose one of {choices} (--addr)")]
+    NotLocal { address: IpAddr, place: String, choices: String },
+
+    #[error("there is no interface {name:?}: choose one of {choices} (--iface)")]
+    NoSuchInterface { name: String, choices: String },
+
+    #[error("{0} has no IP address: give it one with `ip addr add`, or choose another (--iface)")]
+    NoAddress(String),
+
+    #[error(
+        "path MTU {asked} needs an interface MTU of {needed}, but {interface} has {actual}: \
+         run `ip link set {interface} mtu {needed}`{}",
+        .fits.map(|mtu| format!(", or choose a path MTU of {mtu} or less (--mtu)")).unwrap_or_default()
+    )]
+    MtuTooLarge { asked: Mtu, needed: u32, interface: String, actual: u32, fits: Option<Mtu> },
+
+    #[error("cannot write the capture {}: {cause}; choose another file (--pcap)", .path.display())]
+    Capture { path: PathBuf, cause: io::Error },
+
+    #[error("cannot {action}: {cause}")]
+    System { action: String, cause: io::Error },
+}
+
+impl Error {
+    /// For `map_err`: says what was being done when a system call failed.
+    pub fn during<E: Into<io::Error>>(action: impl Into<String>) -> impl FnOnce(E) -> Self {
+        move |cause| Self::System { action: action.into(), cause: cause.into() }
+    }
+}

@@ -1,0 +1,79 @@
+//! One direction of a faulty link: the dice, and the packets that are being held.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use softrnic_packet::Envelope;
+use softrnic_qp::{DropReason, Drops};
+
+use super::Faults;
+
+const REORDER_DELAY: Duration = Duration::from_micros(200);
+const MAX_HELD_PACKETS: usize = 1 << 16;
+const MAX_HELD_BYTES: usize = 64 << 20;
+
+pub(super) struct Lane {
+    faults: Faults,
+    random: fastrand::Rng,
+    /// In the order in which they are due.
+    held: VecDeque<Held>,
+    held_bytes: usize,
+    pub(super) drops: Drops,
+}
+
+pub(super) struct Held {
+    due: Instant,
+    pub(super) envelope: Envelope,
+    pub(super) datagram: Vec<u8>,
+    /// The bit to flip.
+    pub(super) damage: Option<usize>,
+}
+
+impl Lane {
+    pub(super) fn new(faults: Faults, random: fastrand::Rng) -> Self {
+        Self { faults, random, held: VecDeque::new(), held_bytes: 0, drops: Drops::default() }
+    }
+
+    /// Whether the packet goes on as it is. If not, it is lost, or held to come out later.
+    pub(super) fn passes(&mut self, now: Instant, envelope: &Envelope, datagram: &[u8]) -> bool {
+        // Every packet costs the same throws, so that the seed alone decides the nth one's fate.
+        let Faults { loss, dup, reorder, corrupt, delay } = self.faults;
+        let [lost, repeated, late, corrupted] =
+            [loss, dup, reorder, corrupt].map(|chance| self.random.f64() < chance);
+        let bit = self.random.u32(..) as usize % (8 * datagram.len()).max(1);
+        if lost {
+            self.drops.add(DropReason::InjectedLoss, 1);
+            return false;
+        }
+        let due = now + delay + if late { REORDER_DELAY } else { Duration::ZERO };
+        let untouched = due == now && !corrupted;
+        if !untouched {
+            self.hold(due, envelope, datagram, (corrupted && !datagram.is_empty()).then_some(bit));
+        }
+        if repeated {
+            self.hold(due, envelope, datagram, None);
+        }
+        untouched
+    }
+
+    fn hold(&mut self, due: Instant, envelope: &Envelope, datagram: &[u8], damage: Option<usize>) {
+        if self.held.len() == MAX_HELD_PACKETS || self.held_bytes + datagram.len() > MAX_HELD_BYTES
+        {
+            return self.drops.add(DropReason::DelayOverflow, 1);
+        }
+        self.held_bytes += datagram.len();
+        let place = self.held.partition_point(|held| held.due <= due);
+        self.held
+            .insert(place, Held { due, envelope: *envelope, datagram: datagram.into(), damage });
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.held.front().map(|held| held.due)
+    }
+
+    pub(super) fn pop_due(&mut self, now: Instant) -> Option<Held> {
+        self.held
+            .pop_front_if(|held| held.due <= now)
+            .inspect(|held| self.held_bytes -= held.datagram.len())
+    }
+}

@@ -1,0 +1,112 @@
+//! A link that loses, repeats, reorders, corrupts and delays packets, in both directions.
+
+mod lane;
+mod spec;
+
+use std::os::fd::BorrowedFd;
+use std::time::Instant;
+
+use softrnic_packet::{Network, icrc};
+
+use self::lane::Lane;
+pub use self::spec::{Faults, FaultsError};
+use crate::batch::{Fate, flip};
+use crate::{Arrival, Batch, Link, Port, Report};
+
+pub(crate) struct Faulty {
+    inner: Box<dyn Link>,
+    outbound: Lane,
+    inbound: Lane,
+    released: Batch,
+}
+
+impl Faulty {
+    pub(crate) fn new(inner: Box<dyn Link>, faults: Faults, seed: u64) -> Self {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (outbound, inbound) =
+            (Lane::new(faults, random.fork()), Lane::new(faults, random.fork()));
+        Self { released: inner.new_batch(), inner, outbound, inbound }
+    }
+
+    fn release_outbound(&mut self, now: Instant) {
+        while let Some(held) = self.outbound.pop_due(now) {
+            let fate = held.damage.map_or(Fate::Send, Fate::Damage);
+            while !self.released.push(held.envelope, &held.datagram, fate) {
+                self.send_released();
+            }
+        }
+        self.send_released();
+    }
+
+    fn send_released(&mut self) {
+        self.inner.transmit(&mut self.released);
+        self.released.clear();
+    }
+}
+
+impl Link for Faulty {
+    fn port(&self) -> &Port {
+        self.inner.port()
+    }
+
+    fn new_batch(&self) -> Batch {
+        self.inner.new_batch()
+    }
+
+    fn transmit(&mut self, batch: &mut Batch) {
+        let now = Instant::now();
+        for slot in &mut batch.slots {
+            if !self.outbound.passes(now, &slot.envelope, &batch.bytes[slot.range.clone()]) {
+                slot.fate = Fate::Withhold;
+            }
+        }
+        self.inner.transmit(batch);
+        self.release_outbound(now);
+    }
+
+    fn receive(&mut self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
+        let now = Instant::now();
+        self.release_outbound(now);
+        let released = release_inbound(&mut self.inbound, now, deliver);
+        released
+            | self.inner.receive(&mut |arrival| {
+                // What a device sends to itself met the faults on the way out.
+                let looped = arrival.envelope.source == arrival.envelope.destination;
+                if looped || self.inbound.passes(now, arrival.envelope, arrival.datagram) {
+                    deliver(arrival);
+                }
+                release_inbound(&mut self.inbound, now, deliver);
+            })
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.inner.descriptor()
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        [self.inner.deadline(), self.outbound.deadline(), self.inbound.deadline()]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    fn report(&self, report: &mut Report) {
+        self.inner.report(report);
+        report.drops += &self.outbound.drops;
+        report.drops += &self.inbound.drops;
+    }
+}
+
+/// Returns whether anything was due.
+fn release_inbound(lane: &mut Lane, now: Instant, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
+    let mut any = false;
+    while let Some(mut held) = lane.pop_due(now) {
+        if let Some(bit) = held.damage {
+            flip(&mut held.datagram, bit);
+        }
+        let intact = icrc::verify(&Network::Udp(held.envelope), &held.datagram);
+        deliver(Arrival { envelope: &held.envelope, datagram: &held.datagram, intact });
+        any = true;
+    }
+    any
+}

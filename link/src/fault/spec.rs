@@ -1,0 +1,110 @@
+//! Which faults to inject, and how a user writes that.
+
+use std::str::FromStr;
+use std::time::Duration;
+
+const MAX_DELAY: Duration = Duration::from_secs(10);
+
+/// What to do to packets. Parse it from text such as `loss=1%,dup=0.1%,delay=50us`.
+///
+/// | Fault | Effect on a packet |
+/// |---|---|
+/// | `loss` | It is dropped. |
+/// | `dup` | It arrives twice. |
+/// | `reorder` | It is held for 200 us, so that those behind it overtake. |
+/// | `corrupt` | One bit from BTH to ICRC is flipped. |
+/// | `delay` | Every packet is held this long, up to 10 s. |
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Faults {
+    pub(super) loss: f64,
+    pub(super) dup: f64,
+    pub(super) reorder: f64,
+    pub(super) corrupt: f64,
+    pub(super) delay: Duration,
+}
+
+/// Why text is not a list of faults.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "each message says what its variant and field are")]
+#[non_exhaustive]
+pub enum FaultsError {
+    #[error(
+        "{0:?} is not a fault: write loss, dup, reorder, corrupt or delay, as in loss=1%,delay=50us"
+    )]
+    Unknown(String),
+    #[error("{0} is given twice: keep one")]
+    Repeated(String),
+    #[error("{0:?} is not a chance: write a percentage from 0% to 100%, as in 0.5%")]
+    Chance(String),
+    #[error("{0:?} is not a delay: write a time with its unit, up to 10s, as in 50us or 2ms")]
+    Delay(String),
+}
+
+impl FromStr for Faults {
+    type Err = FaultsError;
+
+    fn from_str(text: &str) -> Result<Self, FaultsError> {
+        let (mut faults, mut seen) = (Self::default(), Vec::new());
+        let text = text.to_lowercase();
+        for item in text.split(',').map(str::trim).filter(|item| !item.is_empty()) {
+            let unknown = || FaultsError::Unknown(item.into());
+            let (name, value) = item.split_once('=').ok_or_else(unknown)?;
+            let (name, value) = (name.trim(), value.trim());
+            match name {
+                "loss" => faults.loss = chance(value)?,
+                "dup" => faults.dup = chance(value)?,
+                "reorder" => faults.reorder = chance(value)?,
+                "corrupt" => faults.corrupt = chance(value)?,
+                "delay" => faults.delay = delay(value)?,
+                _ => return Err(unknown()),
+            }
+            if seen.contains(&name) {
+                return Err(FaultsError::Repeated(name.into()));
+            }
+            seen.push(name);
+        }
+        Ok(faults)
+    }
+}
+
+/// The sign is required: a bare 1 could mean one in a hundred, or all.
+fn chance(text: &str) -> Result<f64, FaultsError> {
+    let number = text.strip_suffix('%').or((text == "0").then_some(text));
+    let percent = number.and_then(|number| number.trim().parse::<f64>().ok());
+    let percent = percent.filter(|percent| (0.0..=100.0).contains(percent));
+    percent.map(|percent| percent / 100.0).ok_or_else(|| FaultsError::Chance(text.into()))
+}
+
+fn delay(text: &str) -> Result<Duration, FaultsError> {
+    let delay = humantime::parse_duration(text).ok().filter(|delay| *delay <= MAX_DELAY);
+    delay.ok_or_else(|| FaultsError::Delay(text.into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn faults_are_read_as_people_type_them() {
+        let expected = Faults {
+            loss: 0.01,
+            corrupt: 0.005,
+            delay: Duration::from_micros(1500),
+            ..Faults::default()
+        };
+        assert_eq!("loss=1%,corrupt=0.5%,delay=1500us".parse(), Ok(expected));
+        assert_eq!(" Loss = 1 %, dup=0, corrupt=.5%, delay=1.5ms,".parse(), Ok(expected));
+    }
+
+    #[test]
+    fn doubtful_faults_are_refused() {
+        let error = |text: &str| text.parse::<Faults>().unwrap_err();
+        for chance in ["1", "101%", "-1%", "nan%", ""] {
+            assert_eq!(error(&format!("loss={chance}")), FaultsError::Chance(chance.into()));
+        }
+        assert_eq!(error("delay=5"), FaultsError::Delay("5".into()));
+        assert_eq!(error("delay=11s"), FaultsError::Delay("11s".into()));
+        assert_eq!(error("los=1%"), FaultsError::Unknown("los=1%".into()));
+        assert_eq!(error("dup=1%,dup=2%"), FaultsError::Repeated("dup".into()));
+    }
+}

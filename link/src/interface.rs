@@ -1,0 +1,101 @@
+//! Finding the interface and addresses that a link's options mean, and the MTU that fits.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use pnet_datalink::NetworkInterface;
+use softrnic_packet::{Envelope, Mtu, icrc};
+use softrnic_qp::MAX_PACKET_LEN;
+
+use crate::{Error, Options};
+
+/// Where a link may attach.
+pub(crate) struct Attachment {
+    pub(crate) name: String,
+    pub(crate) index: u32,
+    /// The addresses to try, in order. There is at least one.
+    pub(crate) addresses: Vec<IpAddr>,
+}
+
+pub(crate) fn find(options: &Options) -> Result<Attachment, Error> {
+    let mut interfaces = pnet_datalink::interfaces();
+    if let Some(name) = &options.iface {
+        let choices = join(interfaces.iter().map(|interface| &interface.name));
+        interfaces.retain(|interface| interface.name == *name);
+        if interfaces.is_empty() {
+            return Err(Error::NoSuchInterface { name: name.clone(), choices });
+        }
+    }
+    let addresses = match (options.addr, &options.iface) {
+        (Some(address), _) => vec![address.to_canonical()],
+        (None, Some(name)) if !interfaces[0].is_loopback() => {
+            let first = addresses_of(&interfaces[0]).min_by_key(IpAddr::is_ipv6);
+            vec![first.ok_or_else(|| Error::NoAddress(name.clone()))?]
+        }
+        (None, _) => (1..=254).map(|host| Ipv4Addr::new(127, 0, 0, host).into()).collect(),
+    };
+    let address = addresses[0];
+    let owner = interfaces.iter().find(|interface| owns(interface, address)).ok_or_else(|| {
+        let place = options.iface.clone().unwrap_or_else(|| "this machine".into());
+        Error::NotLocal { address, place, choices: join(interfaces.iter().flat_map(addresses_of)) }
+    })?;
+    Ok(Attachment { name: owner.name.clone(), index: owner.index, addresses })
+}
+
+fn addresses_of(interface: &NetworkInterface) -> impl Iterator<Item = IpAddr> {
+    interface.ips.iter().map(|network| network.ip())
+}
+
+/// Loopback answers to its whole prefix.
+fn owns(interface: &NetworkInterface, address: IpAddr) -> bool {
+    let mut networks = interface.ips.iter();
+    networks.any(|net| net.ip() == address || address.is_loopback() && net.contains(address))
+}
+
+fn join(items: impl Iterator<Item = impl ToString>) -> String {
+    let items: Vec<String> = items.map(|item| item.to_string()).collect();
+    if items.is_empty() { "none (try `ip link set lo up`)".into() } else { items.join(", ") }
+}
+
+/// The path MTU that was asked for, or the largest whose packets fit the interface whole.
+pub(crate) fn path_mtu(
+    asked: Option<Mtu>,
+    envelope: &Envelope,
+    interface: &str,
+    actual: u32,
+) -> Result<Mtu, Error> {
+    let headers = (envelope.wire_len() + MAX_PACKET_LEN + icrc::LEN) as u32 - Mtu::B4096.bytes();
+    let fits = Mtu::ALL.into_iter().rfind(|mtu| mtu.bytes() + headers <= actual);
+    let asked = asked.or(fits).unwrap_or(Mtu::B256);
+    if Some(asked) > fits {
+        let needed = asked.bytes() + headers;
+        return Err(Error::MtuTooLarge {
+            asked,
+            needed,
+            interface: interface.into(),
+            actual,
+            fits,
+        });
+    }
+    Ok(asked)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_path_mtu_leaves_room_for_the_longest_headers() {
+        let mtu = |asked, address: &str, actual| {
+            let gid = address.parse().unwrap();
+            path_mtu(asked, &Envelope::new(gid, gid), "eth0", actual).map_err(|e| e.to_string())
+        };
+        assert_eq!(mtu(None, "10.0.0.1", 4160), Ok(Mtu::B4096));
+        assert_eq!(mtu(None, "10.0.0.1", 4159), Ok(Mtu::B2048));
+        assert_eq!(mtu(None, "fd00::1", 4179), Ok(Mtu::B2048));
+        assert_eq!(
+            mtu(Some(Mtu::B2048), "10.0.0.1", 1500).unwrap_err(),
+            "path MTU 2048 needs an interface MTU of 2112, but eth0 has 1500: \
+             run `ip link set eth0 mtu 2112`, or choose a path MTU of 1024 or less (--mtu)"
+        );
+    }
+}

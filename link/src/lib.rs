@@ -1,0 +1,104 @@
+//! Links move batches of packets between an engine and the wire, and own the ICRC.
+//!
+//! Faults and capture are links that wrap another. The capture is outermost, so it shows what a
+//! sniffer at this port would see, with the faults in the network beyond it:
+//!
+//! ```text
+//! engine <-> capture <-> faults <-> udp
+//! ```
+
+mod batch;
+mod capture;
+mod error;
+mod fault;
+mod interface;
+mod options;
+mod udp;
+mod wake;
+
+use std::os::fd::BorrowedFd;
+use std::time::Instant;
+
+use softrnic_packet::{Envelope, Gid, Mtu};
+use softrnic_qp::Drops;
+
+pub use batch::Batch;
+pub use error::Error;
+pub use fault::{Faults, FaultsError};
+pub use options::Options;
+pub use wake::Waker;
+
+/// A way to the wire.
+pub trait Link: Send {
+    /// What the link is attached to.
+    fn port(&self) -> &Port;
+
+    /// An empty batch for [`Link::transmit`].
+    fn new_batch(&self) -> Batch;
+
+    /// Gives each packet its ICRC and sends it. What cannot be sent is counted and lost.
+    fn transmit(&mut self, batch: &mut Batch);
+
+    /// Hands over a bounded batch of what has arrived, without blocking.
+    /// Returns whether there was anything.
+    fn receive(&mut self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool;
+
+    /// Becomes readable when packets arrive.
+    fn descriptor(&self) -> BorrowedFd<'_>;
+
+    /// When to call [`Link::receive`] even if nothing arrives.
+    fn deadline(&self) -> Option<Instant> {
+        None
+    }
+
+    /// Adds what has gone wrong so far to `report`.
+    fn report(&self, report: &mut Report);
+}
+
+/// What a link is attached to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Port {
+    /// The local address.
+    pub gid: Gid,
+    /// The network interface's name.
+    pub interface: String,
+    /// The largest path MTU.
+    pub mtu: Mtu,
+    /// How many bytes can arrive in a burst without loss.
+    pub window_bytes: u32,
+}
+
+/// A packet off the wire.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Arrival<'a> {
+    /// Its outer headers.
+    pub envelope: &'a Envelope,
+    /// Its bytes, from BTH to ICRC.
+    pub datagram: &'a [u8],
+    /// Whether it has a right ICRC.
+    pub intact: bool,
+}
+
+/// What has gone wrong on a link.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Report {
+    /// Packets that the link itself lost.
+    pub drops: Drops,
+    /// Trouble that the user should hear of, in words.
+    pub warnings: Vec<String>,
+}
+
+/// Opens the link that `options` describe.
+pub fn open(options: &Options) -> Result<Box<dyn Link>, Error> {
+    let mut link: Box<dyn Link> = Box::new(udp::Udp::open(options)?);
+    if options.faults != Faults::default() {
+        link = Box::new(fault::Faulty::new(link, options.faults, options.seed));
+    }
+    if let Some(path) = &options.pcap {
+        link = Box::new(capture::Capture::create(link, path)?);
+    }
+    Ok(link)
+}

@@ -1,0 +1,85 @@
+//! Checking an ICRC without seeing the IPv4 ID that it covers.
+//!
+//! At most one ID fits a packet's ICRC, and it can be solved for. The more IDs are believed, the
+//! more corruption passes, so each peer is believed as little as it can be:
+//!
+//! | Peer | Known by | IDs believed | Corrupt packets that pass |
+//! |---|---|---|---|
+//! | IPv6 | | there is none | 1 in 2^32 |
+//! | softrnic | it sends from the port that it listens on | its place in a train | 1 in 2^26 |
+//! | rxe, NICs | any other source port | all | 1 in 2^16 |
+
+use softrnic_packet::{Envelope, icrc};
+
+use super::transmit::MAX_TRAIN_PACKETS;
+
+/// The last ID of each recent peer. Peers that share an entry cost only a wrong first guess.
+pub(super) struct Identifications([u16; 256]);
+
+impl Identifications {
+    pub(super) fn new() -> Self {
+        Self([0; 256])
+    }
+
+    /// Whether the ICRC is right. If so, `envelope` gets the ID that it is right for.
+    pub(super) fn check(
+        &mut self,
+        envelope: &mut Envelope,
+        datagram: &[u8],
+        opens_train: bool,
+    ) -> bool {
+        let last = &mut self.0[usize::from(envelope.source.0[15])];
+        let counted = last.wrapping_add(1);
+        let from_socket = envelope.source_port == envelope.destination_port;
+        let starts_over = !envelope.is_ipv4() || from_socket && opens_train;
+        envelope.identification = if starts_over { 0 } else { counted };
+
+        let Some(solved) = icrc::solve_identification(envelope, datagram) else {
+            *last = envelope.identification;
+            return false;
+        };
+        *last = solved;
+        // Some FPGA stacks also send from 4791, and count their IDs up. A jump costs them a packet.
+        let believed = !from_socket || usize::from(solved) < MAX_TRAIN_PACKETS || solved == counted;
+        if believed {
+            envelope.identification = solved;
+        }
+        believed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use softrnic_packet::{Network, ROCE_V2_PORT};
+
+    use super::*;
+
+    /// Which of `ids`, sent one after another from `source_port`, are accepted and recovered.
+    fn accepted(source_port: u16, ids: &[u16]) -> Vec<u16> {
+        let mut identifications = Identifications::new();
+        let mut envelope = Envelope::new("10.0.0.1".parse().unwrap(), "10.0.0.2".parse().unwrap());
+        envelope.source_port = source_port;
+        let receive = |&id| {
+            let mut datagram = [7; 64];
+            envelope.identification = id;
+            icrc::seal(&Network::Udp(envelope), &mut datagram);
+            identifications.check(&mut envelope, &datagram, true).then_some(envelope.identification)
+        };
+        ids.iter().filter_map(receive).collect()
+    }
+
+    #[test]
+    fn any_id_is_believed_of_a_nic() {
+        assert_eq!(accepted(0xc123, &[40_000, 40_001, 7, 65_535]), [40_000, 40_001, 7, 65_535]);
+    }
+
+    #[test]
+    fn only_a_place_in_a_train_is_believed_of_a_softrnic() {
+        assert_eq!(accepted(ROCE_V2_PORT, &[0, 1, 5, 64, 63, 0, 40_000, 40_000]), [0, 1, 5, 63, 0]);
+    }
+
+    #[test]
+    fn a_counting_peer_on_port_4791_loses_only_the_packet_after_a_jump() {
+        assert_eq!(accepted(ROCE_V2_PORT, &[500, 501, 502, 900, 901]), [501, 502, 901]);
+    }
+}

@@ -1,0 +1,167 @@
+//! Sending: a batch is cut into GSO trains, and the trains go in one call.
+//!
+//! A train is a run of packets to one place, all of one length but for a shorter last. The kernel
+//! gives them the IPv4 IDs 0, 1, 2, ..., so a packet's ICRC depends on its place in its train.
+
+use std::io;
+use std::ops::Range;
+
+use socket2::Socket;
+use softrnic_packet::Gid;
+use softrnic_qp::DropReason;
+
+use super::socket::socket_address;
+use super::sys::{self, SEND_BATCH};
+use super::train::Train;
+use crate::batch::{Fate, Slot};
+use crate::{Batch, Report};
+
+pub(super) const MAX_TRAIN_PACKETS: usize = 64;
+/// A train has to fit one IPv4 datagram.
+const MAX_TRAIN_BYTES: usize = 65_507;
+
+pub(super) struct Transmitter {
+    gso: bool,
+    interface: u32,
+    /// The trains of the current call, as ranges of slots.
+    trains: Vec<Range<usize>>,
+    gso_failure: Option<io::Error>,
+    last_failure: Option<(Gid, io::Error)>,
+    lost: u64,
+}
+
+impl Transmitter {
+    pub(super) fn new(gso: bool, interface: u32) -> Self {
+        let trains = Vec::with_capacity(SEND_BATCH);
+        Self { gso, interface, trains, gso_failure: None, last_failure: None, lost: 0 }
+    }
+
+    pub(super) fn transmit(&mut self, socket: &Socket, batch: &mut Batch) {
+        let longest = if self.gso { MAX_TRAIN_PACKETS } else { 1 };
+        self.send_slots(socket, batch, 0..batch.slots.len(), longest);
+    }
+
+    fn send_slots(
+        &mut self,
+        socket: &Socket,
+        batch: &mut Batch,
+        mut slots: Range<usize>,
+        longest: usize,
+    ) {
+        while self.form_trains(batch, slots.clone(), longest) {
+            let trains = self.trains.iter().map(|train| self.describe(batch, train));
+            slots.start = match sys::send(socket, trains) {
+                Ok(sent) => self.trains[sent - 1].end,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => slots.start,
+                // The queue has been full for long. Waiting again for each train would hang us.
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    self.lose(batch, slots.clone(), error)
+                }
+                Err(error) => self.recover(socket, batch, self.trains[0].clone(), error),
+            };
+        }
+    }
+
+    /// Finds and seals the next trains, and returns whether there are any.
+    fn form_trains(&mut self, batch: &mut Batch, mut slots: Range<usize>, longest: usize) -> bool {
+        self.trains.clear();
+        while self.trains.len() < SEND_BATCH
+            && let Some(start) = slots.find(|&index| batch.slots[index].fate != Fate::Withhold)
+        {
+            slots.start = start + train_length(&batch.slots[start..slots.end.min(start + longest)]);
+            (start..slots.start).zip(0..).for_each(|(index, place)| batch.seal(index, place));
+            self.trains.push(start..slots.start);
+        }
+        !self.trains.is_empty()
+    }
+
+    fn describe<'a>(&self, batch: &'a Batch, train: &Range<usize>) -> Train<'a> {
+        let (first, last) = (&batch.slots[train.start], &batch.slots[train.end - 1]);
+        let envelope = &first.envelope;
+        Train {
+            peer: socket_address(
+                envelope.destination.ip(),
+                envelope.destination_port,
+                self.interface,
+            ),
+            bytes: &batch.bytes[first.range.start..last.range.end],
+            segment: first.range.len(),
+            traffic_class: envelope.traffic_class,
+            hop_limit: envelope.hop_limit,
+            flow_label: 0,
+        }
+    }
+
+    /// Tries a refused train again packet by packet. If that works, GSO was at fault.
+    /// Returns the slot to go on from.
+    fn recover(
+        &mut self,
+        socket: &Socket,
+        batch: &mut Batch,
+        train: Range<usize>,
+        error: io::Error,
+    ) -> usize {
+        let may_be_gso = matches!(
+            error.raw_os_error(),
+            Some(libc::EIO | libc::EINVAL | libc::EOPNOTSUPP | libc::EMSGSIZE)
+        );
+        if train.len() == 1 || !may_be_gso {
+            return self.lose(batch, train, error);
+        }
+        let lost_before = self.lost;
+        self.send_slots(socket, batch, train.clone(), 1);
+        if self.lost == lost_before {
+            (self.gso, self.gso_failure) = (false, Some(error));
+        }
+        train.end
+    }
+
+    /// Returns the slot to go on from.
+    fn lose(&mut self, batch: &mut Batch, slots: Range<usize>, error: io::Error) -> usize {
+        self.last_failure = Some((batch.slots[slots.start].envelope.destination, error));
+        for slot in batch.slots[slots.clone()].iter_mut().filter(|slot| slot.fate != Fate::Withhold)
+        {
+            slot.fate = Fate::Withhold;
+            self.lost += 1;
+        }
+        slots.end
+    }
+
+    pub(super) fn report(&self, report: &mut Report) {
+        report.drops.add(DropReason::SendFailed, self.lost);
+        if let Some(error) = &self.gso_failure {
+            report.warnings.push(format!(
+                "UDP GSO failed ({error}), so packets are sent singly, which is slower"
+            ));
+        }
+        if let Some((peer, error)) = &self.last_failure {
+            let remedy = match error.raw_os_error() {
+                Some(libc::EMSGSIZE) => {
+                    "; the route's MTU is smaller than the interface's: lower --mtu"
+                }
+                Some(libc::EINVAL | libc::ENETUNREACH) => {
+                    "; choose an --addr that has a route there"
+                }
+                _ => "",
+            };
+            report.warnings.push(format!("cannot send to {peer}: {error}{remedy}"));
+        }
+    }
+}
+
+/// How many of `slots`, from the first, can travel as one train.
+fn train_length(slots: &[Slot]) -> usize {
+    let way = |slot: &Slot| {
+        (slot.envelope.destination, slot.envelope.traffic_class, slot.envelope.hop_limit)
+    };
+    let (first, segment) = (&slots[0], slots[0].range.len());
+    let follows = |pair: &&[Slot]| {
+        let (previous, slot) = (&pair[0], &pair[1]);
+        previous.range.len() == segment
+            && slot.range.len() <= segment
+            && slot.range.end - first.range.start <= MAX_TRAIN_BYTES
+            && slot.fate != Fate::Withhold
+            && way(slot) == way(first)
+    };
+    1 + slots.windows(2).take_while(follows).count()
+}

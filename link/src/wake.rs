@@ -1,0 +1,37 @@
+//! Sleeping until a link has packets, a deadline passes, or another thread says so.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+
+use crate::Error;
+
+/// Lets one thread end another's sleep. A wake-up that comes before the sleep is kept for it.
+pub struct Waker(EventFd);
+
+impl Waker {
+    /// A waker with no wake-up pending.
+    pub fn new() -> Result<Self, Error> {
+        let flags = EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK;
+        EventFd::from_flags(flags).map(Self).map_err(Error::during("create an eventfd"))
+    }
+
+    /// Ends the current sleep, or the next.
+    pub fn wake(&self) {
+        // It fails only when the counter is full, and then a wake-up is pending anyway.
+        let _ = self.0.write(1);
+    }
+
+    /// Sleeps until a wake-up, until `link` is readable, or for `timeout`. It may end early.
+    pub fn sleep(&self, link: Option<BorrowedFd<'_>>, timeout: Option<Duration>) {
+        let own = self.0.as_fd();
+        let mut watched = [own, link.unwrap_or(own)].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        if ppoll(&mut watched, timeout.map(Into::into), None).is_ok()
+            && watched[0].any() == Some(true)
+        {
+            let _ = self.0.read();
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! Links on loopback, with and without faults.
+
+use std::net::{Ipv6Addr, UdpSocket};
+use std::time::Duration;
+
+use softrnic_link::{Link, Options, Report, Waker, open};
+use softrnic_packet::{Envelope, Gid};
+use softrnic_qp::{DropReason, Outbox, Route};
+
+/// Sends packets of these lengths, each opening with its index.
+fn send(link: &mut dyn Link, route: Route, lengths: &[usize]) {
+    let mut batch = link.new_batch();
+    for (index, &length) in (0_u16..).zip(lengths) {
+        if batch.room().is_none() {
+            link.transmit(&mut batch);
+            batch.clear();
+        }
+        batch.room().unwrap()[..2].copy_from_slice(&index.to_be_bytes());
+        batch.commit(&route, length);
+    }
+    link.transmit(&mut batch);
+}
+
+struct Received {
+    index: u16,
+    length: usize,
+    envelope: Envelope,
+    intact: bool,
+}
+
+/// What arrives until the link has been quiet for a while.
+fn drain(link: &mut dyn Link) -> Vec<Received> {
+    let (mut received, waker) = (Vec::new(), Waker::new().unwrap());
+    loop {
+        let any = link.receive(&mut |packet| {
+            let index = packet.datagram.first_chunk().map_or(0, |bytes| u16::from_be_bytes(*bytes));
+            received.push(Received {
+                index,
+                length: packet.datagram.len(),
+                envelope: *packet.envelope,
+                intact: packet.intact,
+            });
+        });
+        if any {
+            continue;
+        }
+        let (waiting, before) = (link.deadline().is_some(), std::time::Instant::now());
+        let quiet = Duration::from_millis(if waiting { 1 } else { 100 });
+        waker.sleep(Some(link.descriptor()), Some(quiet));
+        if !waiting && before.elapsed() >= quiet {
+            return received;
+        }
+    }
+}
+
+fn options(change: impl FnOnce(&mut Options)) -> Options {
+    let mut options = Options::default();
+    change(&mut options);
+    options
+}
+
+fn plain() -> Box<dyn Link> {
+    open(&Options::default()).unwrap()
+}
+
+#[test]
+fn packets_of_mixed_lengths_arrive_in_order_as_trains() {
+    let (mut near, mut far) = (plain(), plain());
+    let lengths = [[4124].as_slice(), &[4108; 17], &[16, 16, 100], &[64; 70]].concat();
+    let mut route = Route::to(far.port().gid);
+    (route.traffic_class, route.hop_limit) = (0x6a, 9);
+    send(&mut *near, route, &lengths);
+
+    let received = drain(&mut *far);
+    let seen: Vec<_> =
+        received.iter().map(|packet| (packet.index, packet.length - 4, packet.intact)).collect();
+    assert_eq!(
+        seen,
+        (0..).zip(lengths).map(|(index, length)| (index, length, true)).collect::<Vec<_>>()
+    );
+    let starts: Vec<_> = received
+        .iter()
+        .filter(|packet| packet.envelope.identification == 0)
+        .map(|packet| packet.index)
+        .collect();
+    assert_eq!(starts, [0, 2, 17, 19, 20, 22, 86]);
+    let envelope = received[5].envelope;
+    assert_eq!(
+        (envelope.source, envelope.traffic_class, envelope.hop_limit),
+        (near.port().gid, 0x6a, 9)
+    );
+}
+
+#[test]
+fn ipv6_carries_the_same() {
+    let port = UdpSocket::bind("[::1]:0").unwrap().local_addr().unwrap().port();
+    let mut link =
+        open(&options(|o| (o.addr, o.udp_port) = (Some(Ipv6Addr::LOCALHOST.into()), port)))
+            .unwrap();
+    let mut route = Route::to(link.port().gid);
+    (route.traffic_class, route.hop_limit) = (0x20, 3);
+    send(&mut *link, route, &[1024; 5]);
+    let seen: Vec<_> = drain(&mut *link)
+        .iter()
+        .map(|packet| (packet.intact, packet.envelope.traffic_class, packet.envelope.hop_limit))
+        .collect();
+    assert_eq!(seen, [(true, 0x20, 3); 5]);
+}
+
+#[test]
+fn garbage_of_any_length_arrives_as_not_intact() {
+    let mut link = plain();
+    let stranger = UdpSocket::bind("127.0.0.1:0").unwrap();
+    let lengths = [0, 1, 4, 16, 65_507];
+    for length in lengths {
+        stranger.send_to(&vec![0x5a; length], (link.port().gid.ip(), 4791)).unwrap();
+    }
+    let seen: Vec<_> =
+        drain(&mut *link).iter().map(|packet| (packet.length, packet.intact)).collect();
+    assert_eq!(seen, lengths.map(|length| (length, false)));
+}
+
+/// The indexes that arrive of 1,000 packets, with `None` for a corrupt one.
+fn through(faults: &str, seed: u64, inbound: bool) -> Vec<Option<u16>> {
+    println!("{faults}, seed {seed}");
+    let mut links = [
+        open(&options(|o| (o.faults, o.seed) = (faults.parse().unwrap(), seed))).unwrap(),
+        plain(),
+    ];
+    links.rotate_left(inbound.into());
+    let [mut near, mut far] = links;
+    send(&mut *near, Route::to(far.port().gid), &[64; 1000]);
+    drain(&mut *near);
+    drain(&mut *far).iter().map(|packet| packet.intact.then_some(packet.index)).collect()
+}
+
+#[test]
+fn each_fault_acts_in_both_directions() {
+    let all: Vec<_> = (0..1000).map(Some).collect();
+    for inbound in [false, true] {
+        assert!((860..940).contains(&through("loss=10%", 1, inbound).len()));
+        assert!((1060..1140).contains(&through("dup=10%", 1, inbound).len()));
+        let corrupt =
+            through("corrupt=10%", 1, inbound).iter().filter(|index| index.is_none()).count();
+        assert!((60..140).contains(&corrupt));
+        assert_eq!(through("delay=2ms", 1, inbound), all);
+        let mut reordered = through("reorder=10%", 1, inbound);
+        assert_ne!(reordered, all);
+        reordered.sort_unstable();
+        assert_eq!(reordered, all);
+    }
+}
+
+#[test]
+fn the_seed_decides_which_packets_are_hit() {
+    assert_eq!(through("loss=10%", 7, false), through("loss=10%", 7, false));
+    assert_ne!(through("loss=10%", 7, false), through("loss=10%", 8, false));
+}
+
+#[test]
+fn a_full_socket_is_counted() {
+    let (mut near, far) = (plain(), open(&options(|o| o.socket_buffer = 4096)).unwrap());
+    send(&mut *near, Route::to(far.port().gid), &[4096; 100]);
+    let mut report = Report::default();
+    far.report(&mut report);
+    assert!(report.drops.get(DropReason::SocketOverflow) > 0);
+}
+
+#[test]
+fn what_cannot_be_opened_says_what_to_change() {
+    let taken = plain();
+    let at = |gid: Gid| options(|o| o.addr = Some(gid.ip()));
+    for (options, message) in [
+        (at(taken.port().gid), ":4791 is taken, by another softrnic or by rxe"),
+        (
+            at("0.0.0.0".parse().unwrap()),
+            "0.0.0.0 is not an address of this machine: choose one of 127.0.0.1",
+        ),
+        (
+            options(|o| o.iface = Some("nothing0".into())),
+            "no interface \"nothing0\": choose one of lo",
+        ),
+        (
+            options(|o| o.pcap = Some("/dev/full".into())),
+            "cannot write the capture /dev/full: No space left",
+        ),
+    ] {
+        let error = open(&options).err().unwrap().to_string();
+        assert!(error.contains(message), "{error}");
+    }
+}

@@ -1,0 +1,91 @@
+//! What the API needs of a device: the verbs, on plain handles.
+//!
+//! Ownership, ordering and convenience live above this line, once for all backends.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use softrnic_qp::{AhId, CqId, DomainId, Keys, Memory, QpInit};
+
+use crate::{
+    Access, Completion, Counters, Error, Event, Lkey, Notify, Port, PostError, QpAttributes, Qpn,
+    RecvRequest, Route, SendRequest,
+};
+
+pub(crate) trait Backend: Send + Sync {
+    fn port(&self) -> &Port;
+    fn counters(&self) -> Counters;
+    fn warnings(&self) -> Vec<String>;
+    fn wait_event(&self, timeout: Duration) -> Option<Event>;
+
+    fn create_domain(&self) -> Result<DomainId, Error>;
+    fn destroy_domain(&self, domain: DomainId) -> Result<(), Error>;
+
+    /// Allocates zeroed memory and registers it.
+    fn register(
+        &self,
+        domain: DomainId,
+        length: usize,
+        access: Access,
+    ) -> Result<Registered, Error>;
+    fn deregister(&self, lkey: Lkey) -> Result<(), Error>;
+
+    fn create_ah(&self, domain: DomainId, route: Route) -> Result<AhId, Error>;
+    fn destroy_ah(&self, ah: AhId) -> Result<(), Error>;
+
+    fn create_cq(&self, depth: u32) -> Result<CqId, Error>;
+    fn destroy_cq(&self, cq: CqId) -> Result<(), Error>;
+    fn poll_cq(&self, cq: CqId, into: &mut Vec<Completion>, most: usize) -> Result<Polled, Error>;
+    fn arm_cq(&self, cq: CqId, notify: Notify) -> Result<(), Error>;
+    /// Blocks until the armed queue notifies, and returns whether it did in time.
+    fn wait_cq(&self, cq: CqId, timeout: Duration) -> bool;
+
+    fn create_qp(&self, init: QpInit) -> Result<Qpn, Error>;
+    fn destroy_qp(&self, qpn: Qpn) -> Result<(), Error>;
+    fn modify_qp(&self, qpn: Qpn, change: &QpAttributes) -> Result<(), Error>;
+    fn query_qp(&self, qpn: Qpn) -> Result<QpAttributes, Error>;
+    fn post_send(&self, qpn: Qpn, requests: &[SendRequest<'_>]) -> Result<(), PostError>;
+    fn post_recv(&self, qpn: Qpn, requests: &[RecvRequest<'_>]) -> Result<(), PostError>;
+}
+
+pub(crate) struct Registered {
+    pub(crate) address: u64,
+    pub(crate) keys: Keys,
+    pub(crate) memory: Box<dyn Memory + Sync>,
+}
+
+pub(crate) struct Polled {
+    pub(crate) completions: usize,
+    /// Whether the call moved packets, so that polling again at once is worthwhile.
+    pub(crate) moved_packets: bool,
+}
+
+/// A handle that is destroyed when dropped.
+pub(crate) struct Owned<Id: Copy> {
+    pub(crate) backend: Arc<dyn Backend>,
+    pub(crate) id: Id,
+    destroy: fn(&dyn Backend, Id) -> Result<(), Error>,
+}
+
+impl<Id: Copy> Owned<Id> {
+    pub(crate) fn new(
+        backend: &Arc<dyn Backend>,
+        id: Id,
+        destroy: fn(&dyn Backend, Id) -> Result<(), Error>,
+    ) -> Self {
+        Self { backend: Arc::clone(backend), id, destroy }
+    }
+}
+
+impl<Id: Copy> Drop for Owned<Id> {
+    fn drop(&mut self) {
+        let destroyed = (self.destroy)(&*self.backend, self.id);
+        debug_assert!(destroyed.is_ok(), "objects keep their parents alive: {destroyed:?}");
+    }
+}
+
+impl<Id: Copy + std::fmt::Debug> std::fmt::Debug for Owned<Id> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.id.fmt(f)
+    }
+}

@@ -1,0 +1,144 @@
+//! Bringing queue pairs from RESET to RTS in one call.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::{
+    Access, Error, Gid, Mtu, Psn, Qkey, QpAttributes, QpState, QpType, Qpn, QueuePair, Refusal,
+    Route,
+};
+
+/// What each end of a connection has to learn of the other, by whatever channel.
+///
+/// As text it is `ADDRESS/QPN/PSN/MTU`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    /// The port's address.
+    pub gid: Gid,
+    /// The queue pair.
+    pub qpn: Qpn,
+    /// The first PSN that it will send.
+    pub psn: Psn,
+    /// The largest path MTU that it takes.
+    pub mtu: Mtu,
+}
+
+/// The attributes of a connection that are not in its endpoints. See [`QpAttributes`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct ConnectOptions {
+    /// What the peer may do, as far as each region agrees. The default is everything.
+    pub access: Access,
+    /// How many READs and atomics may be in flight, each way. The default is 16.
+    pub rd_atomic: u8,
+    /// The default is 14, or 67 ms.
+    pub timeout: u8,
+    /// The default is 7.
+    pub retry_cnt: u8,
+    /// The default is 7, or for ever.
+    pub rnr_retry: u8,
+    /// The default is 12, or 0.64 ms.
+    pub min_rnr_timer: u8,
+}
+
+impl Default for ConnectOptions {
+    fn default() -> Self {
+        Self {
+            access: Access::all(),
+            rd_atomic: 16,
+            timeout: 14,
+            retry_cnt: 7,
+            rnr_retry: 7,
+            min_rnr_timer: 12,
+        }
+    }
+}
+
+/// Connects two RC or UC queue pairs of this process to each other.
+pub fn connect_pair(one: &QueuePair, other: &QueuePair) -> Result<(), Error> {
+    one.connect(&other.endpoint())?;
+    other.connect(&one.endpoint())
+}
+
+impl QueuePair {
+    /// What the peer needs for its own [`connect`](Self::connect).
+    pub fn endpoint(&self) -> Endpoint {
+        Endpoint {
+            gid: self.port().gid,
+            qpn: self.qpn(),
+            psn: self.first_psn,
+            mtu: self.port().mtu,
+        }
+    }
+
+    /// Takes an RC or UC queue pair to RTS, connected to `peer` at the smaller of their MTUs.
+    pub fn connect(&self, peer: &Endpoint) -> Result<(), Error> {
+        self.connect_with(peer, &ConnectOptions::default())
+    }
+
+    /// As [`connect`](Self::connect), with other timeouts or limits. A queue pair that is refused
+    /// on the way is left in RESET.
+    pub fn connect_with(&self, peer: &Endpoint, options: &ConnectOptions) -> Result<(), Error> {
+        let init = QpAttributes::new(QpState::Init).pkey_index(0).access(options.access);
+        let rtr = QpAttributes::new(QpState::Rtr)
+            .route(Route::to(peer.gid))
+            .path_mtu(peer.mtu.min(self.port().mtu))
+            .dest_qpn(peer.qpn)
+            .rq_psn(peer.psn);
+        let rts = QpAttributes::new(QpState::Rts).sq_psn(self.first_psn);
+        match self.qp_type() {
+            QpType::Uc => self.climb([init, rtr, rts]),
+            QpType::Rc => self.climb([
+                init,
+                rtr.max_dest_rd_atomic(options.rd_atomic).min_rnr_timer(options.min_rnr_timer),
+                rts.max_rd_atomic(options.rd_atomic)
+                    .timeout(options.timeout)
+                    .retry_cnt(options.retry_cnt)
+                    .rnr_retry(options.rnr_retry),
+            ]),
+            _ => Err(Refusal::Invalid("a UD queue pair has no connection: use activate").into()),
+        }
+    }
+
+    /// Takes a UD queue pair to RTS. It will receive the datagrams that carry `qkey`.
+    pub fn activate(&self, qkey: Qkey) -> Result<(), Error> {
+        if self.qp_type() != QpType::Ud {
+            return Err(Refusal::Invalid("an RC or UC queue pair needs a peer: use connect").into());
+        }
+        self.climb([
+            QpAttributes::new(QpState::Init).pkey_index(0).qkey(qkey),
+            QpAttributes::new(QpState::Rtr),
+            QpAttributes::new(QpState::Rts).sq_psn(self.first_psn),
+        ])
+    }
+
+    fn climb(&self, [init, rest @ ..]: [QpAttributes; 3]) -> Result<(), Error> {
+        // If this fails the queue pair is in use, and must be left alone.
+        self.modify(&init)?;
+        rest.iter().try_for_each(|step| self.modify(step)).or_else(|refusal| {
+            self.modify(&QpAttributes::new(QpState::Reset))?;
+            Err(refusal)
+        })
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}/{}/{}", self.gid, self.qpn.get(), self.psn, self.mtu)
+    }
+}
+
+impl FromStr for Endpoint {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let parse = || {
+            let [gid, qpn, psn, mtu] =
+                text.trim().split('/').collect::<Vec<_>>().try_into().ok()?;
+            let number = |text: &str| text.parse().ok().filter(|&number| number <= Psn::MAX.get());
+            let (qpn, psn) = (Qpn::new(number(qpn)?), Psn::new(number(psn)?));
+            Some(Self { gid: gid.parse().ok()?, qpn, psn, mtu: Mtu::from_bytes(number(mtu)?)? })
+        };
+        parse().ok_or_else(|| Error::BadEndpoint(text.into()))
+    }
+}

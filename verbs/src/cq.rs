@@ -1,0 +1,79 @@
+//! Completion queues.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use softrnic_qp::CqId;
+
+use crate::backend::{Backend, Owned};
+use crate::{Completion, Error, Notify};
+
+/// A wait polls until it has been idle for this long, and then sleeps. Waking costs tens of
+/// microseconds, which would double a round trip.
+const SPIN: Duration = Duration::from_micros(200);
+
+/// A completion queue: `ibv_cq`, together with its completion channel.
+#[derive(Clone, Debug)]
+pub struct CompletionQueue(pub(crate) Arc<Owned<CqId>>);
+
+impl CompletionQueue {
+    pub(crate) fn new(backend: &Arc<dyn Backend>, depth: u32) -> Result<Self, Error> {
+        let id = backend.create_cq(depth)?;
+        Ok(Self(Arc::new(Owned::new(backend, id, |backend, id| backend.destroy_cq(id)))))
+    }
+
+    /// `ibv_poll_cq`: appends up to `most` completions without blocking, and returns how many.
+    pub fn poll(&self, into: &mut Vec<Completion>, most: usize) -> Result<usize, Error> {
+        Ok(self.0.backend.poll_cq(self.0.id, into, most)?.completions)
+    }
+
+    /// As [`poll`](Self::poll), but waits up to `timeout` for the first. It returns 0 after that.
+    pub fn wait(
+        &self,
+        into: &mut Vec<Completion>,
+        most: usize,
+        timeout: Duration,
+    ) -> Result<usize, Error> {
+        let (mut start, mut last_busy, mut armed) = (None, None, false);
+        loop {
+            let polled = self.0.backend.poll_cq(self.0.id, into, most)?;
+            if polled.completions > 0 || most == 0 {
+                return Ok(polled.completions);
+            }
+            let now = Instant::now();
+            let left = timeout.saturating_sub(now - *start.get_or_insert(now));
+            if left.is_zero() {
+                return Ok(0);
+            } else if polled.moved_packets {
+                last_busy = Some(now);
+            } else if now - *last_busy.get_or_insert(now) < SPIN {
+                // With too few cores, the peer that we wait for may need this one.
+                std::thread::yield_now();
+            } else if std::mem::take(&mut armed) {
+                self.wait_notification(left);
+            } else {
+                // A completion from before the arming would not notify, so poll once more.
+                self.request_notify(Notify::Any)?;
+                armed = true;
+            }
+        }
+    }
+
+    /// Waits for one completion, and turns a failure or a timeout into an error.
+    pub fn wait_one(&self, timeout: Duration) -> Result<Completion, Error> {
+        let mut completions = Vec::new();
+        self.wait(&mut completions, 1, timeout)?;
+        let completion = completions.pop().ok_or(Error::Timeout(timeout))?;
+        completion.ok().map_err(|_| Error::Failed(completion))
+    }
+
+    /// `ibv_req_notify_cq`: asks for one notification, when the next such completion comes.
+    pub fn request_notify(&self, notify: Notify) -> Result<(), Error> {
+        self.0.backend.arm_cq(self.0.id, notify)
+    }
+
+    /// `ibv_get_cq_event`: sleeps until a notification, and returns whether one came in time.
+    pub fn wait_notification(&self, timeout: Duration) -> bool {
+        self.0.backend.wait_cq(self.0.id, timeout)
+    }
+}

@@ -1,0 +1,57 @@
+//! The device.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::backend::Backend;
+use crate::soft::Soft;
+use crate::{CompletionQueue, Counters, DeviceOptions, Error, Event, Port, ProtectionDomain};
+
+/// An open RDMA device with one port: `ibv_context`.
+#[derive(Clone)]
+pub struct Device(Arc<dyn Backend>);
+
+impl Device {
+    /// `ibv_open_device`. It stays open until the last object made from it is dropped.
+    pub fn open(options: &DeviceOptions) -> Result<Self, Error> {
+        Ok(Self(Arc::new(Soft::open(options)?)))
+    }
+
+    /// `ibv_query_port` and `ibv_query_gid`.
+    pub fn port(&self) -> &Port {
+        self.0.port()
+    }
+
+    /// `ibv_alloc_pd`.
+    pub fn alloc_pd(&self) -> Result<ProtectionDomain, Error> {
+        ProtectionDomain::new(&self.0)
+    }
+
+    /// `ibv_create_cq`, with room for `depth` completions.
+    pub fn create_cq(&self, depth: u32) -> Result<CompletionQueue, Error> {
+        CompletionQueue::new(&self.0, depth)
+    }
+
+    /// `ibv_get_async_event`. Up to 4,096 events wait to be taken; later ones are dropped.
+    pub fn wait_event(&self, timeout: Duration) -> Option<Event> {
+        self.0.wait_event(timeout)
+    }
+
+    /// Packets, retransmissions, NAKs and drops so far.
+    pub fn counters(&self) -> Counters {
+        self.0.counters()
+    }
+
+    /// Trouble below the transport that a person should hear of, such as a full disk under a
+    /// capture or a peer with no route.
+    pub fn warnings(&self) -> Vec<String> {
+        self.0.warnings()
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(self.port()).finish()
+    }
+}

@@ -1,0 +1,51 @@
+//! A safe verbs API.
+//!
+//! ```
+//! use softrnic_verbs::*;
+//! # fn main() -> Result<(), Error> {
+//! let device = Device::open(&DeviceOptions::default())?;
+//! let (pd, cq) = (device.alloc_pd()?, device.create_cq(16)?);
+//! let (client, server) = (pd.create_qp(QpType::Rc, &cq, &cq)?, pd.create_qp(QpType::Rc, &cq, &cq)?);
+//! connect_pair(&client, &server)?;
+//!
+//! let target = pd.register(4096, Access::LOCAL_WRITE | Access::REMOTE_WRITE)?;
+//! client.post_send(&SendRequest::write(Data::Inline(b"hello"), target.remote()))?;
+//! cq.wait_one(std::time::Duration::from_secs(5))?;
+//! assert_eq!(target.to_vec(..5)?, b"hello");
+//! # Ok(()) }
+//! ```
+//!
+//! Objects are destroyed when dropped, and each keeps alive what it was made from, so they can be
+//! dropped in any order. All of them can be shared between threads.
+
+#![forbid(unsafe_code)]
+
+mod backend;
+mod connect;
+mod cq;
+mod device;
+mod domain;
+mod error;
+mod options;
+mod qp;
+mod region;
+mod soft;
+
+pub use connect::{ConnectOptions, Endpoint, connect_pair};
+pub use cq::CompletionQueue;
+pub use device::Device;
+pub use domain::{AddressHandle, ProtectionDomain};
+pub use error::{Error, PostError};
+pub use options::DeviceOptions;
+pub use qp::QueuePair;
+pub use region::MemoryRegion;
+pub use softrnic_link::{Error as LinkError, Faults, FaultsError, Options as LinkOptions, Port};
+pub use softrnic_packet::{Gid, Immediate, Mtu, Pkey, Psn, Qkey, Qpn, Rkey};
+pub use softrnic_qp::{
+    Access, Completion, CompletionKind, Counters, Data, Destination, DropReason, Drops,
+    Error as Refusal, Event, Lkey, Notify, QpAttributes, QpCapacity, QpState, QpType, RecvRequest,
+    Remote, ResumedRead, Route, SendOp, SendRequest, Sge, Status, limits,
+};
+
+/// The bytes of network header that open every UD receive, before the payload.
+pub const GRH_LEN: usize = softrnic_packet::Grh::LEN;

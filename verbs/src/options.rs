@@ -1,0 +1,52 @@
+//! How to open a device.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use crate::{Faults, LinkOptions, Mtu, Pkey, ResumedRead};
+
+/// How to open a device. The default takes the first free address from 127.0.0.1 up.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+#[must_use]
+pub struct DeviceOptions {
+    /// Where it attaches, and what happens to its packets on the way.
+    pub link: LinkOptions,
+    /// The partition table.
+    pub pkeys: Vec<Pkey>,
+    /// How a READ that is asked for again from its middle is answered.
+    pub resumed_read: ResumedRead,
+}
+
+impl Default for DeviceOptions {
+    fn default() -> Self {
+        let (link, resumed_read) = Default::default();
+        Self { link, pkeys: vec![Pkey::DEFAULT], resumed_read }
+    }
+}
+
+impl DeviceOptions {
+    /// Sets the local address.
+    pub fn addr(mut self, addr: impl Into<IpAddr>) -> Self {
+        self.link.addr = Some(addr.into());
+        self
+    }
+
+    /// Sets the largest path MTU.
+    pub fn mtu(mut self, mtu: Mtu) -> Self {
+        self.link.mtu = Some(mtu);
+        self
+    }
+
+    /// Captures every packet to `path`.
+    pub fn pcap(mut self, path: impl Into<PathBuf>) -> Self {
+        self.link.pcap = Some(path.into());
+        self
+    }
+
+    /// Injects `faults`, into packets that `seed` picks.
+    pub fn faults(mut self, faults: Faults, seed: u64) -> Self {
+        (self.link.faults, self.link.seed) = (faults, seed);
+        self
+    }
+}

@@ -1,0 +1,94 @@
+//! Queue pairs.
+
+use softrnic_qp::QpInit;
+
+use crate::backend::Owned;
+use crate::{
+    CompletionQueue, Error, Port, PostError, ProtectionDomain, Psn, QpAttributes, QpCapacity,
+    QpType, Qpn, RecvRequest, SendRequest,
+};
+
+/// A queue pair: `ibv_qp`. It starts in RESET; [`connect`](Self::connect) or
+/// [`activate`](Self::activate) brings it to RTS.
+#[derive(Debug)]
+pub struct QueuePair {
+    handle: Owned<Qpn>,
+    _parents: (ProtectionDomain, [CompletionQueue; 2]),
+    qp_type: QpType,
+    /// What the connection helpers send from. It is random, so that packets left over from an
+    /// earlier connection are unlikely to fit this one.
+    pub(crate) first_psn: Psn,
+}
+
+impl QueuePair {
+    pub(crate) fn new(
+        domain: &ProtectionDomain,
+        qp_type: QpType,
+        cqs: [CompletionQueue; 2],
+        capacity: QpCapacity,
+    ) -> Result<Self, Error> {
+        let first_psn = Psn::new(crate::soft::random()? as u32);
+        let mut init = QpInit::new(qp_type, domain.0.id, cqs[0].0.id, cqs[1].0.id);
+        init.capacity = capacity;
+        let backend = &domain.0.backend;
+        let handle =
+            Owned::new(backend, backend.create_qp(init)?, |backend, qpn| backend.destroy_qp(qpn));
+        Ok(Self { handle, _parents: (domain.clone(), cqs), qp_type, first_psn })
+    }
+
+    /// The number that peers address it by.
+    pub fn qpn(&self) -> Qpn {
+        self.handle.id
+    }
+
+    /// The service.
+    pub fn qp_type(&self) -> QpType {
+        self.qp_type
+    }
+
+    pub(crate) fn port(&self) -> &Port {
+        self.handle.backend.port()
+    }
+
+    /// `ibv_modify_qp`.
+    pub fn modify(&self, change: &QpAttributes) -> Result<(), Error> {
+        self.handle.backend.modify_qp(self.qpn(), change)
+    }
+
+    /// `ibv_query_qp`: the state, and the attributes as they were last set.
+    pub fn query(&self) -> Result<QpAttributes, Error> {
+        self.handle.backend.query_qp(self.qpn())
+    }
+
+    /// `ibv_post_send`.
+    pub fn post_send(&self, request: &SendRequest<'_>) -> Result<(), Error> {
+        Ok(self.post_send_list(std::slice::from_ref(request))?)
+    }
+
+    /// `ibv_post_send` of a list. Small messages go much faster so, since they share system calls.
+    pub fn post_send_list(&self, requests: &[SendRequest<'_>]) -> Result<(), PostError> {
+        // A NIC would report success for such a datagram and send nothing, which helps nobody.
+        let mtu = self.port().mtu;
+        let too_long = |request: &SendRequest<'_>| {
+            self.qp_type == QpType::Ud && request.data.length() > mtu.bytes().into()
+        };
+        let posted = requests.iter().position(too_long).unwrap_or(requests.len());
+        self.handle.backend.post_send(self.qpn(), &requests[..posted])?;
+        requests.get(posted).map_or(Ok(()), |refused| {
+            Err(PostError {
+                posted,
+                cause: Error::DatagramTooLong { length: refused.data.length(), mtu },
+            })
+        })
+    }
+
+    /// `ibv_post_recv`.
+    pub fn post_recv(&self, request: &RecvRequest<'_>) -> Result<(), Error> {
+        Ok(self.post_recv_list(std::slice::from_ref(request))?)
+    }
+
+    /// `ibv_post_recv` of a list.
+    pub fn post_recv_list(&self, requests: &[RecvRequest<'_>]) -> Result<(), PostError> {
+        self.handle.backend.post_recv(self.qpn(), requests)
+    }
+}

@@ -1,0 +1,50 @@
+//! The memory behind a region of the soft backend.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use softrnic_qp::Memory;
+use zerocopy::FromZeros;
+
+use crate::Error;
+
+/// A long copy lets go of the lock this often, so that it does not hold up the whole device.
+const PIECE: usize = 64 << 10;
+
+/// Shared between the program and the engine. The lock is what makes a peer's WRITE no data race.
+#[derive(Clone)]
+pub(super) struct Buffer(Arc<Mutex<Box<[u8]>>>);
+
+impl Buffer {
+    pub(super) fn zeroed(length: usize) -> Result<Self, Error> {
+        let bytes =
+            <[u8]>::new_box_zeroed_with_elems(length).map_err(|_| Error::OutOfMemory(length))?;
+        Ok(Self(Arc::new(Mutex::new(bytes))))
+    }
+}
+
+impl Memory for Buffer {
+    fn size(&self) -> usize {
+        self.0.lock().len()
+    }
+
+    fn read(&self, offset: usize, into: &mut [u8]) {
+        for (piece, at) in into.chunks_mut(PIECE).zip((offset..).step_by(PIECE)) {
+            piece.copy_from_slice(&self.0.lock()[at..][..piece.len()]);
+        }
+    }
+
+    fn write(&self, offset: usize, bytes: &[u8]) {
+        for (piece, at) in bytes.chunks(PIECE).zip((offset..).step_by(PIECE)) {
+            self.0.lock()[at..][..piece.len()].copy_from_slice(piece);
+        }
+    }
+
+    fn update(&self, offset: usize, change: &dyn Fn(u64) -> u64) -> u64 {
+        let mut bytes = self.0.lock();
+        let word = bytes[offset..].first_chunk_mut().expect("the engine checked the range");
+        let original = u64::from_ne_bytes(*word);
+        *word = change(original).to_ne_bytes();
+        original
+    }
+}

@@ -1,0 +1,102 @@
+//! An engine joined to a link and a clock.
+
+use std::time::Instant;
+
+use crossbeam_channel::Sender;
+use rustc_hash::FxHashMap;
+use softrnic_link::{Batch, Link, Report};
+use softrnic_packet::icrc;
+use softrnic_qp::{Config, CqId, Engine, Time};
+
+use crate::{DropReason, Event};
+
+pub(super) struct Nic {
+    pub(super) engine: Engine,
+    /// Rings when an armed completion queue notifies.
+    pub(super) bells: FxHashMap<CqId, Bell>,
+    events: Sender<Event>,
+    link: Box<dyn Link>,
+    batch: Batch,
+    bad_icrcs: u64,
+    start: Instant,
+}
+
+pub(super) type Bell = (Sender<()>, crossbeam_channel::Receiver<()>);
+
+impl Nic {
+    pub(super) fn new(config: Config, link: Box<dyn Link>, events: Sender<Event>) -> Self {
+        let (engine, batch) = (Engine::new(config), link.new_batch());
+        Self {
+            engine,
+            bells: FxHashMap::default(),
+            events,
+            link,
+            batch,
+            bad_icrcs: 0,
+            start: Instant::now(),
+        }
+    }
+
+    /// One batch in, the timers, and one batch out. Returns whether any packet moved.
+    pub(super) fn turn(&mut self) -> bool {
+        let now = self.now();
+        let received = self.link.receive(&mut |arrival| match arrival
+            .datagram
+            .split_last_chunk::<{ icrc::LEN }>()
+        {
+            Some((packet, _)) if arrival.intact => {
+                self.engine.handle_packet(now, arrival.envelope, packet)
+            }
+            _ => self.bad_icrcs += 1,
+        });
+        self.engine.handle_timeout(now);
+        self.transmit() || received
+    }
+
+    /// One batch out. Returns whether there was any packet.
+    pub(super) fn transmit(&mut self) -> bool {
+        if !self.engine.has_packets() {
+            return false;
+        }
+        self.engine.poll_transmit(self.now(), &mut self.batch);
+        self.link.transmit(&mut self.batch);
+        self.batch.clear();
+        true
+    }
+
+    /// Passes on the engine's events. A full channel already has news that nobody has taken.
+    pub(super) fn announce(&mut self) {
+        while let Some(event) = self.engine.poll_event() {
+            if let Event::Notified(cq) | Event::CqOverrun(cq) = event
+                && let Some((bell, _)) = self.bells.get(&cq)
+            {
+                let _ = bell.try_send(());
+            }
+            if !matches!(event, Event::Notified(_)) {
+                let _ = self.events.try_send(event);
+            }
+        }
+    }
+
+    /// When a turn is next needed even if no packet arrives.
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        let timer =
+            if self.engine.has_packets() { Some(Time::ZERO) } else { self.engine.next_deadline() };
+        timer
+            .map(|time| self.start + time.since_start())
+            .into_iter()
+            .chain(self.link.deadline())
+            .min()
+    }
+
+    pub(super) fn report(&self) -> Report {
+        let mut report = Report::default();
+        report.drops.add(DropReason::BadIcrc, self.bad_icrcs);
+        self.link.report(&mut report);
+        report
+    }
+
+    fn now(&self) -> Time {
+        Time::ZERO + self.start.elapsed()
+    }
+}

@@ -1,0 +1,167 @@
+//! The API between two devices on loopback.
+
+use std::time::Duration;
+
+use softrnic_verbs::*;
+
+const PATIENCE: Duration = Duration::from_secs(20);
+
+struct Host {
+    device: Device,
+    pd: ProtectionDomain,
+    cq: CompletionQueue,
+    qp: QueuePair,
+}
+
+fn host(qp_type: QpType, options: &DeviceOptions) -> Host {
+    let device = Device::open(options).unwrap();
+    let (pd, cq) = (device.alloc_pd().unwrap(), device.create_cq(256).unwrap());
+    let qp = pd.create_qp(qp_type, &cq, &cq).unwrap();
+    Host { device, pd, cq, qp }
+}
+
+fn connected(options: &DeviceOptions) -> (Host, Host) {
+    let (near, far) = (host(QpType::Rc, options), host(QpType::Rc, &DeviceOptions::default()));
+    connect_pair(&near.qp, &far.qp).unwrap();
+    (near, far)
+}
+
+fn status(host: &Host) -> Status {
+    let mut completions = Vec::new();
+    host.cq.wait(&mut completions, 1, PATIENCE).unwrap();
+    completions[0].status
+}
+
+#[test]
+fn one_sided_work_under_faults_needs_no_call_from_the_target() {
+    let (faults, seed) = ("loss=1%,dup=1%,reorder=1%,corrupt=1%", 5);
+    println!("{faults}, seed {seed}");
+    let (near, far) = connected(&DeviceOptions::default().faults(faults.parse().unwrap(), seed));
+    let bytes: Vec<u8> = (0..1_000_003_u32).map(|index| (index % 251) as u8).collect();
+    let [source, copy] =
+        [(); 2].map(|()| near.pd.register(bytes.len(), Access::LOCAL_WRITE).unwrap());
+    let target = far.pd.register(bytes.len(), Access::all()).unwrap();
+    source.write(0, &bytes).unwrap();
+
+    let requests = [
+        SendRequest::write(source.sge(..), target.remote()).unsignaled(),
+        SendRequest::read(copy.sge(..), target.remote()).unsignaled(),
+        SendRequest::fetch_add(source.sge(8..16), target.remote(), 1).fenced().id(3),
+    ];
+    near.qp.post_send_list(&requests).unwrap();
+    assert_eq!(near.cq.wait_one(PATIENCE).unwrap().id, 3);
+    assert!(copy.to_vec(..).unwrap() == bytes);
+    assert_eq!(target.read_u64(0).unwrap(), source.read_u64(8).unwrap() + 1);
+    let counters = near.device.counters();
+    assert!(counters.retransmits > 0 && counters.drops.get(DropReason::BadIcrc) > 0);
+}
+
+#[test]
+fn a_long_post_finishes_with_nobody_polling() {
+    let (near, far) = connected(&DeviceOptions::default());
+    let source = near.pd.register(8 << 20, Access::empty()).unwrap();
+    let target = far.pd.register(8 << 20, Access::LOCAL_WRITE).unwrap();
+    far.qp.post_recv(&RecvRequest::new(target.sge(..))).unwrap();
+    near.cq.request_notify(Notify::Any).unwrap();
+    far.cq.request_notify(Notify::Solicited).unwrap();
+    near.qp.post_send(&SendRequest::send(source.sge(..)).solicited()).unwrap();
+    assert!(far.cq.wait_notification(PATIENCE) && near.cq.wait_notification(PATIENCE));
+    assert_eq!(far.cq.wait_one(Duration::ZERO).unwrap().length, 8 << 20);
+}
+
+#[test]
+fn a_dropped_region_fails_the_work_that_needs_it() {
+    let (near, far) = connected(&DeviceOptions::default());
+    let gone = far.pd.register(8, Access::all()).unwrap().remote();
+    near.qp.post_send(&SendRequest::write(Data::Inline(b"late"), gone)).unwrap();
+    assert_eq!(status(&near), Status::RemoteAccess);
+    assert_eq!(far.device.wait_event(PATIENCE), Some(Event::AccessError(far.qp.qpn())));
+
+    // No receive is posted, so the SEND is still being retried when its buffer goes.
+    let (near, _far) = connected(&DeviceOptions::default());
+    let source = near.pd.register(8, Access::empty()).unwrap();
+    near.qp.post_send(&SendRequest::send(source.sge(..))).unwrap();
+    drop(source);
+    assert_eq!(status(&near), Status::LocalProtection);
+}
+
+#[test]
+fn a_peer_that_is_gone_ends_in_retry_exceeded() {
+    let [near, far] = [(); 2].map(|()| host(QpType::Rc, &DeviceOptions::default()));
+    let mut options = ConnectOptions::default();
+    options.timeout = 8;
+    near.qp.connect_with(&far.qp.endpoint(), &options).unwrap();
+    drop(far.qp);
+    near.qp.post_send(&SendRequest::send(Data::EMPTY).id(7)).unwrap();
+    let error = near.cq.wait_one(PATIENCE).unwrap_err().to_string();
+    assert!(error.contains("work request 7") && error.contains("RETRY_EXC_ERR"), "{error}");
+    assert_eq!(near.device.counters().timeouts, 8);
+}
+
+#[test]
+fn a_datagram_can_be_answered_from_its_header() {
+    let [near, far] = [(); 2].map(|()| host(QpType::Ud, &DeviceOptions::default()));
+    let [ours, theirs] = [&near, &far].map(|host| {
+        host.qp.activate(Qkey(9)).unwrap();
+        let region = host.pd.register(8192, Access::LOCAL_WRITE).unwrap();
+        host.qp.post_recv(&RecvRequest::new(region.sge(..))).unwrap();
+        region
+    });
+    let there = near.pd.create_ah(Route::to(far.device.port().gid)).unwrap();
+    let ping = SendRequest::send(Data::Inline(b"ping"))
+        .to(there.destination(far.qp.qpn(), Qkey(9)))
+        .unsignaled();
+    let mut too_long = ping;
+    too_long.data = ours.sge(..4097).into();
+    let refused = near.qp.post_send_list(&[ping, too_long]).unwrap_err();
+    assert!(matches!((refused.posted, refused.cause), (1, Error::DatagramTooLong { .. })));
+
+    let source_qp = far.cq.wait_one(PATIENCE).unwrap().source_qp.unwrap();
+    let back = far
+        .pd
+        .create_ah(Route::reply_to(&theirs.to_vec(..GRH_LEN).unwrap().try_into().unwrap()))
+        .unwrap();
+    far.qp
+        .post_send(
+            &SendRequest::send(theirs.sge(GRH_LEN..44)).to(back.destination(source_qp, Qkey(9))),
+        )
+        .unwrap();
+    assert_eq!(near.cq.wait_one(PATIENCE).unwrap().length, 44);
+    assert_eq!(ours.to_vec(GRH_LEN..44).unwrap(), b"ping");
+}
+
+#[test]
+fn objects_can_be_dropped_in_any_order_and_the_address_comes_free() {
+    let mut options = DeviceOptions::default().addr([127, 77, 0, 1]);
+    options.link.udp_port =
+        std::net::UdpSocket::bind("127.77.0.1:0").unwrap().local_addr().unwrap().port();
+    let Host { device, pd, cq, qp } = host(QpType::Rc, &options);
+    let region = pd.register(1, Access::empty()).unwrap();
+    drop((device, pd, cq, region));
+    assert!(matches!(Device::open(&options), Err(Error::Link(LinkError::PortTaken(_)))));
+    drop(qp);
+    Device::open(&options).unwrap();
+}
+
+#[test]
+fn mistakes_are_errors_and_not_panics() {
+    let [near, far] = [(); 2].map(|()| host(QpType::Rc, &DeviceOptions::default()));
+    let region = near.pd.register(8, Access::empty()).unwrap();
+    assert!(matches!(region.write(usize::MAX, &[0]), Err(Error::OutOfBounds { .. })));
+    assert!(matches!(region.to_vec(9..), Err(Error::OutOfBounds { .. })));
+    assert!(matches!(near.pd.register(usize::MAX, Access::empty()), Err(Error::OutOfMemory(_))));
+    assert!(matches!(
+        near.pd.create_qp(QpType::Rc, &far.cq, &far.cq),
+        Err(Error::Refused(Refusal::NoSuch(_)))
+    ));
+    assert!(matches!(near.cq.wait_one(Duration::from_millis(1)), Err(Error::Timeout(_))));
+    assert!("127.0.0.1/16777216/0/1024".parse::<Endpoint>().is_err());
+
+    let peer: Endpoint = far.qp.endpoint().to_string().parse().unwrap();
+    let mut options = ConnectOptions::default();
+    options.retry_cnt = 20;
+    assert!(near.qp.connect_with(&peer, &options).is_err());
+    near.qp.connect(&peer).unwrap();
+    assert!(near.qp.connect(&peer).is_err());
+    assert_eq!(near.qp.query().unwrap().state, QpState::Rts);
+}
