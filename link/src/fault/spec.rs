@@ -23,6 +23,13 @@ pub struct Faults {
     pub(super) delay: Duration,
 }
 
+impl Faults {
+    /// How long every packet is held, in each direction.
+    pub const fn delay(&self) -> Duration {
+        self.delay
+    }
+}
+
 /// Why text is not a list of faults.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what its variant and field are")]

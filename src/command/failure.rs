@@ -1,0 +1,50 @@
+//! How a command fails, and the exit status that says so.
+
+use std::fmt;
+use std::process::ExitCode;
+
+use crate::terminal;
+
+pub type Outcome<T = ()> = Result<T, Failure>;
+
+#[derive(Debug)]
+pub enum Failure {
+    /// The work ran, and found a failure: status 1.
+    Found(String),
+    /// The work could not start as it was asked for: status 2.
+    Usage(String),
+}
+
+impl Failure {
+    pub fn report(self) -> ExitCode {
+        terminal::log(format_args!("error: {self}"));
+        ExitCode::from(match self {
+            Self::Found(_) => 1,
+            Self::Usage(_) => 2,
+        })
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Self::Found(message) | Self::Usage(message)) = self;
+        f.write_str(message)
+    }
+}
+
+impl From<softrnic::Error> for Failure {
+    fn from(error: softrnic::Error) -> Self {
+        match error {
+            softrnic::Error::Failed(_) | softrnic::Error::Timeout(_) => {
+                Self::Found(error.to_string())
+            }
+            _ => Self::Usage(error.to_string()),
+        }
+    }
+}
+
+impl From<softrnic::PostError> for Failure {
+    fn from(error: softrnic::PostError) -> Self {
+        error.cause.into()
+    }
+}

@@ -1,0 +1,35 @@
+//! The `softrnic` command.
+
+mod device;
+mod failure;
+mod perf;
+mod pingpong;
+mod rendezvous;
+mod terminal;
+mod values;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// A RoCEv2 network card in userspace. It needs no root, kernel module or RDMA hardware.
+#[derive(Parser)]
+#[command(version, after_help = "Example:\n  softrnic perf write --verify")]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Perf(perf::Arguments),
+    Pingpong(pingpong::Arguments),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Arguments::parse().command {
+        Command::Perf(arguments) => perf::run(&arguments),
+        Command::Pingpong(arguments) => pingpong::run(&arguments),
+    };
+    outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
+}

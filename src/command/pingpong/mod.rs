@@ -1,0 +1,168 @@
+//! `softrnic pingpong`: the stock verbs pingpongs' protocol, so that they can be the peer.
+
+mod exchange;
+mod player;
+
+use std::time::{Duration, Instant};
+
+use clap::value_parser;
+use softrnic::{Device, Endpoint, Mtu};
+
+use self::exchange::Exchange;
+use self::player::Player;
+use crate::device::DeviceArguments;
+use crate::failure::Outcome;
+use crate::rendezvous;
+use crate::terminal::{self, Progress};
+use crate::values::{self, Transport};
+
+const EXAMPLES: &str = "\
+The defaults are those of the stock programs, with a path MTU of 1024. Both ends must agree.
+
+Examples:
+  softrnic pingpong rc & softrnic pingpong rc 127.0.0.1
+  softrnic pingpong rc --addr 192.0.2.1        serves:  ibv_rc_pingpong -g 1 192.0.2.1
+  softrnic pingpong ud 192.0.2.2               calls:   ibv_ud_pingpong -g 1";
+
+/// Bounce messages off another softrnic, or off a stock ibv_{rc,uc,ud}_pingpong
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    /// The transport service
+    #[arg(ignore_case = true)]
+    transport: Transport,
+
+    /// The server's address or name; without it, be the server
+    server: Option<String>,
+
+    /// The message size [default: 4K, or 1K on UD]
+    #[arg(long, short, value_parser = values::size)]
+    size: Option<u32>,
+
+    /// How many round trips
+    #[arg(long, short = 'n', value_name = "N", default_value_t = 1000, value_parser = value_parser!(u64).range(1..))]
+    iters: u64,
+
+    /// The TCP port on which the ends meet
+    #[arg(long, short, default_value_t = rendezvous::DEFAULT_PORT)]
+    port: u16,
+
+    /// As the client, send new bytes each time and check that they come back
+    #[arg(long, requires = "server")]
+    verify: bool,
+
+    #[command(flatten)]
+    device: DeviceArguments,
+}
+
+pub fn run(arguments: &Arguments) -> Outcome {
+    let (device, stream) = match &arguments.server {
+        Some(server) => rendezvous::connect(&arguments.device, server, arguments.port)?,
+        None => rendezvous::accept(&arguments.device, arguments.port)?,
+    };
+    let outcome = play(arguments, &device, Exchange::new(stream)?);
+    terminal::warn(device.warnings());
+    if outcome.is_err() {
+        let drops = device.counters().drops;
+        terminal::warn(drops.iter().map(|(reason, count)| format!("{count} dropped: {reason}")));
+    }
+    outcome
+}
+
+fn play(arguments: &Arguments, device: &Device, exchange: Exchange) -> Outcome {
+    let size =
+        arguments.size.unwrap_or(if arguments.transport == Transport::Ud { 1024 } else { 4096 });
+    let mut player = Player::new(device, arguments.transport, size)?;
+    if arguments.transport == Transport::Ud && size > device.port().mtu.bytes() {
+        return Err(softrnic::Error::DatagramTooLong {
+            length: size.into(),
+            mtu: device.port().mtu,
+        }
+        .into());
+    }
+    meet(arguments, &mut player, exchange)?;
+    terminal::catch_interrupts();
+
+    let (start, mut progress) = (Instant::now(), Progress::start());
+    for round in 0..arguments.iters {
+        if arguments.server.is_none() {
+            player.echo()?;
+        } else {
+            player.round_trip(arguments.verify.then(|| pattern(round, size)).as_deref())?;
+        }
+        progress.update(Instant::now(), || {
+            (round as f64 / arguments.iters as f64, format!("{round} round trips"))
+        });
+    }
+    let elapsed = start.elapsed();
+    drop(progress);
+
+    // A client's last message is proven by its answer. A server's is proven only by an ACK, which
+    // nobody is left to repeat if it is lost.
+    if arguments.server.is_none()
+        && let Err(failure) = player.finish()
+    {
+        terminal::warn([format!(
+            "the client left without acknowledging the last answer: {failure}"
+        )]);
+    }
+    report(arguments, size, elapsed, device)?;
+    if arguments.transport == Transport::Rc {
+        linger(device);
+    }
+    Ok(())
+}
+
+/// Each end is ready to receive before the other can learn enough to send.
+fn meet(arguments: &Arguments, player: &mut Player, mut exchange: Exchange) -> Outcome {
+    let (local, is_client) = (player.endpoint(), arguments.server.is_some());
+    if is_client {
+        exchange.send(&local)?;
+    }
+    let remote = exchange.receive(arguments.device.mtu.unwrap_or(Mtu::B1024))?;
+    player.connect(&remote)?;
+    if is_client {
+        exchange.send_done()?;
+    } else {
+        exchange.send(&local)?;
+        exchange.receive_done()?;
+    }
+    let show =
+        |end: Endpoint| format!("QPN {}, PSN {:#08x}, GID {}", end.qpn, end.psn.get(), end.gid);
+    terminal::print(format_args!(
+        "  local address:  {}\n  remote address: {}",
+        show(local),
+        show(remote)
+    ))
+}
+
+fn pattern(round: u64, size: u32) -> Vec<u8> {
+    (round..).take(size as usize).map(|index| (index % 251) as u8).collect()
+}
+
+fn report(arguments: &Arguments, size: u32, elapsed: Duration, device: &Device) -> Outcome {
+    let (iters, seconds) = (arguments.iters, elapsed.as_secs_f64());
+    let bytes = 2 * u128::from(iters) * u128::from(size);
+    let (rate, each) = (bytes as f64 * 8e-6 / seconds, seconds * 1e6 / iters as f64);
+    terminal::print(format_args!(
+        "{bytes} bytes in {seconds:.2} seconds = {rate:.2} Mbit/sec\n\
+         {iters} iters in {seconds:.2} seconds = {each:.2} usec/iter\n\
+         {} packets retransmitted{}",
+        device.counters().retransmits,
+        if arguments.verify { "; every byte came back" } else { "" },
+    ))
+}
+
+/// If our last ACK was lost the peer will ask again, so stay until it has stopped asking.
+fn linger(device: &Device) {
+    /// Four of the stock programs' ACK timeouts.
+    const QUIET: Duration = Duration::from_millis(270);
+    let heard = || device.counters().packets_received;
+    for _ in 0..8 {
+        let before = heard();
+        std::thread::sleep(QUIET);
+        if heard() == before || terminal::interrupted() {
+            return;
+        }
+    }
+}

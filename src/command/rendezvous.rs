@@ -1,0 +1,94 @@
+//! How two ends meet: one TCP connection, over which they swap what their queue pairs need.
+
+use std::io::ErrorKind;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::time::{Duration, Instant};
+
+use socket2::{SockRef, TcpKeepalive};
+use softrnic::Device;
+
+use crate::device::DeviceArguments;
+use crate::failure::{Failure, Outcome};
+use crate::terminal;
+
+/// The port of perftest and the stock pingpongs.
+pub const DEFAULT_PORT: u16 = 18515;
+/// A server that was started just before its client may need a moment.
+const STARTUP_GRACE: Duration = Duration::from_secs(3);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Opens the device, and waits on its address for one client.
+pub fn accept(arguments: &DeviceArguments, port: u16) -> Outcome<(Device, TcpStream)> {
+    let device = Device::open(&arguments.options(Some(Ipv4Addr::LOCALHOST.into())))?;
+    let address = SocketAddr::new(device.port().gid.ip(), port);
+    let listener = TcpListener::bind(address).map_err(|error| {
+        Failure::Usage(format!(
+            "cannot listen on TCP {address}: {error}; choose another port (--port)"
+        ))
+    })?;
+    let hint = if address.ip().is_loopback() {
+        " (to be reached from another host, give --addr)"
+    } else {
+        ""
+    };
+    terminal::log(format_args!("listening on {}{hint}", listener.local_addr().unwrap_or(address)));
+    let (stream, _) = listener
+        .accept()
+        .map_err(|error| Failure::Found(format!("cannot accept a client: {error}")))?;
+    Ok((device, tuned(stream)))
+}
+
+/// Reaches `server`, and opens the device on the address that leads there.
+pub fn connect(
+    arguments: &DeviceArguments,
+    server: &str,
+    port: u16,
+) -> Outcome<(Device, TcpStream)> {
+    let stream = dial(&resolve(server, port)?)?;
+    // On IPv4 loopback the server has that address already, and any free one will do.
+    let local = stream.local_addr().ok().map(|address| address.ip());
+    let fallback = local.filter(|address| !matches!(address, IpAddr::V4(ip) if ip.is_loopback()));
+    Ok((Device::open(&arguments.options(fallback))?, tuned(stream)))
+}
+
+/// `server` is a name or an address, with or without a port.
+fn resolve(server: &str, port: u16) -> Outcome<Vec<SocketAddr>> {
+    let has_port = server.contains("]:") || server.matches(':').count() == 1;
+    let found = if has_port {
+        server.to_socket_addrs()
+    } else {
+        (server.trim_matches(['[', ']']), port).to_socket_addrs()
+    };
+    found
+        .map(Iterator::collect)
+        .map_err(|error| Failure::Usage(format!("cannot find the server {server:?}: {error}")))
+}
+
+fn dial(addresses: &[SocketAddr]) -> Outcome<TcpStream> {
+    let start = Instant::now();
+    loop {
+        let mut last = None;
+        for address in addresses {
+            match TcpStream::connect_timeout(address, CONNECT_TIMEOUT) {
+                Ok(stream) => return Ok(stream),
+                Err(error) => last = Some((address, error)),
+            }
+        }
+        let (address, error) = last.ok_or(Failure::Usage("the server has no address".into()))?;
+        if error.kind() != ErrorKind::ConnectionRefused || start.elapsed() > STARTUP_GRACE {
+            return Err(Failure::Found(format!(
+                "cannot connect to TCP {address}: {error}; start the server first, and check its --addr and --port"
+            )));
+        }
+        std::thread::sleep(Duration::from_millis(50));
+    }
+}
+
+/// The connection works without either option, only worse.
+fn tuned(stream: TcpStream) -> TcpStream {
+    let period = Duration::from_secs(5);
+    let _ = SockRef::from(&stream)
+        .set_tcp_keepalive(&TcpKeepalive::new().with_time(period).with_interval(period));
+    let _ = stream.set_nodelay(true);
+    stream
+}

@@ -1,0 +1,61 @@
+//! Values as people type and read them.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use softrnic::{Mtu, QpType, limits};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Transport {
+    Rc,
+    Uc,
+    Ud,
+}
+
+impl Transport {
+    pub fn qp_type(self) -> QpType {
+        match self {
+            Self::Rc => QpType::Rc,
+            Self::Uc => QpType::Uc,
+            Self::Ud => QpType::Ud,
+        }
+    }
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.qp_type().fmt(f)
+    }
+}
+
+/// K, M and G are powers of 1,024, however they are spelt.
+pub fn size(text: &str) -> Result<u32, String> {
+    let bytes = parse_size::Config::new().with_binary().parse_size(text.trim()).ok();
+    let bytes = bytes.and_then(|bytes| u32::try_from(bytes).ok());
+    bytes
+        .filter(|&bytes| bytes <= limits::MESSAGE_BYTES)
+        .ok_or_else(|| "write a size from 0 to 2G, as in 512, 64K or 1M".into())
+}
+
+pub fn mtu(text: &str) -> Result<Mtu, String> {
+    size(text)
+        .ok()
+        .and_then(Mtu::from_bytes)
+        .ok_or_else(|| "a path MTU is 256, 512, 1024, 2048 or 4096".into())
+}
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let duration = humantime::parse_duration(text).ok().filter(|duration| !duration.is_zero());
+    duration.ok_or_else(|| "write a time above zero with its unit, as in 500ms, 5s or 2m".into())
+}
+
+/// A size, in the largest unit that divides it.
+pub fn show_size(bytes: u32) -> String {
+    let (shift, unit) = [(30, "GiB"), (20, "MiB"), (10, "KiB")]
+        .into_iter()
+        .find(|&(shift, _)| bytes > 0 && bytes.trailing_zeros() >= shift)
+        .unwrap_or((0, "B"));
+    format!("{} {unit}", bytes >> shift)
+}
