@@ -235,30 +235,46 @@ impl Opcode {
     }
 
     /// The service and the operation, unless the opcode is a CNP, reserved or a vendor's.
-    pub const fn split(self) -> Option<(Service, Operation)> {
-        let service = match self.0 & 0xe0 {
-            0x00 => Service::Rc,
-            0x20 => Service::Uc,
-            0x60 => Service::Ud,
-            0xa0 => Service::Xrc,
-            _ => return None,
-        };
-        match Operation::from_code(self.0 & 0x1f) {
-            Some(operation) if operation.exists_in(service) => Some((service, operation)),
-            _ => None,
-        }
+    #[inline]
+    pub fn split(self) -> Option<(Service, Operation)> {
+        MEANINGS[usize::from(self.0)].0
     }
 
     /// Whether `extension` follows a BTH with this opcode.
-    pub const fn carries(self, extension: Extension) -> bool {
-        let Some((service, operation)) = self.split() else { return false };
-        let of_service = match service {
-            Service::Ud => Extension::Deth.bit(),
-            Service::Xrc if !operation.kind().is_response() => Extension::XrcEth.bit(),
-            _ => 0,
-        };
-        (operation.row().extensions | of_service) & extension.bit() != 0
+    #[inline]
+    pub fn carries(self, extension: Extension) -> bool {
+        MEANINGS[usize::from(self.0)].1 & extension.bit() != 0
     }
+}
+
+/// What an opcode splits into, and its extensions.
+type Meaning = (Option<(Service, Operation)>, u16);
+
+/// Worked out for every opcode at compile time, since each packet asks a dozen times.
+static MEANINGS: [Meaning; 256] = {
+    let mut meanings = [(None, 0); 256];
+    let mut opcode = 0;
+    while opcode < meanings.len() {
+        meanings[opcode] = meaning(opcode as u8);
+        opcode += 1;
+    }
+    meanings
+};
+
+const fn meaning(opcode: u8) -> Meaning {
+    let Some(operation) = Operation::from_code(opcode & 0x1f) else { return (None, 0) };
+    let (service, of_service) = match opcode & 0xe0 {
+        0x00 => (Service::Rc, 0),
+        0x20 => (Service::Uc, 0),
+        0x60 => (Service::Ud, Extension::Deth.bit()),
+        0xa0 if operation.kind().is_response() => (Service::Xrc, 0),
+        0xa0 => (Service::Xrc, Extension::XrcEth.bit()),
+        _ => return (None, 0),
+    };
+    if !operation.exists_in(service) {
+        return (None, 0);
+    }
+    (Some((service, operation)), operation.row().extensions | of_service)
 }
 
 impl fmt::Display for Opcode {

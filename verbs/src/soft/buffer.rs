@@ -29,14 +29,14 @@ impl Memory for Buffer {
     }
 
     fn read(&self, offset: usize, into: &mut [u8]) {
-        for (piece, at) in into.chunks_mut(PIECE).zip((offset..).step_by(PIECE)) {
-            piece.copy_from_slice(&self.0.lock()[at..][..piece.len()]);
+        for (index, piece) in into.chunks_mut(PIECE).enumerate() {
+            piece.copy_from_slice(&self.0.lock()[offset + index * PIECE..][..piece.len()]);
         }
     }
 
     fn write(&self, offset: usize, bytes: &[u8]) {
-        for (piece, at) in bytes.chunks(PIECE).zip((offset..).step_by(PIECE)) {
-            self.0.lock()[at..][..piece.len()].copy_from_slice(piece);
+        for (index, piece) in bytes.chunks(PIECE).enumerate() {
+            self.0.lock()[offset + index * PIECE..][..piece.len()].copy_from_slice(piece);
         }
     }
 
