@@ -1,0 +1,115 @@
+//! Frames from real devices parse, re-emit to the same bytes, and get the right ICRC verdict.
+
+use std::path::{Path, PathBuf};
+
+use softrnic::packet::*;
+
+use crate::frames;
+
+#[derive(Debug, Default, PartialEq)]
+struct Tally {
+    roce: usize,
+    valid: usize,
+    truncated: usize,
+    pauses: usize,
+}
+
+fn round_trip(path: &Path) -> Tally {
+    let mut tally = Tally::default();
+    for (number, bytes) in (1..).zip(frames(path)) {
+        let (mut again, place) =
+            (vec![0xee; bytes.len()], format!("{} frame {number}", path.display()));
+        if let Ok((ethernet, pause)) = Pause::parse(&bytes) {
+            let length = pause.emit(&ethernet, &mut again).unwrap();
+            assert_eq!(again[..length], bytes[..length], "{place}");
+            tally.pauses += 1;
+        }
+        let view = match FrameView::parse(&bytes) {
+            Err(ParseError::OtherProtocol { .. }) => continue,
+            view => view.expect(&place),
+        };
+        tally.roce += 1;
+        tally.valid += usize::from(view.check_icrc() == IcrcVerdict::Ok);
+        if view.check_icrc() == IcrcVerdict::Truncated {
+            view.headers().expect(&place);
+            tally.truncated += 1;
+        } else {
+            Frame::parse(&bytes).expect(&place).emit(&mut again).expect(&place);
+            assert_eq!(again, bytes, "{place}");
+        }
+    }
+    tally
+}
+
+#[test]
+fn every_rxe_frame_round_trips_with_a_valid_icrc() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/captures/rxe");
+    let paths: Vec<PathBuf> =
+        folder.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
+    assert_eq!(paths.len(), 13);
+    for path in paths {
+        let tally = round_trip(&path);
+        assert!(tally.roce > 0 && tally.valid == tally.roce, "{}: {tally:?}", path.display());
+    }
+}
+
+fn public_captures() -> Option<PathBuf> {
+    let folder = std::env::var_os("SOFTRNIC_CAPTURES").map(PathBuf::from);
+    if folder.is_none() {
+        softrnic_testkit::skip("SOFTRNIC_CAPTURES does not name a folder of hardware captures");
+    }
+    folder
+}
+
+/// How many frames have a valid ICRC with one of `ports` as their UDP source port.
+fn valid_with_ports(path: &Path, ports: &[u16]) -> usize {
+    let fits = |bytes: &&Vec<u8>| {
+        let Ok(view @ FrameView { network: Network::Udp(mut envelope), .. }) =
+            FrameView::parse(bytes)
+        else {
+            return false;
+        };
+        ports.iter().any(|&port| {
+            envelope.source_port = port;
+            icrc::verify(&Network::Udp(envelope), view.datagram)
+        })
+    };
+    frames(path).iter().filter(fits).count()
+}
+
+/// The index's last column reads as `0/509 RoCE frames; 489 truncated; 20 valid after restoring
+/// source port 0xf046/0xdaf8`.
+#[test]
+fn hardware_frames_round_trip_and_their_icrcs_agree_with_the_index() {
+    let Some(folder) = public_captures() else { return };
+    let index = std::fs::read_to_string(folder.join("INDEX.tsv")).unwrap();
+    assert!(index.lines().count() > 1);
+    for row in index.lines().skip(1) {
+        let (name, verdict) = (row.split('\t').next().unwrap(), row.rsplit('\t').next().unwrap());
+        let (path, tally) = (folder.join(name), round_trip(&folder.join(name)));
+        let mut found = format!("{}/{} RoCE frames", tally.valid, tally.roce);
+        if tally.truncated > 0 {
+            found += &format!("; {} truncated", tally.truncated);
+        }
+        if let Some((_, listed)) = verdict.split_once("source port ") {
+            let ports: Vec<u16> = listed
+                .split('/')
+                .map(|port| u16::from_str_radix(&port[2..], 16).unwrap())
+                .collect();
+            found += &format!(
+                "; {} valid after restoring source port {listed}",
+                valid_with_ports(&path, &ports)
+            );
+        }
+        assert_eq!(found, verdict, "{name}");
+        assert!(tally.roce + tally.pauses > 0, "{name}");
+    }
+}
+
+#[test]
+fn our_cnp_is_a_connectx_cnp() {
+    let Some(folder) = public_captures() else { return };
+    let frames = frames(&folder.join("cx4lx-cnp.pcap"));
+    let theirs = Frame::parse(&frames[0]).unwrap().packet;
+    assert_eq!(Packet::cnp(theirs.headers.bth.dest_qp, Pkey::DEFAULT), theirs);
+}

@@ -1,0 +1,196 @@
+//! `softrnic perf`.
+
+use std::io::Write;
+use std::net::{TcpStream, UdpSocket};
+
+use serde_json::Value;
+use softrnic::packet::{FrameView, IcrcVerdict};
+use softrnic_testkit::{Process, enter_namespace, run};
+
+use crate::{assert_fails, frames, server, softrnic};
+
+#[track_caller]
+fn report(process: Process) -> Value {
+    serde_json::from_str(&process.succeed()).unwrap()
+}
+
+#[track_caller]
+fn perf(arguments: &str) -> Value {
+    println!("perf {arguments}");
+    report(softrnic(&format!("perf {arguments} --json")))
+}
+
+const TESTS: [&str; 7] = [
+    "send --size 5001",
+    "write --size 5001",
+    "read --size 5001",
+    "atomic",
+    "send --size 5001 --transport uc",
+    "write --size 5001 --transport uc",
+    "send --transport ud",
+];
+
+#[test]
+fn the_readmes_command_moves_verified_data() {
+    let output = softrnic("perf write --verify").succeed();
+    assert!(
+        output.starts_with("RC WRITE, 64 KiB messages")
+            && output.contains("verified    every byte"),
+        "{output}"
+    );
+}
+
+#[test]
+fn every_operation_delivers_all_on_a_clean_link() {
+    for test in TESTS {
+        for mode in ["--qps 3", "--latency", "--mtu 256 --socket-buffer 208K"] {
+            let report = perf(&format!("{test} {mode} --iters 1000 --verify"));
+            assert!(report["verified"] == true && report["sent"] == 1000, "{report}");
+            // A latency test gives up on a UC or UD message that a busy machine holds for too long.
+            assert!(
+                report["delivered"] == 1000 || mode == "--latency" && test.contains("transport"),
+                "{report}"
+            );
+            assert!(report["gbps"].as_f64() > Some(0.0) && report["mpps"].as_f64() > Some(0.0));
+            let latency = &report["latency_us"];
+            assert_eq!(
+                latency["p50"].as_f64() > Some(0.0)
+                    && latency["p99"].as_f64() >= latency["p50"].as_f64(),
+                mode == "--latency"
+            );
+        }
+    }
+}
+
+#[test]
+fn under_faults_rc_delivers_all_and_the_others_deliver_only_whole_messages() {
+    for test in TESTS {
+        let faults = "loss=2%,dup=0.2%,reorder=1%,corrupt=1%,delay=50us";
+        let report =
+            perf(&format!("{test} --iters 1000 --qps 2 --verify --fault {faults} --seed 3"));
+        let reliable = !test.contains("transport");
+        assert_eq!(report["verified"], true);
+        assert_eq!(
+            (report["delivered"] == 1000, report["retransmits"] != 0),
+            (reliable, reliable),
+            "{report}"
+        );
+        let bad_icrcs = ["client", "server"].map(|side| report[side]["drops"]["bad_icrc"].as_u64());
+        assert!(
+            bad_icrcs != [None, None]
+                && report["client"]["drops"]["injected_loss"].as_u64() > Some(0),
+            "{report}"
+        );
+    }
+}
+
+#[test]
+fn a_dead_link_is_a_failure_that_names_its_status() {
+    assert_fails(softrnic("perf write --fault loss=100% --timeout 8"), 1, "RETRY_EXC_ERR");
+    assert_fails(
+        softrnic("perf send --transport ud --iters 5 --fault loss=100%"),
+        1,
+        "no message was delivered",
+    );
+}
+
+#[test]
+fn two_processes_print_the_same_result() {
+    let (server, address) = server("perf read --listen --json");
+    let ours = perf(&format!("read --connect {address} --iters 100 --verify --mtu 512"));
+    assert_eq!((&ours["verified"], &ours["mtu"]), (&true.into(), &512.into()));
+    assert_eq!(report(server)["client"], ours["client"]);
+}
+
+#[test]
+fn ends_that_disagree_both_say_so() {
+    let (listener, address) = server("perf read --listen");
+    assert_fails(
+        softrnic(&format!("perf write --connect {address}")),
+        2,
+        "server runs read and the client write",
+    );
+    assert_fails(listener, 2, "server runs read and the client write");
+
+    let (listener, address) = server("perf read --listen");
+    TcpStream::connect(address).unwrap().write_all(b"GET / HTTP/1.1\r\n").unwrap();
+    assert_fails(listener, 1, "not a softrnic perf");
+}
+
+/// Starts a long test, and returns once its capture shows that it runs.
+fn running(arguments: &str, capture: &tempfile::NamedTempFile) -> Process {
+    let mut process = softrnic(&format!(
+        "perf write --size 3000 --duration 60s --fault delay=1ms {arguments} --pcap {}",
+        capture.path().display()
+    ));
+    process.await_condition("traffic", || capture.as_file().metadata().unwrap().len() > 2 << 20);
+    process
+}
+
+#[test]
+fn ctrl_c_leaves_a_result_and_a_whole_capture() {
+    let capture = tempfile::NamedTempFile::new().unwrap();
+    let process = running("--json", &capture);
+    process.interrupt();
+    let report = report(process);
+    assert!(report["interrupted"] == true && report["sent"].as_u64() > Some(0), "{report}");
+    let frames = frames(capture.path());
+    assert!(frames.len() as u64 >= report["client"]["counters"]["packets_sent"].as_u64().unwrap());
+    assert!(
+        frames.iter().all(|frame| FrameView::parse(frame).unwrap().check_icrc() == IcrcVerdict::Ok)
+    );
+}
+
+#[test]
+fn when_one_end_is_killed_the_other_ends_too() {
+    for kill_client in [false, true] {
+        let ((server, address), capture) =
+            (server("perf write --listen"), tempfile::NamedTempFile::new().unwrap());
+        let client = running(&format!("--connect {address}"), &capture);
+        let (killed, survivor) = if kill_client { (client, server) } else { (server, client) };
+        drop(killed);
+        assert_fails(survivor, 1, "the peer");
+    }
+}
+
+#[test]
+fn bad_usage_says_what_to_change() {
+    let (_server, address) = server("perf write --listen");
+    let (taken, port) = address.split_once(':').unwrap();
+    for (arguments, message) in [
+        ("read --transport uc", "UC has no read operation: use --transport rc"),
+        ("send --transport ud --size 5K", "use --size 4096 or less"),
+        ("atomic --size 64", "always 8 bytes"),
+        ("write --size 3G", "from 0 to 2G"),
+        ("write --size 2G --qps 8 --verify", "lower --size, --qps or --depth"),
+        ("write --mtu 1500", "256, 512, 1024, 2048 or 4096"),
+        ("write --duration 5", "with its unit"),
+        ("write --fault loss=1", "write a percentage"),
+        ("write --addr 0.0.0.0", "not an address of this machine"),
+        ("write --pcap /nonexistent/x.pcap", "choose another file"),
+        (&format!("write --listen --addr {taken}"), "choose another address (--addr)"),
+        (
+            &format!("write --listen --addr {taken} --udp-port 14791 --port {port}"),
+            "choose another port (--port)",
+        ),
+    ] {
+        assert_fails(softrnic(&format!("perf {arguments}")), 2, message);
+    }
+}
+
+#[test]
+fn the_interfaces_mtu_bounds_the_path_mtu() {
+    if enter_namespace() {
+        run("ip link set lo mtu 1500");
+        assert_eq!(perf("write --iters 10 --verify")["mtu"], 1024);
+        assert_fails(softrnic("perf write --mtu 4096"), 2, "run `ip link set lo mtu 4160`");
+    }
+}
+
+#[test]
+fn both_ends_move_aside_when_port_4791_is_held_as_rxe_holds_it() {
+    if enter_namespace() {
+        let _rxe = UdpSocket::bind("0.0.0.0:4791").unwrap();
+        assert_eq!(perf("write --iters 10 --verify")["verified"], true);
+    }
+}

@@ -1,0 +1,79 @@
+//! `softrnic pingpong` against the stock programs on Linux rxe, as client and as server.
+
+use softrnic_testkit::{Lab, has_programs};
+
+use crate::{softrnic, tshark};
+
+/// One game. `both` are options for both ends, and `ours` only for softrnic.
+#[derive(Clone, Copy)]
+struct Game<'a> {
+    transport: &'a str,
+    both: &'a str,
+    ours: &'a str,
+    ipv6: bool,
+}
+
+const RC: Game<'_> = Game { transport: "rc", both: "", ours: "", ipv6: false };
+
+impl Game<'_> {
+    fn commands(&self) -> (String, String) {
+        let Self { transport, both, ours, ipv6 } = self;
+        let (address, gid) = if *ipv6 { (Lab::HOST_V6, 2) } else { (Lab::HOST, 1) };
+        println!("{transport} {both} {ours} at {address}");
+        // With -e the guest sleeps between messages, and leaves the cores to the other tests.
+        (
+            format!("pingpong {transport} -n 200 {both} {ours} --addr {address}"),
+            format!("ibv_{transport}_pingpong -n 200 -e -g {gid} {both}"),
+        )
+    }
+
+    /// Returns what softrnic printed.
+    fn as_client(&self, lab: &Lab) -> String {
+        let (ours, stock) = self.commands();
+        let server = lab.spawn(&stock);
+        lab.await_listener(18515);
+        let output = softrnic(&format!("{ours} {} --verify", Lab::GUEST)).succeed();
+        assert!(
+            server.succeed().contains("200 iters in") && output.contains("every byte came back")
+        );
+        output
+    }
+
+    fn as_server(&self, lab: &Lab) -> String {
+        let (ours, stock) = self.commands();
+        let mut server = softrnic(&ours);
+        server.await_log("listening on ");
+        let address = if self.ipv6 { Lab::HOST_V6 } else { Lab::HOST };
+        assert!(lab.run(&format!("{stock} {address}")).contains("200 iters in"));
+        server.succeed()
+    }
+}
+
+#[test]
+fn rc_uc_and_ud_in_both_roles_over_ipv4_and_ipv6() {
+    let Some(lab) = Lab::start().filter(|_| has_programs(&["tshark"])) else { return };
+    let capture = lab.folder().join("game.pcap");
+    let ours = &format!("--pcap {}", capture.display());
+    for (transport, both) in [("rc", ""), ("rc", "-s 70001 -m 4096"), ("uc", ""), ("ud", "")] {
+        for ipv6 in [false, true] {
+            let game = Game { transport, both, ours, ipv6 };
+            game.as_client(&lab);
+            game.as_server(&lab);
+            // The IPv4 IDs of rxe's packets were solved for, and must show in the capture.
+            tshark::assert_agrees(&capture);
+        }
+    }
+}
+
+#[test]
+fn rc_in_both_roles_at_two_percent_loss() {
+    let Some(lab) = Lab::start() else { return };
+    let game = Game { ours: "--fault loss=2% --seed 2", ..RC };
+    for output in [game.as_client(&lab), game.as_server(&lab)] {
+        assert!(
+            output.contains(" packets retransmitted")
+                && !output.contains("\n0 packets retransmitted"),
+            "{output}"
+        );
+    }
+}

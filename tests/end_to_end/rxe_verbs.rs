@@ -1,0 +1,300 @@
+//! WRITE, READ, SEND and atomics against Linux rxe in both roles, with all memory compared.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use softrnic::*;
+use softrnic_testkit::{Job, Lab};
+
+const REGION: usize = 1 << 20;
+const PATIENCE: Duration = Duration::from_secs(60);
+
+// From enum ibv_wr_opcode and enum ibv_wc_status.
+const WRITE: u32 = 0;
+const SEND: u32 = 2;
+const READ: u32 = 4;
+const COMPARE_SWAP: u32 = 5;
+const FETCH_ADD: u32 = 6;
+const REM_ACCESS_ERR: u64 = 10;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum End {
+    Softrnic,
+    Rxe,
+}
+
+type OpAt = fn(Remote) -> SendOp;
+
+/// A request between the same offset of the two regions.
+#[derive(Clone, Copy, Debug)]
+struct Work {
+    op: SendOp,
+    offset: usize,
+    length: usize,
+    immediate: Option<u32>,
+}
+
+/// A softrnic queue pair, connected to one on rxe that `puppet.c` drives.
+struct Connection<'a> {
+    lab: &'a Lab,
+    puppet: Job,
+    device: Device,
+    cq: CompletionQueue,
+    qp: QueuePair,
+    region: MemoryRegion,
+    theirs: Remote,
+    /// What each end's region must hold, by `End`.
+    model: [Vec<u8>; 2],
+}
+
+fn numbers<const N: usize>(line: &str) -> [u64; N] {
+    line.split(' ')
+        .map(|word| word.parse().expect(line))
+        .collect::<Vec<_>>()
+        .try_into()
+        .expect(line)
+}
+
+impl<'a> Connection<'a> {
+    fn new(lab: &'a Lab, options: &DeviceOptions) -> Self {
+        let device = Device::open(options).unwrap();
+        let (pd, cq) = (device.alloc_pd().unwrap(), device.create_cq(64).unwrap());
+        let (qp, region) = (
+            pd.create_qp(QpType::Rc, &cq, &cq).unwrap(),
+            pd.register(REGION, Access::all()).unwrap(),
+        );
+        let mut puppet = lab.spawn("./puppet");
+        let [qpn, psn, address, rkey] = numbers(&puppet.hear());
+        let ours = qp.endpoint();
+        let gid = if ours.gid.is_ipv4() { Lab::GUEST } else { Lab::GUEST_V6 }.parse().unwrap();
+        // An emulated guest on a busy machine can be silent for longer than seven times 67 ms.
+        let mut patient = ConnectOptions::default();
+        patient.timeout = 16;
+        qp.connect_with(
+            &Endpoint { gid, qpn: Qpn::new(qpn as u32), psn: Psn::new(psn as u32), mtu: ours.mtu },
+            &patient,
+        )
+        .unwrap();
+
+        println!("{:?}, contents from seed {}", options.link, options.link.seed);
+        let mut random = fastrand::Rng::with_seed(options.link.seed);
+        let model: [Vec<u8>; 2] = [(); 2].map(|()| (0..REGION).map(|_| random.u8(..)).collect());
+        region.write(0, &model[0]).unwrap();
+        std::fs::write(lab.folder().join("region"), &model[1]).unwrap();
+        let mut connection = Self {
+            lab,
+            puppet,
+            device,
+            cq,
+            qp,
+            region,
+            theirs: Remote { address, rkey: Rkey(rkey as u32) },
+            model,
+        };
+        connection.order("load region");
+        connection.order(&format!(
+            "connect {} {} {} {}",
+            ours.gid,
+            ours.qpn.get(),
+            ours.psn,
+            ours.mtu
+        ));
+        connection
+    }
+
+    fn order(&mut self, command: &str) {
+        self.puppet.tell(command);
+        assert_eq!(self.puppet.hear(), "ok", "{command}");
+    }
+
+    /// Where requests from `from` reach `offset`.
+    fn target(&self, from: End, offset: usize) -> Remote {
+        if from == End::Softrnic { self.theirs } else { self.region.remote() }.offset(offset as u64)
+    }
+
+    fn post(&mut self, from: End, Work { op, offset, length, immediate }: Work) {
+        if from == End::Softrnic {
+            let mut request = SendRequest::new(op, self.region.sge(offset..offset + length));
+            request.immediate = immediate.map(Immediate::from);
+            return self.qp.post_send(&request).unwrap();
+        }
+        let (with_immediate, data) =
+            (u32::from(immediate.is_some()), immediate.unwrap_or(0).into());
+        let (opcode, Remote { address, rkey }, a, b) = match op {
+            SendOp::Write(remote) => (WRITE + with_immediate, remote, data, 0),
+            SendOp::Read(remote) => (READ, remote, 0, 0),
+            SendOp::FetchAdd { remote, add } => (FETCH_ADD, remote, add, 0),
+            SendOp::CompareSwap { remote, compare, swap } => (COMPARE_SWAP, remote, compare, swap),
+            _ => (SEND + with_immediate, Remote::default(), data, 0),
+        };
+        self.order(&format!("post {opcode} {offset} {length} {address} {} {a} {b}", rkey.0));
+    }
+
+    fn post_recv(&mut self, at: End, offset: usize, length: usize) {
+        match at {
+            End::Softrnic => self
+                .qp
+                .post_recv(&RecvRequest::new(self.region.sge(offset..offset + length)))
+                .unwrap(),
+            End::Rxe => self.order(&format!("recv {offset} {length}")),
+        }
+    }
+
+    /// The status, length and immediate data of the next completion.
+    fn completion(&mut self, at: End) -> [u64; 3] {
+        if at == End::Rxe {
+            self.puppet.tell("poll");
+            return numbers(&self.puppet.hear());
+        }
+        let done = self.cq.wait_one(PATIENCE).unwrap();
+        [0, done.length.into(), done.immediate.map_or(0, u32::from).into()]
+    }
+
+    /// Posts all of `works` at once, checks the completions at both ends, and updates the model.
+    fn perform(&mut self, from: End, works: &[Work]) {
+        let to = if from == End::Rxe { End::Softrnic } else { End::Rxe };
+        let received =
+            || works.iter().filter(|work| work.op == SendOp::Send || work.immediate.is_some());
+        works.iter().for_each(|&work| self.post(from, work));
+        // The receives come late, so that RNR NAKs are exchanged too.
+        received().for_each(|work| self.post_recv(to, work.offset, work.length));
+        works
+            .iter()
+            .for_each(|work| assert_eq!(self.completion(from)[0], 0, "{work:?} from {from:?}"));
+        for work in received() {
+            assert_eq!(
+                self.completion(to),
+                [0, work.length as u64, work.immediate.unwrap_or(0).into()],
+                "{work:?}"
+            );
+        }
+        let [near, far] = self.model.get_disjoint_mut([from as usize, to as usize]).unwrap();
+        for work in works {
+            let range = work.offset..work.offset + work.length;
+            apply(work.op, &mut near[range.clone()], &mut far[range]);
+        }
+    }
+
+    fn assert_memory(&mut self) {
+        self.order("save region");
+        assert!(self.region.to_vec(..).unwrap() == self.model[0], "softrnic's memory is wrong");
+        assert!(
+            std::fs::read(self.lab.folder().join("region")).unwrap() == self.model[1],
+            "rxe's memory is wrong"
+        );
+    }
+
+    /// Every operation from `from`, at sizes round the MTU, each on bytes of its own.
+    fn exercise(&mut self, from: End) {
+        let mtu = self.device.port().mtu.bytes() as usize;
+        let mut offset = from as usize * REGION / 2;
+        for length in [0, 1, mtu - 1, mtu, mtu + 1, 3 * mtu, 60_001] {
+            let kinds: [(OpAt, _); 5] = [
+                (SendOp::Write, None),
+                (SendOp::Read, None),
+                (SendOp::Write, Some(7)),
+                (|_| SendOp::Send, None),
+                (|_| SendOp::Send, Some(0x0102_0304)),
+            ];
+            let works = kinds.map(|(op, immediate)| {
+                offset += length + 1;
+                let offset = offset - length;
+                Work { op: op(self.target(from, offset)), offset, length, immediate }
+            });
+            self.perform(from, &works);
+        }
+        for index in 1..=30 {
+            let offset = offset.next_multiple_of(8) + 8 * index;
+            let (remote, operand) =
+                (self.target(from, offset), 0x0102_0304_0506_0708 * index as u64);
+            let held =
+                u64::from_ne_bytes(*self.model[1 - from as usize][offset..].first_chunk().unwrap());
+            let op = match index % 3 {
+                0 => SendOp::FetchAdd { remote, add: operand },
+                outcome => SendOp::CompareSwap {
+                    remote,
+                    compare: if outcome == 1 { held } else { !held },
+                    swap: operand,
+                },
+            };
+            self.perform(from, &[Work { op, offset, length: 8, immediate: None }]);
+        }
+        self.assert_memory();
+    }
+}
+
+/// What an operation does to the requester's bytes and to the responder's.
+fn apply(op: SendOp, near: &mut [u8], far: &mut [u8]) {
+    let word = far.first_chunk().map_or(0, |bytes| u64::from_ne_bytes(*bytes));
+    let new = match op {
+        SendOp::Read(_) => return near.copy_from_slice(far),
+        SendOp::FetchAdd { add, .. } => word.wrapping_add(add),
+        SendOp::CompareSwap { compare, swap, .. } if compare == word => swap,
+        SendOp::CompareSwap { .. } => word,
+        _ => return far.copy_from_slice(near),
+    };
+    near.copy_from_slice(far);
+    far.copy_from_slice(&new.to_ne_bytes());
+}
+
+fn lab_with_puppet() -> Option<Lab> {
+    Lab::start().inspect(|lab| lab.compile("puppet"))
+}
+
+fn at(address: &str, mtu: Mtu) -> DeviceOptions {
+    DeviceOptions::default().addr(address.parse::<IpAddr>().unwrap()).mtu(mtu)
+}
+
+#[test]
+fn every_operation_in_both_roles() {
+    let Some(lab) = lab_with_puppet() else { return };
+    for options in
+        [at(Lab::HOST, Mtu::B256), at(Lab::HOST, Mtu::B4096), at(Lab::HOST_V6, Mtu::B1024)]
+    {
+        let mut connection = Connection::new(&lab, &options);
+        connection.exercise(End::Softrnic);
+        connection.exercise(End::Rxe);
+        let counters = connection.device.counters();
+        assert!(counters.rnr_naks_sent > 0 && counters.rnr_naks_received > 0, "{counters:?}");
+        assert_eq!(
+            (counters.drops.get(DropReason::BadIcrc), connection.device.warnings()),
+            (0, vec![])
+        );
+    }
+}
+
+#[test]
+fn every_operation_in_both_roles_under_faults() {
+    let Some(lab) = lab_with_puppet() else { return };
+    for (seed, resumed_read) in [(1, ResumedRead::Restart), (2, ResumedRead::Continue)] {
+        let mut options =
+            at(Lab::HOST, Mtu::B1024).faults("loss=2%,dup=1%,corrupt=0.5%".parse().unwrap(), seed);
+        options.resumed_read = resumed_read;
+        let mut connection = Connection::new(&lab, &options);
+        connection.exercise(End::Softrnic);
+        connection.exercise(End::Rxe);
+        let counters = connection.device.counters();
+        assert!(counters.retransmits > 0 && counters.duplicate_requests > 0, "{counters:?}");
+    }
+}
+
+#[test]
+fn a_write_beyond_the_region_is_refused_by_either_end() {
+    let Some(lab) = lab_with_puppet() else { return };
+    for from in [End::Softrnic, End::Rxe] {
+        let mut connection = Connection::new(&lab, &at(Lab::HOST, Mtu::B1024));
+        let op = SendOp::Write(connection.target(from, REGION - 2000));
+        connection.post(from, Work { op, offset: 0, length: 2001, immediate: None });
+        match from {
+            End::Rxe => assert_eq!(connection.completion(from)[0], REM_ACCESS_ERR),
+            End::Softrnic => {
+                let error = connection.cq.wait_one(PATIENCE).unwrap_err();
+                assert!(
+                    matches!(error, Error::Failed(done) if done.status == Status::RemoteAccess),
+                    "{error}"
+                );
+            }
+        }
+        connection.assert_memory();
+    }
+}
