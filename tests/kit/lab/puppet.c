@@ -70,11 +70,14 @@ static void connect_to(const char *ip, uint32_t qpn, uint32_t psn, uint32_t mtu)
     require(!ibv_modify_qp(qp, &attr, IBV_QP_STATE | masks[attr.qp_state]), "modify the QP");
 }
 
-static void copy_file(const char *name, int saving) {
-  FILE *file = fopen(name, saving ? "wb" : "rb");
-  require(file != NULL, name);
-  size_t copied = saving ? fwrite(region, sizeof region, 1, file) : fread(region, sizeof region, 1, file);
-  require(!fclose(file) && copied == 1, name);
+static void load(const char *name) {
+  FILE *file = fopen(name, "rb");
+  require(file && fread(region, sizeof region, 1, file) == 1 && !fclose(file), name);
+}
+
+static void save(const char *name) {
+  FILE *file = fopen(name, "wb");
+  require(file && fwrite(region, sizeof region, 1, file) == 1 && !fclose(file), name);
 }
 
 static struct ibv_sge sge_at(uint32_t offset, uint32_t length) {
@@ -108,8 +111,10 @@ static void obey(const char *line) {
   uint64_t address, a, b;
   if (sscanf(line, "connect %63s %u %u %u", text, &n[0], &n[1], &n[2]) == 4) {
     connect_to(text, n[0], n[1], n[2]);
-  } else if (sscanf(line, "load %63s", text) == 1 || sscanf(line, "save %63s", text) == 1) {
-    copy_file(text, line[0] == 's');
+  } else if (sscanf(line, "load %63s", text) == 1) {
+    load(text);
+  } else if (sscanf(line, "save %63s", text) == 1) {
+    save(text);
   } else if (sscanf(line, "recv %u %u", &n[0], &n[1]) == 2) {
     post_recv(sge_at(n[0], n[1]));
   } else {
