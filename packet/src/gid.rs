@@ -15,7 +15,7 @@ impl Gid {
 
     /// Whether it stands for an IPv4 address.
     pub fn is_ipv4(self) -> bool {
-        self.ip().is_ipv4()
+        u128::from_be_bytes(self.0) >> 32 == 0xffff
     }
 }
 

@@ -18,30 +18,28 @@ const LEADING_ONES: [u8; 8] = [0xff; 8];
 /// The ICRC of `packet`, which runs from the BTH to the end of the pad.
 pub fn compute(network: &Network, packet: &[u8]) -> u32 {
     let length = packet.len() + LEN;
+    // Bytes too few for a BTH are no packet, but still get an answer.
+    let (bth, rest) = packet.split_first_chunk().unwrap_or((&[0; Bth::LEN], packet));
+    let bth = mask_bth(*bth);
+    // The headers go in as one piece, since each piece has a fixed cost.
     let mut crc = crc32fast::Hasher::new();
     match network {
         Network::Udp(envelope) if envelope.is_ipv4() => {
             let ip = mask_ipv4(envelope.ipv4_header_without_checksum(length));
             let udp = mask_udp(envelope.udp_header(length));
-            crc.update(&join::<36>(&[&LEADING_ONES, &ip, &udp]));
+            crc.update(&join::<48>(&[&LEADING_ONES, &ip, &udp, &bth]));
         }
         Network::Udp(envelope) => {
             let ip = mask_ipv6(envelope.ipv6_header(length));
             let udp = mask_udp(envelope.udp_header(length));
-            crc.update(&join::<56>(&[&LEADING_ONES, &ip, &udp]));
+            crc.update(&join::<68>(&[&LEADING_ONES, &ip, &udp, &bth]));
         }
         Network::Grh(grh) => {
             let grh = mask_ipv6(GrhAndPayload::roce_v1(*grh, length).to_bytes());
-            crc.update(&join::<48>(&[&LEADING_ONES, &grh]));
+            crc.update(&join::<60>(&[&LEADING_ONES, &grh, &bth]));
         }
     }
-    match packet.split_first_chunk() {
-        Some((bth, rest)) => {
-            crc.update(&mask_bth(*bth));
-            crc.update(rest);
-        }
-        None => crc.update(packet),
-    }
+    crc.update(rest);
     crc.finalize()
 }
 

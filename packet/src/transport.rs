@@ -37,6 +37,7 @@ macro_rules! headers {
                 Bth::LEN $(+ if self.$field.is_some() { $length } else { 0 })*
             }
 
+            #[inline(always)]
             pub(crate) fn read(reader: &mut Reader<'_>) -> Result<Self, ParseError> {
                 let mut headers = Self::new(Bth::from_bytes(reader.take("BTH")?));
                 $(if headers.bth.opcode.carries(Extension::$extension) {
@@ -46,6 +47,7 @@ macro_rules! headers {
                 Ok(headers)
             }
 
+            #[inline]
             fn write(&self, writer: &mut Writer<'_>) {
                 writer.put(&self.bth.to_bytes());
                 $(if let Some(header) = self.$field {
@@ -84,6 +86,7 @@ impl Headers {
     }
 
     /// Writes the headers at the start of `buffer`, and returns their length.
+    #[inline]
     pub fn emit(&self, buffer: &mut [u8]) -> Result<usize, EmitError> {
         self.write(&mut Writer::new(buffer, self.wire_len())?);
         Ok(self.wire_len())
@@ -118,10 +121,12 @@ impl<'a> Packet<'a> {
     }
 
     /// Reads `bytes`, which run from the BTH to the end of the pad.
+    #[inline]
     pub fn parse(bytes: &'a [u8]) -> Result<Self, ParseError> {
         Self::read(Reader::new(bytes))
     }
 
+    #[inline(always)]
     pub(crate) fn read(mut reader: Reader<'a>) -> Result<Self, ParseError> {
         let headers = Headers::read(&mut reader)?;
         let pad_count = usize::from(headers.bth.pad_count);

@@ -49,6 +49,7 @@ impl<'a> Writer<'a> {
         buffer.get_mut(..needed).map(Self).ok_or(EmitError::BufferTooShort { needed, available })
     }
 
+    #[inline(always)]
     pub(crate) fn put(&mut self, bytes: &[u8]) {
         let (head, rest) = core::mem::take(&mut self.0).split_at_mut(bytes.len());
         head.copy_from_slice(bytes);
@@ -62,9 +63,12 @@ pub(crate) fn field<const N: usize>(header: &[u8], offset: usize) -> [u8; N] {
 }
 
 /// A fixed-size header from its fields.
+#[inline(always)]
 pub(crate) fn join<const N: usize>(fields: &[&[u8]]) -> [u8; N] {
     let mut header = [0; N];
     let mut writer = Writer(&mut header);
-    fields.iter().for_each(|field| writer.put(field));
+    for field in fields {
+        writer.put(field);
+    }
     header
 }

@@ -41,7 +41,7 @@ impl<'a> Turn<'a> {
     pub(crate) fn send(
         &mut self,
         route: &Route,
-        mut headers: Headers,
+        headers: &mut Headers,
         payload_length: usize,
         fill: impl FnOnce(&mut [u8]) -> Result<(), DropReason>,
     ) -> Result<(), DropReason> {
@@ -57,7 +57,7 @@ impl<'a> Turn<'a> {
         Ok(())
     }
 
-    pub(crate) fn send_headers(&mut self, route: &Route, headers: Headers) {
+    pub(crate) fn send_headers(&mut self, route: &Route, headers: &mut Headers) {
         self.send(route, headers, 0, |_| Ok(())).expect("there is no payload to fail");
     }
 }

@@ -18,8 +18,9 @@ impl Engine {
     }
 
     fn deliver(&mut self, now: Time, envelope: &Envelope, bytes: &[u8]) -> Result<(), DropReason> {
-        let packet = Packet::parse(bytes).map_err(|_| DropReason::Malformed)?;
-        let bth = packet.headers.bth;
+        // Borrowed where it lies, since a parsed packet is large enough for a move to show.
+        let Ok(packet) = &Packet::parse(bytes) else { return Err(DropReason::Malformed) };
+        let bth = &packet.headers.bth;
         require(bth.version == 0 && bytes.len().is_multiple_of(4), DropReason::Malformed)?;
         if bth.opcode == Opcode::CNP {
             self.shared.counters.cnps_received += 1;

@@ -28,7 +28,7 @@ pub(crate) struct Arrival<'a> {
     pub(crate) envelope: &'a Envelope,
     pub(crate) service: Service,
     pub(crate) operation: Operation,
-    pub(crate) packet: Packet<'a>,
+    pub(crate) packet: &'a Packet<'a>,
 }
 
 pub(crate) struct QueuePair {

@@ -24,7 +24,7 @@ pub(super) fn send(
     let route = wqe.addressee.as_ref().map_or(&core.path.route, |to| &to.route);
     if wqe.op.fetches() {
         gate.check(core.sends.sges(wqe), Access::LOCAL_WRITE)?;
-        turn.send_headers(route, headers);
+        turn.send_headers(route, &mut headers);
         return Ok(());
     }
     let (offset, length) = wqe.slice_at(seq, core.path.mtu);
@@ -32,7 +32,7 @@ pub(super) fn send(
         // Do not start a message that cannot be finished.
         gate.check(core.sends.sges(wqe), Access::empty())?;
     }
-    turn.send(route, headers, length as usize, |payload| {
+    turn.send(route, &mut headers, length as usize, |payload| {
         if wqe.is_inline() {
             core.sends.copy_inline(wqe, offset, payload);
             return Ok(());

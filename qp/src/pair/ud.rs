@@ -14,7 +14,7 @@ pub(super) fn receive(
     core: &mut Core,
     shared: &mut Shared,
 ) -> Result<(), DropReason> {
-    let packet = &arrival.packet;
+    let packet = arrival.packet;
     require(
         packet.headers.deth.map(|deth| deth.qkey) == core.attributes.qkey,
         DropReason::BadQkey,

@@ -175,7 +175,7 @@ impl Replies {
         };
         let mut headers = core.headers(Operation::Acknowledge, seq);
         headers.aeth = aeth;
-        turn.send_headers(&core.path.route, headers);
+        turn.send_headers(&core.path.route, &mut headers);
         Ok(())
     }
 }
@@ -199,7 +199,7 @@ impl Fetch {
             Answer::Atomic { original } => {
                 let mut headers = headers(Operation::AtomicAcknowledge);
                 headers.original = Some(original);
-                turn.send_headers(&core.path.route, headers);
+                turn.send_headers(&core.path.route, &mut headers);
             }
             Answer::Read(rest) => {
                 let opens = match shared.config.resumed_read {
@@ -220,14 +220,14 @@ impl Fetch {
 
 /// Sends the first packet's worth of `range`, and returns what is left of it.
 fn send_data(
-    headers: Headers,
+    mut headers: Headers,
     range: Reth,
     turn: &mut Turn<'_>,
     core: &Core,
     shared: &Shared,
 ) -> Result<Option<Reth>, DropReason> {
     let length = range.length.min(core.path.mtu.bytes());
-    turn.send(&core.path.route, headers, length as usize, |payload| {
+    turn.send(&core.path.route, &mut headers, length as usize, |payload| {
         if !payload.is_empty() {
             let gate = shared.regions.of(core.init.domain);
             gate.remote(range.rkey, range.address, payload.len(), Access::REMOTE_READ)?

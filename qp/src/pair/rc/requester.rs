@@ -88,7 +88,7 @@ impl Requester {
     }
 
     pub(super) fn has_packets(&self, core: &Core, shared: &Shared) -> bool {
-        self.sendable(core, window(core, shared)).is_some()
+        self.cursor < core.sends.len() && self.sendable(core, window(core, shared)).is_some()
     }
 
     /// The request at the cursor, if its next packet may go now.

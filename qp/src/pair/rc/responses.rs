@@ -17,7 +17,7 @@ impl Requester {
         core: &mut Core,
         shared: &mut Shared,
     ) -> Result<(), DropReason> {
-        let (now, packet) = (arrival.now, &arrival.packet);
+        let (now, packet) = (arrival.now, arrival.packet);
         require(
             arrival.operation.has_payload() || packet.payload.is_empty(),
             DropReason::Malformed,
