@@ -45,10 +45,13 @@ fn addresses_of(interface: &NetworkInterface) -> impl Iterator<Item = IpAddr> {
     interface.ips.iter().map(|network| network.ip())
 }
 
-/// Loopback answers to its whole prefix.
+/// Loopback answers to its whole prefix, but for the broadcast address.
 fn owns(interface: &NetworkInterface, address: IpAddr) -> bool {
     let mut networks = interface.ips.iter();
-    networks.any(|net| net.ip() == address || address.is_loopback() && net.contains(address))
+    networks.any(|net| {
+        net.ip() == address
+            || address.is_loopback() && net.contains(address) && address != net.broadcast()
+    })
 }
 
 fn join(items: impl Iterator<Item = impl ToString>) -> String {

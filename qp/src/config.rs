@@ -12,7 +12,7 @@ pub struct Config {
     pub mtu: Mtu,
     /// The partition table, which a queue pair's `pkey_index` points into.
     pub pkeys: Vec<Pkey>,
-    /// How many bytes may be unacknowledged at once. The busy RC queue pairs share them.
+    /// How many bytes may be in flight to one peer. Its RC queue pairs share them.
     pub window_bytes: u32,
     /// How a READ that is asked for again from its middle is answered.
     pub resumed_read: ResumedRead,

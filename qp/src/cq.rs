@@ -34,6 +34,14 @@ impl CompletionQueue {
         self.armed = self.armed.max(Some(notify));
     }
 
+    pub(crate) fn has_overrun(&self) -> bool {
+        self.overrun
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        self.entries.is_empty() && !self.overrun
+    }
+
     pub(crate) fn push(&mut self, id: CqId, entry: Completion, solicited: bool) -> Option<Event> {
         if self.overrun {
             return None;

@@ -28,6 +28,7 @@ mod pair;
 mod route;
 mod time;
 mod transition;
+mod window;
 mod work;
 
 pub use attributes::{QpAttributes, QpCapacity, QpInit, QpState, QpType};

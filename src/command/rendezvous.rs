@@ -1,11 +1,11 @@
 //! How two ends meet: one TCP connection, over which they swap what their queue pairs need.
 
 use std::io::ErrorKind;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs, UdpSocket};
 use std::time::{Duration, Instant};
 
-use socket2::{SockRef, TcpKeepalive};
-use softrnic::Device;
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use softrnic::{Device, Error, LinkError};
 
 use crate::device::DeviceArguments;
 use crate::failure::{Failure, Outcome};
@@ -38,17 +38,52 @@ pub fn accept(arguments: &DeviceArguments, port: u16) -> Outcome<(Device, TcpStr
     Ok((device, tuned(stream)))
 }
 
-/// Reaches `server`, and opens the device on the address that leads there.
+/// Opens the device on the address that leads to `server`, and then connects. A server takes one
+/// client, so whatever can fail here alone fails first.
 pub fn connect(
     arguments: &DeviceArguments,
     server: &str,
     port: u16,
 ) -> Outcome<(Device, TcpStream)> {
-    let stream = dial(&resolve(server, port)?)?;
-    // On IPv4 loopback the server has that address already, and any free one will do.
-    let local = stream.local_addr().ok().map(|address| address.ip());
-    let fallback = local.filter(|address| !matches!(address, IpAddr::V4(ip) if ip.is_loopback()));
-    Ok((Device::open(&arguments.options(fallback))?, tuned(stream)))
+    let mut addresses = resolve(server, port)?;
+    addresses.sort_by_key(SocketAddr::is_ipv6);
+    let server = *addresses.first().ok_or(Failure::Usage(format!("{server:?} has no address")))?;
+    let device = open_towards(arguments, server)?;
+    Ok((device, tuned(dial(&addresses)?)))
+}
+
+fn open_towards(arguments: &DeviceArguments, server: SocketAddr) -> Outcome<Device> {
+    let open = |address| Device::open(&arguments.options(Some(address)));
+    if arguments.addr.is_none() && server.is_ipv4() && server.ip().is_loopback() {
+        // Keep off the server's address, even if it has not taken it yet.
+        let spare =
+            (2..=254).map(|host| IpAddr::from([127, 0, 0, host])).filter(|&ip| ip != server.ip());
+        let taken =
+            |opened: &Result<_, _>| matches!(opened, Err(Error::Link(LinkError::PortTaken(_))));
+        return Ok(spare
+            .map(open)
+            .find(|opened| !taken(opened))
+            .unwrap_or_else(|| open(server.ip()))?);
+    }
+    let local = arguments.addr.map_or_else(|| route_source(server), Ok)?;
+    if local == server.ip() {
+        return Err(Failure::Usage(format!(
+            "two processes cannot share {local}: give this one another address (--addr); 127.0.0.0/8 has many"
+        )));
+    }
+    Ok(open(local)?)
+}
+
+/// Connecting a UDP socket sends nothing, and makes the kernel pick the address.
+fn route_source(server: SocketAddr) -> Outcome<IpAddr> {
+    let ask = || {
+        let socket = Socket::new(Domain::for_address(server), Type::DGRAM, None)?;
+        socket.connect(&server.into())?;
+        UdpSocket::from(socket).local_addr()
+    };
+    ask()
+        .map(|local| local.ip())
+        .map_err(|error| Failure::Usage(format!("there is no route to {}: {error}", server.ip())))
 }
 
 /// `server` is a name or an address, with or without a port.

@@ -61,7 +61,8 @@ impl Progress {
     const PERIOD: Duration = Duration::from_millis(200);
 
     pub fn start() -> Self {
-        let style = ProgressStyle::with_template("{bar:24} {percent:>3}% {wide_msg}");
+        // Short of 80 columns, so that an echoed ^C does not wrap and leave the line behind.
+        let style = ProgressStyle::with_template("{bar:20} {percent:>3}% {msg:44!}");
         let bar = ProgressBar::new(Self::STEPS as u64)
             .with_style(style.expect("the template is valid"))
             .with_finish(ProgressFinish::AndClear);

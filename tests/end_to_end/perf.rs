@@ -85,6 +85,25 @@ fn under_faults_rc_delivers_all_and_the_others_deliver_only_whole_messages() {
 }
 
 #[test]
+fn long_reads_and_many_queue_pairs_fit_stock_linuxs_socket_buffer() {
+    for test in [
+        "read --size 16M --iters 4",
+        "read --qps 2000 --iters 4000",
+        "write --qps 2000 --iters 4000",
+    ] {
+        // With no timeouts from a busy machine, nothing is in flight twice.
+        let report = perf(&format!("{test} --socket-buffer 208K --timeout 20"));
+        assert_eq!(report["retransmits"], 0, "{report}");
+    }
+    assert_eq!(
+        perf(
+            "read --qps 200 --iters 1000 --socket-buffer 208K --fault loss=1% --timeout 12 --verify"
+        )["verified"],
+        true
+    );
+}
+
+#[test]
 fn a_dead_link_is_a_failure_that_names_its_status() {
     assert_fails(softrnic("perf write --fault loss=100% --timeout 8"), 1, "RETRY_EXC_ERR");
     assert_fails(
@@ -111,6 +130,16 @@ fn ends_that_disagree_both_say_so() {
         "server runs read and the client write",
     );
     assert_fails(listener, 2, "server runs read and the client write");
+
+    // A client that cannot start leaves the server for the next.
+    let (listener, address) = server("perf read --listen --verify");
+    assert_fails(
+        softrnic(&format!("perf read --connect {address} --pcap /nonexistent/x")),
+        2,
+        "--pcap",
+    );
+    assert_fails(softrnic(&format!("perf read --connect {address}")), 2, "the server's --verify");
+    assert_fails(listener, 2, "the server's --verify");
 
     let (listener, address) = server("perf read --listen");
     TcpStream::connect(address).unwrap().write_all(b"GET / HTTP/1.1\r\n").unwrap();

@@ -270,6 +270,8 @@ fn every_operation_in_both_roles_under_faults() {
         let mut options =
             at(Lab::HOST, Mtu::B1024).faults("loss=2%,dup=1%,corrupt=0.5%".parse().unwrap(), seed);
         options.resumed_read = resumed_read;
+        // This makes the longest READs go in pieces.
+        options.link.socket_buffer = 64 << 10;
         let mut connection = Connection::new(&lab, &options);
         connection.exercise(End::Softrnic);
         connection.exercise(End::Rxe);

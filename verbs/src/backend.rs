@@ -36,6 +36,8 @@ pub(crate) trait Backend: Send + Sync {
     fn create_cq(&self, depth: u32) -> Result<CqId, Error>;
     fn destroy_cq(&self, cq: CqId) -> Result<(), Error>;
     fn poll_cq(&self, cq: CqId, into: &mut Vec<Completion>, most: usize) -> Result<Polled, Error>;
+    /// Blocks until polling is worthwhile, or for `timeout`. It leaves the queue's arming alone.
+    fn await_completions(&self, cq: CqId, timeout: Duration);
     fn arm_cq(&self, cq: CqId, notify: Notify) -> Result<(), Error>;
     /// Blocks until the armed queue notifies, and returns whether it did in time.
     fn wait_cq(&self, cq: CqId, timeout: Duration) -> bool;

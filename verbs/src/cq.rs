@@ -34,7 +34,7 @@ impl CompletionQueue {
         most: usize,
         timeout: Duration,
     ) -> Result<usize, Error> {
-        let (mut start, mut last_busy, mut armed) = (None, None, false);
+        let (mut start, mut last_busy) = (None, None);
         loop {
             let polled = self.0.backend.poll_cq(self.0.id, into, most)?;
             if polled.completions > 0 || most == 0 {
@@ -49,12 +49,8 @@ impl CompletionQueue {
             } else if now - *last_busy.get_or_insert(now) < SPIN {
                 // With too few cores, the peer that we wait for may need this one.
                 std::thread::yield_now();
-            } else if std::mem::take(&mut armed) {
-                self.wait_notification(left);
             } else {
-                // A completion from before the arming would not notify, so poll once more.
-                self.request_notify(Notify::Any)?;
-                armed = true;
+                self.0.backend.await_completions(self.0.id, left);
             }
         }
     }

@@ -70,6 +70,25 @@ fn a_long_post_finishes_with_nobody_polling() {
 }
 
 #[test]
+fn two_threads_asleep_on_one_cq_each_get_a_completion() {
+    let (near, far) = connected(&DeviceOptions::default());
+    let start = std::time::Instant::now();
+    std::thread::scope(|scope| {
+        let sleepers = [(); 2].map(|()| scope.spawn(|| near.cq.wait_one(PATIENCE).unwrap()));
+        for finished in 1..=2 {
+            std::thread::sleep(Duration::from_millis(50));
+            near.qp.post_send(&SendRequest::write(Data::EMPTY, Remote::default())).unwrap();
+            while sleepers.iter().filter(|sleeper| sleeper.is_finished()).count() < finished {
+                std::thread::yield_now();
+            }
+        }
+    });
+    assert!(start.elapsed() < PATIENCE, "one slept through its completion");
+    assert!(!near.cq.wait_notification(Duration::ZERO), "waiting does not arm the queue");
+    drop(far);
+}
+
+#[test]
 fn a_dropped_region_fails_the_work_that_needs_it() {
     let (near, far) = connected(&DeviceOptions::default());
     let gone = far.pd.register(8, Access::all()).unwrap().remote();

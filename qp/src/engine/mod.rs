@@ -7,7 +7,7 @@ mod traffic;
 
 use std::collections::VecDeque;
 
-use softrnic_packet::Qpn;
+use softrnic_packet::{Gid, Qpn};
 
 use self::numbers::QueuePairs;
 use self::schedule::Schedule;
@@ -16,6 +16,7 @@ use crate::cq::CompletionQueue;
 use crate::error::{require, within};
 use crate::memory::Regions;
 use crate::pair::QueuePair;
+use crate::window::Windows;
 use crate::{
     Access, AhId, Completion, Config, Counters, CqId, DomainId, Error, Event, Keys, Lkey, Memory,
     Notify, QpAttributes, QpInit, RecvRequest, Route, SendRequest, limits,
@@ -37,15 +38,18 @@ pub(crate) struct Shared {
     pub(crate) regions: Regions,
     pub(crate) counters: Counters,
     pub(crate) events: VecDeque<Event>,
-    /// The RC queue pairs with sends outstanding, which share the window.
-    pub(crate) busy_requesters: u32,
+    pub(crate) windows: Windows,
     cqs: Table<CompletionQueue>,
+    completions: u64,
 }
 
 impl Shared {
-    pub(crate) fn complete(&mut self, id: CqId, completion: Completion, solicited: bool) {
+    /// Returns whether the completion found room.
+    pub(crate) fn complete(&mut self, id: CqId, completion: Completion, solicited: bool) -> bool {
         let cq = self.cqs.get_mut(id.0).expect("a queue pair holds its completion queues");
         self.events.extend(cq.push(id, completion, solicited));
+        self.completions += 1;
+        !cq.has_overrun()
     }
 }
 
@@ -59,11 +63,12 @@ impl Engine {
             domains: Table::new("protection domain", "protection domains", &mut random),
             address_handles: Table::new("address handle", "address handles", &mut random),
             shared: Shared {
+                windows: Windows::new(config.window_bytes),
                 config,
                 regions: Regions::default(),
                 counters: Counters::default(),
                 events: VecDeque::new(),
-                busy_requesters: 0,
+                completions: 0,
                 cqs: Table::new("completion queue", "completion queues", &mut random),
             },
             random,
@@ -149,6 +154,16 @@ impl Engine {
         self.shared.cqs.get_mut(cq.0)?.poll(into, most)
     }
 
+    /// Whether [`Engine::poll_cq`] would return nothing, and no error either.
+    pub fn cq_is_idle(&mut self, cq: CqId) -> bool {
+        self.shared.cqs.get_mut(cq.0).is_ok_and(|cq| cq.is_idle())
+    }
+
+    /// How many completions there have been, on all queues.
+    pub fn completions(&self) -> u64 {
+        self.shared.completions
+    }
+
     /// `ibv_req_notify_cq`: the next such completion raises [`Event::Notified`], once.
     pub fn arm_cq(&mut self, cq: CqId, notify: Notify) -> Result<(), Error> {
         self.shared.cqs.get_mut(cq.0).map(|cq| cq.arm(notify))
@@ -193,19 +208,19 @@ impl Engine {
     pub fn post_send(&mut self, qpn: Qpn, request: &SendRequest<'_>) -> Result<(), Error> {
         let handle = request.destination.map(|to| self.address_handles.get_mut(to.ah.0).copied());
         let handle = handle.transpose()?;
-        let post = |pair: &mut QueuePair, shared: &mut Shared| {
+        let post = |pair: &mut QueuePair, _: &mut Shared| {
             require(
                 handle.is_none_or(|(domain, _)| domain == pair.init().domain),
                 Error::Invalid("the address handle is of another protection domain than the QP"),
             )?;
-            pair.post_send(request, handle.map(|(_, route)| route), shared)
+            pair.post_send(request, handle.map(|(_, route)| route))
         };
         self.with_pair(qpn, post).ok_or(NO_SUCH_QP)?
     }
 
     /// `ibv_post_recv`.
     pub fn post_recv(&mut self, qpn: Qpn, request: &RecvRequest<'_>) -> Result<(), Error> {
-        self.with_pair(qpn, |pair, shared| pair.post_recv(request, shared)).ok_or(NO_SUCH_QP)?
+        self.with_pair(qpn, |pair, _| pair.post_recv(request)).ok_or(NO_SUCH_QP)?
     }
 
     /// Every change to a queue pair goes through here, so that the schedule always follows it.
@@ -215,13 +230,38 @@ impl Engine {
         act: impl FnOnce(&mut QueuePair, &mut Shared) -> T,
     ) -> Option<T> {
         let slot = self.pairs.get_mut(qpn)?;
-        let was_busy = slot.pair.is_busy_requester();
+        let before = slot.pair.load();
         let result = act(&mut slot.pair, &mut self.shared);
-        self.shared.busy_requesters += u32::from(slot.pair.is_busy_requester());
-        self.shared.busy_requesters -= u32::from(was_busy);
-        let (ready, deadline) = (slot.pair.has_packets(&self.shared), slot.pair.deadline());
-        self.schedule.book(qpn, &mut slot.booking, ready, deadline);
+        slot.pair.flush(&mut self.shared);
+        let after = slot.pair.load();
+        if before != after {
+            self.shared.windows.update(before, after);
+            // The line goes ahead of the queue pair that has just made room.
+            if let Some(load) = before {
+                self.call_next_in_line(load.peer);
+            }
+        }
+        self.book(qpn);
         Some(result)
+    }
+
+    /// One that can send is enough: its sending is a change in load too, and calls the next.
+    fn call_next_in_line(&mut self, peer: Gid) {
+        while let Some(qpn) = self.shared.windows.next_in_line(peer) {
+            let Some(slot) = self.pairs.get_mut(qpn) else { continue };
+            let can_send = slot.pair.leave_line(peer, &self.shared);
+            self.book(qpn);
+            if can_send {
+                return;
+            }
+        }
+    }
+
+    fn book(&mut self, qpn: Qpn) {
+        if let Some(slot) = self.pairs.get_mut(qpn) {
+            let (ready, deadline) = (slot.pair.has_packets(&self.shared), slot.pair.deadline());
+            self.schedule.book(qpn, &mut slot.booking, ready, deadline);
+        }
     }
 }
 

@@ -6,8 +6,8 @@ use super::queues::{RecvQueue, SendQueue, Seq};
 use crate::engine::Shared;
 use crate::error::require;
 use crate::{
-    Access, Completion, CompletionKind, Config, DropReason, QpAttributes, QpInit, QpState, QpType,
-    Route, Status,
+    Access, Completion, CompletionKind, Config, CqId, DropReason, QpAttributes, QpInit, QpState,
+    QpType, Route, Status,
 };
 
 pub(super) struct Core {
@@ -78,7 +78,7 @@ impl Core {
         if wqe.signaled || status != Status::Success {
             let mut entry = Completion::new(wqe.id, status, wqe.op.completion_kind(), self.qpn);
             entry.length = wqe.length;
-            shared.complete(self.init.send_cq, entry, false);
+            self.report(self.init.send_cq, entry, false, shared);
         }
     }
 
@@ -95,16 +95,23 @@ impl Core {
         entry.length = length;
         entry.immediate = headers.immediate;
         entry.source_qp = headers.deth.map(|deth| deth.source_qp);
-        shared.complete(self.init.recv_cq, entry, headers.bth.solicited);
+        self.report(self.init.recv_cq, entry, headers.bth.solicited, shared);
+    }
+
+    /// A queue pair whose completion is lost must not go on, least of all acknowledge the message.
+    fn report(&mut self, cq: CqId, entry: Completion, solicited: bool, shared: &mut Shared) {
+        if !shared.complete(cq, entry, solicited) {
+            self.attributes.state = QpState::Error;
+        }
     }
 
     /// The oldest send gets the cause, and the rest are flushed. Only RC stops receiving too.
     pub(super) fn fail_send(&mut self, cause: Status, shared: &mut Shared) {
-        self.complete_send(cause, shared);
         self.attributes.state = match self.init.qp_type {
             QpType::Rc => QpState::Error,
             QpType::Uc | QpType::Ud => QpState::Sqe,
         };
+        self.complete_send(cause, shared);
         self.flush(shared);
     }
 

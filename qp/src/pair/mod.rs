@@ -9,7 +9,7 @@ mod segment;
 mod ud;
 mod unreliable;
 
-use softrnic_packet::{Envelope, Operation, Packet, Qpn, Service};
+use softrnic_packet::{Envelope, Gid, Operation, Packet, Qpn, Service};
 
 use self::core::Core;
 use self::rc::Rc;
@@ -17,6 +17,7 @@ use self::unreliable::{Sender, UcReceiver};
 use crate::engine::Shared;
 use crate::error::require;
 use crate::outbox::Turn;
+use crate::window::Load;
 use crate::{
     DropReason, Error, Event, QpAttributes, QpInit, QpState, QpType, RecvRequest, Route,
     SendRequest, Time, transition,
@@ -73,7 +74,7 @@ impl QueuePair {
             _ => self.core.apply(change, &shared.config),
         }
         if let Transport::Rc(rc) = &mut self.transport {
-            rc.apply(change, &self.core);
+            rc.apply(change, &self.core, shared);
         }
         Ok(())
     }
@@ -82,17 +83,12 @@ impl QueuePair {
         &mut self,
         request: &SendRequest<'_>,
         route: Option<Route>,
-        shared: &mut Shared,
     ) -> Result<(), Error> {
-        post::send(&mut self.core, request, route, shared)
+        post::send(&mut self.core, request, route)
     }
 
-    pub(crate) fn post_recv(
-        &mut self,
-        request: &RecvRequest<'_>,
-        shared: &mut Shared,
-    ) -> Result<(), Error> {
-        post::recv(&mut self.core, request, shared)
+    pub(crate) fn post_recv(&mut self, request: &RecvRequest<'_>) -> Result<(), Error> {
+        post::recv(&mut self.core, request)
     }
 
     pub(crate) fn receive(
@@ -146,8 +142,22 @@ impl QueuePair {
         }
     }
 
-    pub(crate) fn is_busy_requester(&self) -> bool {
-        matches!(self.transport, Transport::Rc(_)) && !self.core.sends.is_empty()
+    /// Ends the work that the queue pair's state no longer allows.
+    pub(crate) fn flush(&mut self, shared: &mut Shared) {
+        self.core.flush(shared);
+    }
+
+    pub(crate) fn load(&self) -> Option<Load> {
+        match &self.transport {
+            Transport::Rc(rc) if !self.core.sends.is_empty() => Some(rc.requester.load(&self.core)),
+            _ => None,
+        }
+    }
+
+    /// Returns whether it was in line for `peer`, and can now send.
+    pub(crate) fn leave_line(&mut self, peer: Gid, shared: &Shared) -> bool {
+        let Transport::Rc(rc) = &mut self.transport else { return false };
+        self.core.path.route.gid == peer && rc.requester.leave_line(&self.core, shared)
     }
 
     pub(crate) fn deadline(&self) -> Option<Time> {

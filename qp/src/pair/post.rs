@@ -6,7 +6,6 @@ use softrnic_packet::Qkey;
 
 use super::core::Core;
 use super::queues::Addressee;
-use crate::engine::Shared;
 use crate::error::{require, within};
 use crate::{Data, Error, QpState, QpType, RecvRequest, Route, SendOp, SendRequest, limits};
 
@@ -14,7 +13,6 @@ pub(super) fn send(
     core: &mut Core,
     request: &SendRequest<'_>,
     route: Option<Route>,
-    shared: &mut Shared,
 ) -> Result<(), Error> {
     let state = core.state();
     let accepts = matches!(state, QpState::Rts | QpState::Sqe | QpState::Error);
@@ -26,15 +24,10 @@ pub(super) fn send(
     require(core.sends.len() < depth as usize, Error::QueueFull { queue: "send", depth })?;
 
     core.sends.push(request, addressee, core.path.mtu);
-    core.flush(shared);
     Ok(())
 }
 
-pub(super) fn recv(
-    core: &mut Core,
-    request: &RecvRequest<'_>,
-    shared: &mut Shared,
-) -> Result<(), Error> {
+pub(super) fn recv(core: &mut Core, request: &RecvRequest<'_>) -> Result<(), Error> {
     let state = core.state();
     require(state != QpState::Reset, Error::WrongState { state, needed: QpState::Init })?;
     require(!matches!(request.data, Data::Inline(_)), NOT_INLINE)?;
@@ -44,7 +37,6 @@ pub(super) fn recv(
     require(core.receives.len() < depth as usize, Error::QueueFull { queue: "receive", depth })?;
 
     core.receives.push(request);
-    core.flush(shared);
     Ok(())
 }
 

@@ -105,10 +105,10 @@ impl SendWqe {
         !self.inline.is_empty()
     }
 
-    /// The offset and length of the bytes that travel under `seq`.
-    pub(super) fn slice_at(&self, seq: Seq, mtu: Mtu) -> (u32, u32) {
-        let offset = seq.since(self.seqs.start) * mtu.bytes();
-        (offset, mtu.bytes().min(self.length - offset))
+    /// The offset and length of the bytes that travel under `seqs`.
+    pub(super) fn slice(&self, seqs: &Range<Seq>, mtu: Mtu) -> (u32, u32) {
+        let offset = |seq: Seq| (seq.since(self.seqs.start) * mtu.bytes()).min(self.length);
+        (offset(seqs.start), offset(seqs.end) - offset(seqs.start))
     }
 }
 

@@ -1,5 +1,7 @@
 //! From a send request to its packets, on any service.
 
+use std::ops::Range;
+
 use softrnic_packet::{AtomicEth, Deth, Headers, Operation, Position, Reth};
 
 use super::core::Core;
@@ -8,18 +10,19 @@ use crate::memory::Gate;
 use crate::outbox::Turn;
 use crate::{Access, DropReason, Remote, SendOp};
 
-/// Sends the packet of `wqe` that has `seq`. It fails if the local buffers are not accessible.
+/// Sends the packet of `wqe` that takes `seqs`: one PSN, or for a READ those of its responses.
+/// It fails if the local buffers are not accessible.
 ///
 /// A packet depends on nothing but these two, so a retransmission can start anywhere.
 pub(super) fn send(
     core: &Core,
     wqe: &SendWqe,
-    seq: Seq,
+    seqs: Range<Seq>,
     ack_request: bool,
     gate: Gate<'_>,
     turn: &mut Turn<'_>,
 ) -> Result<(), DropReason> {
-    let mut headers = headers(core, wqe, seq);
+    let mut headers = headers(core, wqe, &seqs);
     headers.bth.ack_request = ack_request;
     let route = wqe.addressee.as_ref().map_or(&core.path.route, |to| &to.route);
     if wqe.op.fetches() {
@@ -27,7 +30,7 @@ pub(super) fn send(
         turn.send_headers(route, &mut headers);
         return Ok(());
     }
-    let (offset, length) = wqe.slice_at(seq, core.path.mtu);
+    let (offset, length) = wqe.slice(&seqs, core.path.mtu);
     if offset == 0 && length < wqe.length {
         // Do not start a message that cannot be finished.
         gate.check(core.sends.sges(wqe), Access::empty())?;
@@ -41,22 +44,20 @@ pub(super) fn send(
     })
 }
 
-fn headers(core: &Core, wqe: &SendWqe, seq: Seq) -> Headers {
-    let position = Position::new(seq == wqe.seqs.start, seq + 1 == wqe.seqs.end);
-    let mut headers = core.headers(operation(wqe, position), seq);
-    // A READ that is resumed asks only for what is still missing.
-    let (offset, _) = wqe.slice_at(seq, core.path.mtu);
-    let reth = |remote: Remote| {
-        let Remote { address, rkey } = remote.offset(offset.into());
-        Reth { address, rkey, length: wqe.length - offset }
-    };
+fn headers(core: &Core, wqe: &SendWqe, seqs: &Range<Seq>) -> Headers {
+    let position = Position::new(seqs.start == wqe.seqs.start, seqs.end == wqe.seqs.end);
+    let mut headers = core.headers(operation(wqe, position), seqs.start);
+    let reth = |Remote { address, rkey }, length| Reth { address, rkey, length };
     let atomic = |Remote { address, rkey }, swap_or_add, compare| {
         Some(AtomicEth { address, rkey, swap_or_add, compare })
     };
     match wqe.op {
         SendOp::Send => {}
-        SendOp::Write(remote) => headers.reth = position.starts().then(|| reth(remote)),
-        SendOp::Read(remote) => headers.reth = Some(reth(remote)),
+        SendOp::Write(remote) => headers.reth = position.starts().then(|| reth(remote, wqe.length)),
+        SendOp::Read(remote) => {
+            let (offset, length) = wqe.slice(seqs, core.path.mtu);
+            headers.reth = Some(reth(remote.offset(offset.into()), length));
+        }
         SendOp::FetchAdd { remote, add } => headers.atomic = atomic(remote, add, 0),
         SendOp::CompareSwap { remote, compare, swap } => {
             headers.atomic = atomic(remote, swap, compare)

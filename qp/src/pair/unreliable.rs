@@ -8,7 +8,7 @@ use super::{Arrival, segment};
 use crate::engine::Shared;
 use crate::error::require;
 use crate::outbox::Turn;
-use crate::{DropReason, Status};
+use crate::{DropReason, QpState, Status};
 
 /// Sends each packet once. A request is complete when its last packet has left.
 #[derive(Default)]
@@ -19,7 +19,7 @@ pub(super) struct Sender {
 
 impl Sender {
     pub(super) fn transmit(&mut self, turn: &mut Turn<'_>, core: &mut Core, shared: &mut Shared) {
-        while turn.has_room() && !core.sends.is_empty() {
+        while turn.has_room() && !core.sends.is_empty() && core.state() == QpState::Rts {
             let Some(status) = self.send_next(turn, core, shared) else { continue };
             self.sent = 0;
             match status {
@@ -43,7 +43,7 @@ impl Sender {
             return Some(Status::Success);
         }
         let (seq, gate) = (wqe.seqs.start + self.sent, shared.regions.of(core.init.domain));
-        if segment::send(core, wqe, seq, false, gate, turn).is_err() {
+        if segment::send(core, wqe, seq..seq + 1, false, gate, turn).is_err() {
             return Some(Status::LocalProtection);
         }
         self.sent += 1;

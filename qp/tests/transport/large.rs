@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use softrnic_packet::*;
 use softrnic_qp::*;
 
-use crate::node::{Node, RC, Setup};
+use crate::exchange::Exchange;
+use crate::node::{BASE, Node, RC, Setup};
 
 /// Each packet's worth opens with its own offset. Writes must match that, and come in order.
 #[derive(Clone, Default)]
@@ -65,6 +66,23 @@ fn move_two_gibibytes(mtu: Mtu, op: fn(Remote) -> SendOp) {
 #[test]
 fn a_read_of_two_gibibytes_at_the_smallest_mtu() {
     move_two_gibibytes(Mtu::B256, SendOp::Read);
+}
+
+#[test]
+fn one_request_for_two_gibibytes_takes_half_of_the_psns() {
+    let mut t = Exchange::new(RC);
+    let domain = t.domain;
+    let rkey = t
+        .engine
+        .register(domain, BASE, Box::new(Stamped::default()), Access::all())
+        .unwrap()
+        .rkey
+        .0;
+    t.inject(&format!("READ_REQUEST 0 total=0x80000000 rkey={rkey}"));
+    t.expect_within(1, &["READ_RESPONSE_FIRST 0"]);
+    t.inject(&format!("READ_REQUEST 8388607 at=0x7fffff00 total=256 rkey={rkey}"));
+    t.inject("WRITE_ONLY 8388608 ackreq");
+    t.expect(&["READ_RESPONSE_ONLY 8388607", "ACK -8388608 msn=2"]);
 }
 
 #[test]

@@ -8,3 +8,4 @@ mod requester;
 mod responder;
 mod unreliable;
 mod verbs;
+mod window;

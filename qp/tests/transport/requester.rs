@@ -303,16 +303,6 @@ fn credits_hold_back_all_but_one_probing_send() {
 }
 
 #[test]
-fn the_window_bounds_what_is_in_flight_and_acks_reopen_it() {
-    let mut t = Exchange::new(Setup { window_bytes: 8 * (256 + 512), ..RC });
-    t.post_send(1, 16384);
-    t.expect_within(3, &["SEND_FIRST 0 !ackreq", "SEND_MIDDLE 1 ackreq", "SEND_MIDDLE 2 !ackreq"]);
-    assert_eq!(t.discard_output(), 5);
-    t.inject("ACK 1");
-    t.expect(&["SEND_MIDDLE 8", "SEND_MIDDLE 9 ackreq"]);
-}
-
-#[test]
 fn a_bad_local_buffer_fails_in_its_turn_and_sends_nothing() {
     let bad_key = |t: &Exchange| [t.sge(0, 256), Sge { lkey: Lkey(1), ..t.sge(0, 1) }];
     let too_long = |t: &Exchange| [t.sge(0, 256), t.sge(16384, 1)];

@@ -154,6 +154,17 @@ fn a_cq_overrun_is_reported_after_what_fitted() {
 }
 
 #[test]
+fn a_message_whose_completion_finds_no_room_is_not_acknowledged() {
+    let mut t = Exchange::new(RC);
+    for psn in 0..=4096 {
+        t.post_recv(psn, 0, 0);
+        t.inject(&format!("SEND_ONLY {psn} ackreq"));
+        assert_eq!(t.discard_output(), usize::from(psn < 4096));
+    }
+    assert_eq!(t.state(), QpState::Error);
+}
+
+#[test]
 fn objects_are_destroyed_in_order_and_their_handles_die_with_them() {
     let Node { mut engine, domain, cq, qpn, keys, .. } = Node::new(1, RC, Vec::new());
     assert_refused(engine.destroy_cq(cq), "completion queue is still in use");

@@ -122,7 +122,7 @@ fn listen(arguments: &Arguments) -> Outcome<Report> {
     let (device, stream) = rendezvous::accept(&arguments.device, arguments.port)?;
     terminal::catch_interrupts();
     let delay = arguments.device.options(None).link.faults.delay();
-    server::serve(&device, Control::new(stream.into())?, arguments.operation, delay)
+    server::serve(&device, Control::new(stream.into())?, arguments, delay)
 }
 
 fn connect(arguments: &Arguments, server: &str) -> Outcome<Report> {
@@ -137,7 +137,7 @@ fn both_ends(arguments: &Arguments) -> Outcome<Report> {
     let (ours, theirs) = Control::pair()?;
     std::thread::scope(|scope| {
         // Whatever goes wrong in the server reaches the client as a message.
-        scope.spawn(|| server::serve(&server, theirs, arguments.operation, Duration::ZERO));
+        scope.spawn(|| server::serve(&server, theirs, arguments, Duration::ZERO));
         measure(arguments, &client, ours)
     })
 }

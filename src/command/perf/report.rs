@@ -1,5 +1,6 @@
 //! The result of a test, for people and as JSON.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::Duration;
@@ -43,15 +44,15 @@ impl Measured {
 
     /// A few words for the progress line.
     pub fn so_far(&self, station: &Station) -> String {
+        let counters = station.device.counters();
         let headline = match self.latency() {
             Some(latency) => format!("{:.1} us", latency.p50),
+            None if self.sent == 0 => {
+                format!("{} packets", counters.packets_sent.max(counters.packets_received))
+            }
             None => format!("{:.2} Gbit/s", self.gbps(station.plan.size)),
         };
-        format!(
-            "{headline}, {} messages, {} retransmits",
-            self.sent,
-            station.device.counters().retransmits
-        )
+        format!("{headline}, {} retransmits", counters.retransmits)
     }
 }
 
@@ -207,12 +208,23 @@ impl fmt::Display for Report {
                     "  latency     {p50:.2} us one way (min {min:.2}, p99 {p99:.2}, max {max:.2})"
                 )?;
             }
-            None => writeln!(f, "  bandwidth   {gbps:.3} Gbit/s\n  rate        {mpps:.4} Mpps")?,
+            None => writeln!(
+                f,
+                "  bandwidth   {gbps:.3} Gbit/s\n  rate        {:.0} messages/s",
+                mpps * 1e6
+            )?,
         }
-        let share =
-            if delivered == sent { String::new() } else { format!("{delivered} delivered of ") };
+        let share = match delivered.cmp(sent) {
+            Ordering::Equal => String::new(),
+            Ordering::Less => format!("{delivered} delivered of "),
+            Ordering::Greater => format!("{delivered} delivered, duplicates included, of "),
+        };
         let cut = if self.interrupted { ", then interrupted" } else { "" };
-        writeln!(f, "  messages    {share}{sent} in {seconds:.2} s{cut}")?;
+        writeln!(
+            f,
+            "  messages    {share}{sent} in {:.2?}{cut}",
+            Duration::try_from_secs_f64(*seconds).unwrap_or_default()
+        )?;
         if self.verified {
             writeln!(
                 f,

@@ -4,12 +4,14 @@ use std::time::Duration;
 
 use softrnic::Device;
 
+use super::Arguments;
 use super::control::{Control, Message, Summary};
-use super::plan::Operation;
+use super::plan::Plan;
 use super::report::{Report, Side};
 use super::station::{Done, Station, credit};
 use crate::failure::{Failure, Outcome};
 use crate::terminal;
+use crate::values::Transport;
 
 /// How often the control channel is looked at while no message completes.
 const TICK: Duration = Duration::from_millis(2);
@@ -18,11 +20,11 @@ const TICK: Duration = Duration::from_millis(2);
 pub fn serve(
     device: &Device,
     control: Control,
-    operation: Operation,
+    arguments: &Arguments,
     delay: Duration,
 ) -> Outcome<Report> {
     let station =
-        prepare(device, &control, operation).inspect_err(|failure| control.refuse(failure))?;
+        prepare(device, &control, arguments).inspect_err(|failure| control.refuse(failure))?;
     let mut server = Server {
         station,
         control: &control,
@@ -47,22 +49,40 @@ pub fn serve(
     report.map_err(|failure| error.map_or(failure, Failure::Found))
 }
 
-fn prepare(device: &Device, control: &Control, operation: Operation) -> Outcome<Station> {
+fn prepare(device: &Device, control: &Control, arguments: &Arguments) -> Outcome<Station> {
     let (plan, card) = control.expect(|message| {
         if let Message::Hello { plan, card } = message { Some((plan, card)) } else { None }
     })?;
-    if plan.operation != operation {
-        let asked = plan.operation;
-        return Err(Failure::Usage(format!(
-            "the server runs {operation} and the client {asked}: give both the same"
-        )));
-    }
+    agree(arguments, &plan)?;
     plan.check(device.port().mtu)?;
     let mut station = Station::new(device, plan)?;
     station.fill_source(false)?;
     station.connect(&card)?;
     control.send(&Message::Welcome(station.card()))?;
     Ok(station)
+}
+
+/// The client chooses the test, but must not go against what the server was told outright.
+fn agree(arguments: &Arguments, plan: &Plan) -> Outcome {
+    let (ours, test) = (arguments.operation, &arguments.test);
+    if plan.operation != ours {
+        let asked = plan.operation;
+        return Err(Failure::Usage(format!(
+            "the server runs {ours} and the client {asked}: give both the same"
+        )));
+    }
+    let conflicts = [
+        ("--verify", test.verify && !plan.verify),
+        ("--latency", test.latency && !plan.latency),
+        ("--transport", ![Transport::Rc, plan.transport].contains(&test.transport)),
+        ("--size", test.size.is_some_and(|size| size != plan.size)),
+        ("--qps", ![1, plan.qps].contains(&test.qps)),
+    ];
+    conflicts.iter().find(|(_, differs)| *differs).map_or(Ok(()), |(option, _)| {
+        Err(Failure::Usage(format!(
+            "the server's {option} is not the client's: give both the same, or only the client"
+        )))
+    })
 }
 
 struct Server<'a> {

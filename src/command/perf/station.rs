@@ -5,7 +5,7 @@ use std::time::Duration;
 use softrnic::{
     Access, AddressHandle, Completion, CompletionKind, CompletionQueue, ConnectOptions,
     Destination, Device, Endpoint, MemoryRegion, Mtu, ProtectionDomain, Qkey, QpCapacity,
-    QueuePair, RecvRequest, Remote, Rkey, Route, SendRequest, limits,
+    QueuePair, RecvRequest, Remote, Rkey, Route, SendRequest, Status, limits,
 };
 
 use super::control::Card;
@@ -167,7 +167,12 @@ impl Station {
         for index in 0..self.completions.len() {
             let completion = self.completions[index];
             completion.ok().map_err(|status| {
-                Failure::Found(format!("message {} failed: {status}", completion.id))
+                let hint = if status == Status::RetryExceeded {
+                    "; on a slow path, raise --timeout"
+                } else {
+                    ""
+                };
+                Failure::Found(format!("message {} failed: {status}{hint}", completion.id))
             })?;
             done.push(match completion.kind {
                 CompletionKind::Recv | CompletionKind::RecvWrite => {

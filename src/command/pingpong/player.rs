@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use softrnic::{
     Access, AddressHandle, CompletionKind, CompletionQueue, Destination, Device, Endpoint, Error,
-    GRH_LEN, MemoryRegion, ProtectionDomain, Qkey, QueuePair, RecvRequest, Route, SendRequest, Sge,
-    Status,
+    Event, GRH_LEN, MemoryRegion, ProtectionDomain, Qkey, QueuePair, RecvRequest, Route,
+    SendRequest, Sge, Status,
 };
 
 use crate::failure::{Failure, Outcome};
@@ -18,6 +18,7 @@ const RECEIVES: usize = 16;
 const STALL: Duration = Duration::from_secs(10);
 
 pub struct Player {
+    device: Device,
     transport: Transport,
     domain: ProtectionDomain,
     cq: CompletionQueue,
@@ -39,7 +40,18 @@ impl Player {
         let buffer = domain.register(start + size as usize, Access::LOCAL_WRITE)?;
         let ball = domain.register(size as usize, Access::empty())?;
         let qp = domain.create_qp(transport.qp_type(), &cq, &cq)?;
-        Ok(Self { transport, domain, cq, qp, buffer, ball, start, peer: None, unacknowledged: 0 })
+        Ok(Self {
+            device: device.clone(),
+            transport,
+            domain,
+            cq,
+            qp,
+            buffer,
+            ball,
+            start,
+            peer: None,
+            unacknowledged: 0,
+        })
     }
 
     pub fn endpoint(&self) -> Endpoint {
@@ -124,7 +136,7 @@ impl Player {
                     return Ok(None);
                 }
                 Err(Error::Timeout(_)) => {}
-                Err(Error::Failed(done)) => return Err(explain(done.status)),
+                Err(Error::Failed(done)) => return Err(self.explain(done.status)),
                 Err(error) => return Err(error.into()),
             }
         }
@@ -134,15 +146,18 @@ impl Player {
             "a packet was lost, which only RC recovers from; or "
         };
         Err(Failure::Found(format!(
-            "the peer has been silent for {STALL:?}: {loss}the ends differ in {SETTINGS}"
+            "the peer has been silent for {STALL:?}: {loss}the ends do not agree on {SETTINGS}"
         )))
+    }
+
+    /// A flush has no cause of its own: that is in an event.
+    fn explain(&self, status: Status) -> Failure {
+        let mut events = std::iter::from_fn(|| self.device.wait_event(Duration::ZERO));
+        let refused = events.any(|event| matches!(event, Event::RequestError(_)));
+        let cause =
+            if refused { "the peer sent an invalid request".into() } else { status.to_string() };
+        Failure::Found(format!("{cause}; check that the ends agree on {SETTINGS}"))
     }
 }
 
-const SETTINGS: &str = "transport, --size, --mtu or --iters";
-
-fn explain(status: Status) -> Failure {
-    Failure::Found(format!(
-        "{status}; check that the peer is running, and that the ends agree on {SETTINGS}"
-    ))
-}
+const SETTINGS: &str = "transport, --size, --mtu and --iters";

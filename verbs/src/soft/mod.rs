@@ -148,6 +148,10 @@ impl Backend for Soft {
         })
     }
 
+    fn await_completions(&self, cq: CqId, timeout: Duration) {
+        self.progress.block_while(timeout, |nic| nic.engine.cq_is_idle(cq));
+    }
+
     fn arm_cq(&self, cq: CqId, notify: Notify) -> Result<(), Error> {
         self.call(|engine| engine.arm_cq(cq, notify))
     }

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 use softrnic_link::Waker;
 
 use super::nic::Nic;
@@ -27,6 +27,8 @@ pub(super) struct Progress {
 
 struct Shared {
     state: Mutex<State>,
+    /// Notified when there are new completions.
+    completed: Condvar,
     waker: Waker,
     polled: AtomicBool,
     closing: AtomicBool,
@@ -35,6 +37,8 @@ struct Shared {
 struct State {
     nic: Nic,
     thread: Thread,
+    /// How many completions have been announced.
+    announced: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -49,7 +53,8 @@ impl Progress {
     /// `link` becomes readable when the NIC has packets.
     pub(super) fn start(nic: Nic, link: OwnedFd) -> Result<Self, LinkError> {
         let shared = Arc::new(Shared {
-            state: Mutex::new(State { nic, thread: Thread::Near }),
+            state: Mutex::new(State { nic, thread: Thread::Near, announced: 0 }),
+            completed: Condvar::new(),
             waker: Waker::new()?,
             polled: AtomicBool::new(false),
             closing: AtomicBool::new(false),
@@ -64,7 +69,7 @@ impl Progress {
     pub(super) fn with<T>(&self, act: impl FnOnce(&mut Nic) -> T) -> T {
         let mut state = self.shared.state.lock();
         let result = act(&mut state.nic);
-        state.nic.announce();
+        self.shared.announce(&mut state);
         if let Thread::Asleep(until) = state.thread
             && state.nic.deadline().is_some_and(|due| until.is_none_or(|until| due < until))
         {
@@ -77,6 +82,13 @@ impl Progress {
     /// The program is turning the NIC itself.
     pub(super) fn take_over(&self) {
         self.shared.polled.store(true, Relaxed);
+    }
+
+    /// Blocks while `idle` holds, which is asked again after any completion.
+    pub(super) fn block_while(&self, timeout: Duration, mut idle: impl FnMut(&mut Nic) -> bool) {
+        self.hand_back();
+        let mut state = self.shared.state.lock();
+        self.shared.completed.wait_while_for(&mut state, |state| idle(&mut state.nic), timeout);
     }
 
     /// The program is about to block.
@@ -106,8 +118,16 @@ impl Shared {
         if !state.nic.turn() {
             state.thread = Thread::Asleep(state.nic.deadline());
         }
-        state.nic.announce();
+        self.announce(&mut state);
         state.thread
+    }
+
+    fn announce(&self, state: &mut State) {
+        state.nic.announce();
+        let completions = state.nic.engine.completions();
+        if std::mem::replace(&mut state.announced, completions) != completions {
+            self.completed.notify_all();
+        }
     }
 }
 

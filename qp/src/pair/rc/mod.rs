@@ -15,19 +15,20 @@ use crate::{DropReason, QpAttributes, QpState, Time};
 
 #[derive(Default)]
 pub(super) struct Rc {
-    requester: Requester,
+    pub(super) requester: Requester,
     responder: Responder,
     /// The halves take turns to go first, so that a long READ and a long WRITE share the wire.
     responder_first: bool,
 }
 
 impl Rc {
-    pub(super) fn apply(&mut self, change: &QpAttributes, core: &Core) {
+    pub(super) fn apply(&mut self, change: &QpAttributes, core: &Core, shared: &Shared) {
         if let Some(psn) = change.rq_psn {
             self.responder = Responder::new(psn);
         }
         if let Some(psn) = change.sq_psn {
-            self.requester = Requester::new(psn, &core.attributes);
+            self.requester =
+                Requester::new(psn, &core.attributes, shared.windows.read_piece(core.path.mtu));
         }
     }
 

@@ -7,6 +7,7 @@
 //!
 //! What responses do to this picture is in `responses.rs`.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use softrnic_packet::{Psn, RnrTimer};
@@ -16,24 +17,19 @@ use crate::outbox::Turn;
 use crate::pair::core::Core;
 use crate::pair::queues::{SendWqe, Seq};
 use crate::pair::segment;
+use crate::window::Load;
 use crate::{QpAttributes, Status, Time};
 
-/// What a packet costs a receiver's buffer beyond its payload.
-const PACKET_OVERHEAD: u32 = 512;
-/// Going back costs the whole window, so it stays small even when packets are.
-const MAX_WINDOW: u32 = 256;
-/// More than half of the PSN space in flight would make old and new ambiguous.
-const MAX_IN_FLIGHT: u32 = 1 << 23;
 const RNR_RETRY_FOREVER: u8 = 7;
 
 #[derive(Default)]
-pub(super) struct Requester {
+pub(in crate::pair) struct Requester {
     pub(super) unacked: Seq,
     next: Seq,
     pub(super) frontier: Seq,
     /// The index in the send queue of the request that holds `next`.
     cursor: usize,
-    /// The READs and atomics before `cursor`.
+    /// The READ and atomic requests in flight.
     fetches: u8,
     /// Just past the newest packet that asked for a response.
     asked: Seq,
@@ -41,6 +37,8 @@ pub(super) struct Requester {
     pub(super) receive_limit: Option<u64>,
     /// The request at `cursor` has a bad buffer, and waits for earlier ones to complete.
     stalled: bool,
+    /// The peer's window is full, and this queue pair waits to be called.
+    in_line: bool,
     /// An implied NAK has been acted on, so the rest of the broken response stream is ignored.
     pub(super) recovering: bool,
     timer: Timer,
@@ -63,10 +61,11 @@ struct Policy {
     retry_cnt: u8,
     rnr_retry: u8,
     max_rd_atomic: u8,
+    read_piece: u32,
 }
 
 impl Requester {
-    pub(super) fn new(first: Psn, set: &QpAttributes) -> Self {
+    pub(super) fn new(first: Psn, set: &QpAttributes, read_piece: u32) -> Self {
         let policy = Policy {
             timeout: set
                 .timeout
@@ -75,6 +74,7 @@ impl Requester {
             retry_cnt: set.retry_cnt.unwrap_or_default(),
             rnr_retry: set.rnr_retry.unwrap_or_default(),
             max_rd_atomic: set.max_rd_atomic.unwrap_or_default(),
+            read_piece,
         };
         let first = Seq::from(first);
         Self {
@@ -94,7 +94,7 @@ impl Requester {
     /// The request at the cursor, if its next packet may go now.
     fn sendable<'a>(&self, core: &'a Core, window: u32) -> Option<&'a SendWqe> {
         let wqe = core.sends.get(self.cursor)?;
-        let paused = self.stalled || self.is_waiting_for_receiver();
+        let paused = self.stalled || self.in_line || self.is_waiting_for_receiver();
         (!paused && self.window_allows(window) && self.order_allows(wqe)).then_some(wqe)
     }
 
@@ -105,18 +105,35 @@ impl Requester {
     }
 
     fn order_allows(&self, wqe: &SendWqe) -> bool {
-        if self.cursor == 0 {
-            return true;
-        }
+        let too_many_fetches = wqe.op.fetches() && self.fetches >= self.policy.max_rd_atomic;
         let fenced = wqe.fence && self.fetches > 0;
-        let too_many_fetches = wqe.op.fetches()
-            && (self.fetches >= self.policy.max_rd_atomic
-                || wqe.seqs.end.since(self.unacked) > MAX_IN_FLIGHT);
         // One message beyond the credits may go: its ACK or RNR NAK brings news of the peer.
         let beyond_credits = wqe.takes_receive()
             && wqe.seqs.start >= self.frontier
             && self.receive_limit.is_some_and(|limit| wqe.receives_before > limit);
-        !(fenced || too_many_fetches || beyond_credits)
+        !too_many_fetches && (self.cursor == 0 || !(fenced || beyond_credits))
+    }
+
+    /// The PSNs of the READ or atomic request that `seq` belongs to, as it was first sent.
+    pub(super) fn fetch_around(&self, wqe: &SendWqe, seq: Seq) -> Range<Seq> {
+        let piece = self.policy.read_piece;
+        let start = wqe.seqs.start + seq.since(wqe.seqs.start) / piece * piece;
+        start..wqe.seqs.end.min(start + piece)
+    }
+
+    /// Without a timeout, what is lost would stay in the window for ever, so it is not counted.
+    pub(in crate::pair) fn load(&self, core: &Core) -> Load {
+        let packets = self.policy.timeout.map_or(0, |_| self.next.since(self.unacked));
+        Load::new(core.path.route.gid, packets, core.path.mtu)
+    }
+
+    pub(in crate::pair) fn leave_line(&mut self, core: &Core, shared: &Shared) -> bool {
+        std::mem::take(&mut self.in_line) && self.has_packets(core, shared)
+    }
+
+    /// Packets in flight that asked for no ACK would never leave the window, so more must follow.
+    fn can_wait_in_line(&self) -> bool {
+        self.policy.timeout.is_some() && self.next <= self.asked.max(self.unacked)
     }
 
     pub(super) fn transmit(
@@ -127,14 +144,23 @@ impl Requester {
         shared: &mut Shared,
     ) {
         let window = window(core, shared);
+        if self.can_wait_in_line() && self.sendable(core, window).is_some() {
+            self.in_line = shared.windows.must_wait(core.path.route.gid, core.qpn);
+        }
         while turn.has_room()
             && let Some(wqe) = self.sendable(core, window)
         {
-            let end = if wqe.op.fetches() { wqe.seqs.end } else { self.next + 1 };
+            let end = if wqe.op.fetches() {
+                self.fetch_around(wqe, self.next).end
+            } else {
+                self.next + 1
+            };
             // Ask four times a window, so that ACKs reopen it before it closes.
-            let ask = end == wqe.seqs.end || end.since(self.asked.max(self.unacked)) >= window / 4;
+            let ask = wqe.op.fetches()
+                || end == wqe.seqs.end
+                || end.since(self.asked.max(self.unacked)) >= window / 4;
             let gate = shared.regions.of(core.init.domain);
-            match segment::send(core, wqe, self.next, ask, gate, turn) {
+            match segment::send(core, wqe, self.next..end, ask, gate, turn) {
                 Ok(()) => {
                     shared.counters.retransmits += u64::from(self.next < self.frontier);
                     self.note_sent(now, wqe, end, ask);
@@ -151,10 +177,8 @@ impl Requester {
         if asked {
             self.asked = end;
         }
-        if end == wqe.seqs.end {
-            self.cursor += 1;
-            self.fetches += u8::from(wqe.op.fetches());
-        }
+        self.cursor += usize::from(end == wqe.seqs.end);
+        self.fetches += u8::from(wqe.op.fetches());
         if matches!(self.timer, Timer::Stopped) {
             self.start_timer(now);
         }
@@ -162,14 +186,14 @@ impl Requester {
 
     /// Moves `unacked` forward within the oldest request, and completes that if it is all done.
     pub(super) fn progress(&mut self, now: Time, to: Seq, core: &mut Core, shared: &mut Shared) {
+        let Some(wqe) = core.sends.oldest() else { return };
+        let answered = wqe.op.fetches() && self.fetch_around(wqe, self.unacked).end == to;
+        self.fetches -= u8::from(answered && self.has_packets_in_flight());
         self.unacked = to;
         // An ACK can overtake a retransmission, which then skips ahead.
         self.next = self.next.max(to);
-        if let Some(done) = core.sends.oldest().filter(|wqe| wqe.seqs.end == to) {
-            if self.cursor > 0 {
-                self.cursor -= 1;
-                self.fetches -= u8::from(done.op.fetches());
-            }
+        if wqe.seqs.end == to {
+            self.cursor = self.cursor.saturating_sub(1);
             core.complete_send(Status::Success, shared);
         }
         (self.stalled, self.recovering) = (false, false);
@@ -243,10 +267,6 @@ impl Requester {
     }
 }
 
-/// This queue pair's share of the device's window, in PSNs.
 fn window(core: &Core, shared: &Shared) -> u32 {
-    let per_packet = u64::from(core.path.mtu.bytes() + PACKET_OVERHEAD);
-    let share = u64::from(shared.config.window_bytes)
-        / (per_packet * u64::from(shared.busy_requesters.max(1)));
-    (share as u32).clamp(1, MAX_WINDOW)
+    shared.windows.share(core.path.route.gid, core.path.mtu)
 }

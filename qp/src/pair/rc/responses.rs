@@ -1,5 +1,7 @@
 //! The RC requester: what each ACK, NAK, READ response and atomic response means.
 
+use std::ops::Range;
+
 use softrnic_packet::{Credits, Kind, Nak, Syndrome};
 
 use super::requester::Requester;
@@ -7,7 +9,7 @@ use crate::engine::Shared;
 use crate::error::require;
 use crate::pair::Arrival;
 use crate::pair::core::Core;
-use crate::pair::queues::{SendWqe, Seq};
+use crate::pair::queues::Seq;
 use crate::{DropReason, SendOp, Status, Time};
 
 impl Requester {
@@ -123,11 +125,13 @@ impl Requester {
     ) -> Result<(), DropReason> {
         self.acknowledge(arrival.now, seq, core, shared)?;
         let wqe = core.sends.oldest().ok_or(DropReason::StaleResponse)?;
-        let (offset, length) = wqe.slice_at(seq, core.path.mtu);
+        let (offset, length) = wqe.slice(&(seq..seq + 1), core.path.mtu);
         let original = arrival.packet.headers.original.map(u64::to_ne_bytes);
         let bytes = original.as_ref().map_or(arrival.packet.payload, |word| word);
 
-        if !answers(wqe, seq, arrival) || bytes.len() != length as usize {
+        if !answers(wqe.op, &self.fetch_around(wqe, seq), seq, arrival)
+            || bytes.len() != length as usize
+        {
             core.fail_send(Status::BadResponse, shared);
             return Err(DropReason::BadResponse);
         }
@@ -149,14 +153,14 @@ impl Requester {
     }
 }
 
-/// Whether the packet has an opcode that can answer `wqe` at `seq`.
-fn answers(wqe: &SendWqe, seq: Seq, arrival: &Arrival<'_>) -> bool {
+/// Whether the packet has an opcode that can stand at `seq` in the answer to `request`.
+fn answers(op: SendOp, request: &Range<Seq>, seq: Seq, arrival: &Arrival<'_>) -> bool {
     let position = arrival.operation.position();
-    match (wqe.op, arrival.operation.kind()) {
+    match (op, arrival.operation.kind()) {
         // After the first packet either form is right: a resumed READ may or may not start afresh.
         (SendOp::Read(_), Kind::ReadResponse) => {
-            position.ends() == (seq + 1 == wqe.seqs.end)
-                && (position.starts() || seq > wqe.seqs.start)
+            position.ends() == (seq + 1 == request.end)
+                && (position.starts() || seq > request.start)
         }
         (SendOp::FetchAdd { .. } | SendOp::CompareSwap { .. }, Kind::AtomicAcknowledge) => true,
         _ => false,

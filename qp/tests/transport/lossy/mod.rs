@@ -2,6 +2,7 @@
 //!
 //! `SOFTRNIC_TEST_SEED` starts the sequence of seeds elsewhere, and `PROPTEST_CASES` lengthens it.
 
+mod forged;
 mod network;
 mod rc;
 mod uc;

@@ -16,13 +16,21 @@ pub struct Weather {
     pub duplication: f64,
     pub reordering: f64,
     pub corruption: f64,
+    /// Changes to the headers under a valid ICRC: a broken or hostile peer.
+    pub forgery: f64,
 }
 
 impl Weather {
     /// Each fault is absent from one mix in three, so that none hides behind another.
     pub fn random(random: &mut Rng, worst: f64) -> Self {
         let mut chance = || if random.u8(..3) == 0 { 0.0 } else { random.f64() * worst };
-        Self { loss: chance(), duplication: chance(), reordering: chance(), corruption: chance() }
+        Self {
+            loss: chance(),
+            duplication: chance(),
+            reordering: chance(),
+            corruption: chance(),
+            forgery: 0.0,
+        }
     }
 }
 
@@ -69,9 +77,16 @@ impl Wire {
     }
 
     fn launch(&mut self, to: usize, mut datagram: Vec<u8>) {
+        if self.random.f64() < self.weather.forgery {
+            let at = self.random.usize(..datagram.len().min(40));
+            datagram[at] ^= 1 << self.random.u8(..8);
+            if self.random.u8(..4) == 0 {
+                datagram.resize(4 * self.random.usize(..datagram.len() / 2), 0);
+            }
+        }
         datagram.extend([0; icrc::LEN]);
         icrc::seal(&Network::Udp(self.envelope(to)), &mut datagram);
-        let Weather { loss, duplication, reordering, corruption } = self.weather;
+        let Weather { loss, duplication, reordering, corruption, .. } = self.weather;
         let copies =
             usize::from(self.random.f64() >= loss) + usize::from(self.random.f64() < duplication);
         for mut copy in vec![datagram; copies] {

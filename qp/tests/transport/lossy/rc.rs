@@ -1,7 +1,8 @@
 //! RC delivers exactly once and in order, or fails with the right status, and never stalls.
 //!
 //! Both nodes run a script of their own at once. Every request has its own ranges of memory, apart
-//! from the atomics, which share one word: one that ran twice would show in all that follow.
+//! from the atomics, which share one word: one that ran twice would show in all that follow. A range
+//! is wiped once it has been checked, so a WRITE or READ that landed twice shows at the end.
 
 use std::collections::VecDeque;
 
@@ -27,6 +28,15 @@ struct Step {
 }
 
 impl Step {
+    /// Which node's memory it writes.
+    fn target(&self, from: usize) -> usize {
+        if matches!(self.op, SendOp::Send | SendOp::Write(_)) { 1 - from } else { from }
+    }
+
+    fn landed(&self, node: &Node) -> bool {
+        node.ram.get(self.offset, self.bytes.len() as u32) == self.bytes
+    }
+
     fn takes_receive(&self) -> bool {
         self.op == SendOp::Send || self.immediate.is_some()
     }
@@ -36,7 +46,8 @@ impl Step {
 struct Script {
     from: usize,
     steps: Vec<Step>,
-    final_word: u64,
+    /// What the shared word holds after each number of steps.
+    words: Vec<u64>,
     posted: usize,
     statuses: Vec<Status>,
     receives_to_post: VecDeque<usize>,
@@ -51,6 +62,7 @@ impl Script {
     fn random(random: &mut Rng, nodes: &[Node; 2], from: usize) -> Self {
         let (near, far) = (&nodes[from], &nodes[1 - from]);
         let mut word = far.ram.word(0);
+        let mut words = vec![word];
         let step = |index| {
             let offset = 8 + (from as u64 * REQUESTS + index) * stride(near.setup);
             let (length, old) =
@@ -70,6 +82,7 @@ impl Script {
                     (SendOp::CompareSwap { remote, compare, swap: operand }, old)
                 }
             };
+            words.push(word);
             let with_immediate = matches!(op, SendOp::Send | SendOp::Write(_)) && random.bool();
             Step { op, offset, immediate: with_immediate.then(|| random.u32(..).into()), bytes }
         };
@@ -79,7 +92,7 @@ impl Script {
         Self {
             from,
             steps,
-            final_word: word,
+            words,
             posted: 0,
             statuses: Vec::new(),
             receives_to_post: receives.clone(),
@@ -114,16 +127,9 @@ impl Script {
         self.statuses.push(done.status);
         let step = &self.steps[done.id as usize];
         if done.status == Status::Success {
-            let written = if matches!(step.op, SendOp::Send | SendOp::Write(_)) {
-                1 - self.from
-            } else {
-                self.from
-            };
-            assert!(
-                nodes[written].ram.get(step.offset, step.bytes.len() as u32) == step.bytes,
-                "wrong data for {:?}",
-                step.op
-            );
+            let target = &nodes[step.target(self.from)];
+            assert!(step.landed(target), "wrong data for {:?}", step.op);
+            target.ram.write(step.offset as usize, &vec![0; step.bytes.len()]);
         }
     }
 
@@ -136,6 +142,11 @@ impl Script {
         let step = &self.steps[index];
         assert_eq!((done.status, done.immediate), (Status::Success, step.immediate));
         assert!(far.ram.get(step.offset, done.length) == step.bytes, "wrong message");
+        let mut unwiped = self.steps[..index].iter().skip(self.statuses.len());
+        assert!(
+            unwiped.all(|earlier| earlier.target(self.from) == self.from || earlier.landed(far)),
+            "it overtook a WRITE"
+        );
     }
 
     fn is_posted(&self) -> bool {
@@ -145,24 +156,42 @@ impl Script {
     /// Successes, then at most one cause, then only flushes. Returns the cause.
     fn verdict(&self, nodes: &[Node; 2]) -> Option<Status> {
         assert_eq!(self.statuses.len(), self.steps.len(), "stalled with work outstanding");
-        let Some(failed) = self.statuses.iter().position(|&status| status != Status::Success)
-        else {
-            assert!(
-                self.receives_to_complete.is_empty(),
-                "a message was acknowledged and not delivered"
-            );
-            assert_eq!(nodes[1 - self.from].ram.word(0), self.final_word);
-            return None;
-        };
-        assert!(self.statuses[failed + 1..].iter().all(|&status| status == Status::Flushed));
-        Some(self.statuses[failed])
+        let succeeded =
+            self.statuses.iter().take_while(|&&status| status == Status::Success).count();
+        // Requests that failed here may still have run there, but in order and once.
+        assert!(self.words[succeeded..].contains(&nodes[1 - self.from].ram.word(0)));
+        assert!(
+            self.receives_to_complete.iter().all(|&index| index >= succeeded),
+            "a message was acknowledged and not delivered"
+        );
+        assert!(self.statuses.iter().skip(succeeded + 1).all(|&status| status == Status::Flushed));
+        self.statuses.get(succeeded).copied()
     }
+
+    /// Wipes in `memories` whatever this script has wiped, or may have left half written.
+    fn wipe(&self, memories: &mut [Vec<u8>; 2], only_failed: bool) {
+        for (step, &status) in self.steps.iter().zip(&self.statuses) {
+            if !only_failed || status != Status::Success {
+                memories[step.target(self.from)][step.offset as usize..][..step.bytes.len()]
+                    .fill(0);
+            }
+        }
+    }
+}
+
+/// How often a node has gone back at the price of a retry.
+fn retries(node: &Node) -> u64 {
+    let counters = node.engine.counters();
+    counters.timeouts + counters.sequence_naks_received + counters.implied_naks
 }
 
 struct Run {
     wire: Wire,
     scripts: [Script; 2],
     random: Rng,
+    initial: [Vec<u8>; 2],
+    /// Each node's retries before the step that completed its latest request.
+    retries_at_success: [u64; 2],
 }
 
 impl Run {
@@ -170,12 +199,14 @@ impl Run {
         let setup = random_setup(&mut random, base);
         let contents =
             [(); 2].map(|()| random_bytes(&mut random, 8 + 2 * REQUESTS * stride(setup)));
-        let nodes = Node::pair(setup, contents);
+        let nodes = Node::pair(setup, contents.clone());
         let scripts = [0, 1].map(|from| Script::random(&mut random, &nodes, from));
         Self {
             wire: Wire::new(nodes, Weather::random(&mut random, worst), random.fork()),
             scripts,
             random,
+            initial: contents,
+            retries_at_success: [0; 2],
         }
     }
 
@@ -185,9 +216,13 @@ impl Run {
             self.scripts
                 .iter_mut()
                 .for_each(|script| script.post_some(&mut self.random, &mut self.wire.nodes));
+            let before = self.wire.nodes.each_ref().map(retries);
             let busy = self.wire.step();
-            for at in 0..2 {
+            for (at, retries) in before.into_iter().enumerate() {
                 for done in self.wire.nodes[at].completions() {
+                    if done.id < RECEIVE && done.status == Status::Success {
+                        self.retries_at_success[at] = retries;
+                    }
                     match done.id {
                         RECEIVE.. => {
                             self.scripts[1 - at].check_received(done, &self.wire.nodes[at])
@@ -202,7 +237,22 @@ impl Run {
 
     fn finish(&mut self) -> [Option<Status>; 2] {
         assert!(self.advance(100_000), "never came to rest");
+        let mut expected = self.initial.clone();
+        let mut found =
+            self.wire.nodes.each_ref().map(|node| node.ram.get(0, expected[0].len() as u32));
+        for script in &self.scripts {
+            script.wipe(&mut expected, false);
+            script.wipe(&mut found, true);
+        }
+        assert!(
+            (0..2).all(|at| found[at][8..] == expected[at][8..]),
+            "bytes were written twice, or out of place"
+        );
         self.scripts.each_ref().map(|script| script.verdict(&self.wire.nodes))
+    }
+
+    fn recent_retries(&self, at: usize) -> u64 {
+        retries(&self.wire.nodes[at]) - self.retries_at_success[at]
     }
 }
 
@@ -216,13 +266,13 @@ fn under_harsh_faults_it_arrives_or_the_retries_run_out() {
     for_many_seeds(|mut random| {
         let base = Setup { retry_cnt: random.u8(..=7), rnr_retry: random.u8(5..=7), ..RC };
         let mut run = Run::new(random, base, 0.3);
-        for (cause, node) in run.finish().into_iter().zip(&run.wire.nodes) {
-            let counters = node.engine.counters();
-            let retries =
-                counters.timeouts + counters.sequence_naks_received + counters.implied_naks;
+        for (at, cause) in run.finish().into_iter().enumerate() {
+            let counters = run.wire.nodes[at].engine.counters();
             match cause {
                 None => {}
-                Some(Status::RetryExceeded) => assert!(retries > base.retry_cnt.into()),
+                Some(Status::RetryExceeded) => {
+                    assert!(run.recent_retries(at) > base.retry_cnt.into())
+                }
                 Some(Status::RnrRetryExceeded) => assert!(
                     base.rnr_retry < 7 && counters.rnr_naks_received > base.rnr_retry.into()
                 ),
@@ -238,12 +288,8 @@ fn once_the_network_heals_nothing_stalls() {
         let (storm, blackout) = (random.usize(..150), random.usize(..4));
         let mut run = Run::new(random, RC, 0.3);
         // Stop the storm while retries are surely left, so that only a stall can fail the run.
-        let retries = |node: &Node| {
-            let counters = node.engine.counters();
-            counters.timeouts + counters.sequence_naks_received + counters.implied_naks
-        };
         for _ in 0..storm {
-            if run.wire.nodes.iter().all(|node| retries(node) < 3) {
+            if (0..2).all(|at| run.recent_retries(at) < 3) {
                 run.advance(1);
             }
         }

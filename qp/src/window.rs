@@ -1,0 +1,93 @@
+//! The send window: one for each peer, shared by the RC queue pairs that talk to it.
+//!
+//! RoCE expects a lossless network, and a socket buffer is not one, so no more is kept in flight
+//! than the buffer holds. Each busy queue pair gets an even share. When there are more of them than
+//! there is room, they wait in line, with no timer running. A dead peer holds up only its own.
+
+use std::collections::VecDeque;
+
+use rustc_hash::FxHashMap;
+use softrnic_packet::{Gid, Mtu, Qpn};
+
+/// What a packet costs a buffer beyond its payload.
+const PACKET_OVERHEAD: u32 = 512;
+/// Going back costs the whole share, so it stays small even when packets are.
+const MAX_SHARE: u32 = 256;
+
+pub(crate) struct Windows {
+    bytes: u32,
+    peers: FxHashMap<Gid, Peer>,
+}
+
+#[derive(Default)]
+struct Peer {
+    busy: u32,
+    in_flight: u64,
+    line: VecDeque<Qpn>,
+}
+
+/// What a queue pair with sends outstanding holds of its peer's window.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Load {
+    pub(crate) peer: Gid,
+    bytes: u64,
+}
+
+impl Load {
+    pub(crate) fn new(peer: Gid, packets: u32, mtu: Mtu) -> Self {
+        Self { peer, bytes: u64::from(packets) * u64::from(cost(mtu)) }
+    }
+}
+
+fn cost(mtu: Mtu) -> u32 {
+    mtu.bytes() + PACKET_OVERHEAD
+}
+
+impl Windows {
+    pub(crate) fn new(bytes: u32) -> Self {
+        Self { bytes, peers: FxHashMap::default() }
+    }
+
+    /// How many PSNs one queue pair may have in flight to `peer`.
+    pub(crate) fn share(&self, peer: Gid, mtu: Mtu) -> u32 {
+        let busy = self.peers.get(&peer).map_or(1, |peer| peer.busy);
+        (self.bytes / (cost(mtu) * busy)).clamp(1, MAX_SHARE)
+    }
+
+    /// The most responses that one READ request may ask for. Nothing can slow them down, so a
+    /// longer READ is asked for in pieces, two of which fill the window.
+    pub(crate) fn read_piece(&self, mtu: Mtu) -> u32 {
+        (self.bytes / cost(mtu) / 2).max(1)
+    }
+
+    /// If the window is full, puts `qpn` in line and returns true.
+    pub(crate) fn must_wait(&mut self, peer: Gid, qpn: Qpn) -> bool {
+        let full = self.peers.get_mut(&peer).filter(|peer| peer.in_flight > self.bytes.into());
+        full.map(|peer| peer.line.push_back(qpn)).is_some()
+    }
+
+    /// The first in line, if there is room for it.
+    pub(crate) fn next_in_line(&mut self, peer: Gid) -> Option<Qpn> {
+        self.peers
+            .get_mut(&peer)
+            .filter(|peer| peer.in_flight <= self.bytes.into())?
+            .line
+            .pop_front()
+    }
+
+    /// Follows a change in one queue pair's load.
+    pub(crate) fn update(&mut self, before: Option<Load>, after: Option<Load>) {
+        if let Some(load) = after {
+            let peer = self.peers.entry(load.peer).or_default();
+            (peer.busy, peer.in_flight) = (peer.busy + 1, peer.in_flight + load.bytes);
+        }
+        if let Some(load) = before
+            && let Some(peer) = self.peers.get_mut(&load.peer)
+        {
+            (peer.busy, peer.in_flight) = (peer.busy - 1, peer.in_flight - load.bytes);
+            if peer.busy == 0 {
+                self.peers.remove(&load.peer);
+            }
+        }
+    }
+}

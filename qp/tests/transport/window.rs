@@ -1,0 +1,70 @@
+//! The send window, for one queue pair and for many.
+
+use softrnic_packet::{Gid, Qpn};
+use softrnic_qp::{Status::*, *};
+
+use crate::exchange::{Exchange, THERE, TIMEOUT};
+use crate::node::{RC, Setup};
+
+fn with_window(packets: u32) -> Exchange {
+    Exchange::new(Setup { window_bytes: packets * (256 + 512), ..RC })
+}
+
+#[test]
+fn the_window_bounds_what_is_in_flight_and_acks_reopen_it() {
+    let mut t = with_window(8);
+    t.post_send(1, 16384);
+    t.expect_within(3, &["SEND_FIRST 0 !ackreq", "SEND_MIDDLE 1 ackreq", "SEND_MIDDLE 2 !ackreq"]);
+    assert_eq!(t.discard_output(), 5);
+    t.inject("ACK 1");
+    t.expect(&["SEND_MIDDLE 8", "SEND_MIDDLE 9 ackreq"]);
+}
+
+#[test]
+fn a_read_above_half_the_window_is_asked_for_in_pieces() {
+    let mut t = with_window(4);
+    t.post_read(1, 1100);
+    t.expect(&["READ_REQUEST 0 at=0 total=512", "READ_REQUEST 2 at=512 total=512"]);
+    t.inject("READ_RESPONSE_FIRST 0 len=256");
+    // A piece is resumed within its own bounds, which are what the responder remembers.
+    t.wait(TIMEOUT);
+    t.expect(&["READ_REQUEST 1 at=256 total=256", "READ_REQUEST 2 at=512 total=512"]);
+    t.inject("READ_RESPONSE_ONLY 1 len=256");
+    t.expect(&["READ_REQUEST 4 at=1024 total=76"]);
+    t.inject("READ_RESPONSE_FIRST 2 len=256");
+    t.inject("READ_RESPONSE_LAST 3 len=256");
+    t.expect_completions(&[]);
+    t.inject("READ_RESPONSE_ONLY 4 len=76");
+    t.expect_completions(&[(1, Success)]);
+}
+
+/// A further queue pair, connected to number `theirs` at `peer`, with one WRITE posted.
+fn another_writer(t: &mut Exchange, peer: Gid, theirs: u32) -> Qpn {
+    let init = QpInit::new(QpType::Rc, t.domain, t.cq, t.cq);
+    let qpn = t.engine.create_qp(init).unwrap();
+    for step in t.steps(peer, Qpn::new(theirs)) {
+        t.engine.modify_qp(qpn, &step).unwrap();
+    }
+    t.engine.post_send(qpn, &SendRequest::write(Data::EMPTY, THERE)).unwrap();
+    qpn
+}
+
+#[test]
+fn more_queue_pairs_than_the_window_holds_wait_in_line_without_timing_out() {
+    let mut t = with_window(1);
+    let peer = t.envelope.source;
+    let qpns = [1, 2, 3, 4, 5, 6].map(|theirs| another_writer(&mut t, peer, theirs));
+    t.expect(&["WRITE_ONLY 0 qp=0x1", "WRITE_ONLY 0 qp=0x2"]);
+
+    another_writer(&mut t, "10.0.0.3".parse().unwrap(), 9);
+    t.expect(&["WRITE_ONLY 0 qp=0x9"]);
+
+    // Those that leave the line are passed over, and the one that makes room goes to its end.
+    t.engine.destroy_qp(qpns[2]).unwrap();
+    t.engine.modify_qp(qpns[3], &QpAttributes::new(QpState::Error)).unwrap();
+    t.engine.post_send(qpns[0], &SendRequest::write(Data::EMPTY, THERE)).unwrap();
+    t.inject(&format!("ACK 0 qp={}", qpns[0]));
+    t.expect(&["WRITE_ONLY 0 qp=0x5"]);
+    t.wait(TIMEOUT);
+    assert_eq!((t.engine.counters().timeouts, t.discard_output()), (3, 3));
+}
