@@ -1,12 +1,11 @@
 //! Results to standard output; progress and logs to standard error; and Ctrl-C.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::failure::{Failure, Outcome};
@@ -51,31 +50,44 @@ pub fn interrupted() -> bool {
 }
 
 /// A live line, drawn only on a terminal and wiped at the end.
+///
+/// Progress-bar crates pad their line to the terminal's width. An echoed `^C` then wraps, and the
+/// wrong line is wiped.
 pub struct Progress {
-    bar: ProgressBar,
-    drawn: Instant,
+    /// When it was last drawn, if it is drawn at all.
+    drawn: Option<Instant>,
 }
 
 impl Progress {
-    const STEPS: f64 = 1000.0;
+    const CELLS: usize = 20;
     const PERIOD: Duration = Duration::from_millis(200);
 
     pub fn start() -> Self {
-        // Short of 80 columns, so that an echoed ^C does not wrap and leave the line behind.
-        let style = ProgressStyle::with_template("{bar:20} {percent:>3}% {msg:44!}");
-        let bar = ProgressBar::new(Self::STEPS as u64)
-            .with_style(style.expect("the template is valid"))
-            .with_finish(ProgressFinish::AndClear);
-        Self { bar, drawn: Instant::now() }
+        let capable = io::stderr().is_terminal()
+            && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
+        Self { drawn: capable.then(Instant::now) }
     }
 
     /// Now and then asks `describe` for the fraction that is done and a few words.
     pub fn update(&mut self, now: Instant, describe: impl FnOnce() -> (f64, String)) {
-        if now - self.drawn >= Self::PERIOD && !self.bar.is_hidden() {
+        if let Some(drawn) = self.drawn.as_mut().filter(|drawn| now - **drawn >= Self::PERIOD) {
+            *drawn = now;
             let (fraction, message) = describe();
-            self.bar.set_position((fraction * Self::STEPS) as u64);
-            self.bar.set_message(message);
-            self.drawn = now;
+            let done = "█".repeat((fraction.min(1.0) * Self::CELLS as f64) as usize);
+            Self::draw(&format!("{done:░<0$} {1:3.0}% {message}", Self::CELLS, 100.0 * fraction));
+        }
+    }
+
+    /// Wipes the line, and writes the new one with wrapping off.
+    fn draw(line: &str) {
+        let _ = io::stderr().write_all(format!("\r\x1b[2K\x1b[?7l{line}\x1b[?7h").as_bytes());
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        if self.drawn.is_some() {
+            Self::draw("");
         }
     }
 }
