@@ -1,13 +1,18 @@
 //! A batch of outgoing packets, laid end to end so that the kernel can take a run of them whole.
+//!
+//! A long payload stays in its region, and leaves a hole of its size here.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use softrnic_packet::{Envelope, Network, icrc};
-use softrnic_qp::{MAX_PACKET_LEN, Outbox, Route};
+use softrnic_qp::{Lender, Loan, MAX_PACKET_LEN, Outbox, Route};
 
-/// Four full GSO trains: enough to spread a system call's cost, and still in the L2 cache.
-const BYTES: usize = 242 << 10;
+/// Eight full GSO trains: enough to spread a system call's cost, and still in the L2 cache.
+const BYTES: usize = 483 << 10;
 const PACKETS: usize = 256;
+/// The most holes in a batch, since only long payloads are lent.
+pub(crate) const MAX_HOLES: usize = BYTES / Loan::LEAST;
 
 /// The buffer that an engine builds its packets in.
 pub struct Batch {
@@ -15,6 +20,8 @@ pub struct Batch {
     pub(crate) slots: Vec<Slot>,
     /// The outer headers that the link puts on every packet.
     template: Envelope,
+    /// The one region that payloads are borrowed from. Any other's are copied.
+    lender: Option<Arc<dyn Lender>>,
 }
 
 /// One packet of a batch.
@@ -23,6 +30,16 @@ pub(crate) struct Slot {
     /// From BTH to ICRC.
     pub(crate) range: Range<usize>,
     pub(crate) fate: Fate,
+    /// The lender's bytes that belong just before the ICRC, where the batch has a hole for them.
+    pub(crate) lent: Range<usize>,
+}
+
+impl Slot {
+    /// Where the lent bytes belong in the batch.
+    pub(crate) fn hole(&self) -> Range<usize> {
+        let end = self.range.end - icrc::LEN;
+        end - self.lent.len()..end
+    }
 }
 
 /// What fault injection has decided for a packet.
@@ -37,7 +54,12 @@ pub(crate) enum Fate {
 
 impl Batch {
     pub(crate) fn new(template: Envelope) -> Self {
-        Self { bytes: vec![0; BYTES].into(), slots: Vec::with_capacity(PACKETS), template }
+        Self {
+            bytes: vec![0; BYTES].into(),
+            slots: Vec::with_capacity(PACKETS),
+            template,
+            lender: None,
+        }
     }
 
     /// Whether it holds no packet.
@@ -48,6 +70,7 @@ impl Batch {
     /// Makes it ready for the next packets.
     pub fn clear(&mut self) {
         self.slots.clear();
+        self.lender = None;
     }
 
     fn used(&self) -> usize {
@@ -61,19 +84,55 @@ impl Batch {
         }
         let range = self.used()..self.used() + datagram.len();
         self.bytes[range.clone()].copy_from_slice(datagram);
-        self.slots.push(Slot { envelope, range, fate });
+        self.slots.push(Slot { envelope, range, fate, lent: 0..0 });
         true
     }
 
-    /// Writes the ICRC of a packet that will leave with this IPv4 ID.
-    pub(crate) fn seal(&mut self, index: usize, identification: u16) {
-        let slot = &mut self.slots[index];
-        let datagram = &mut self.bytes[slot.range.clone()];
-        slot.envelope.identification = if slot.envelope.is_ipv4() { identification } else { 0 };
-        icrc::seal(&Network::Udp(slot.envelope), datagram);
-        if let Fate::Damage(bit) = slot.fate {
-            flip(datagram, bit);
+    /// Calls `act` with the lender's bytes, which stay as they are meanwhile.
+    pub(crate) fn with_lent(&mut self, mut act: impl FnMut(&mut Self, &[u8])) {
+        match self.lender.clone() {
+            Some(lender) => lender.lend(&mut |lent| act(self, lent)),
+            None => act(self, &[]),
         }
+    }
+
+    /// Copies in what was lent, for a link that needs each packet in one piece.
+    pub(crate) fn fill_holes(&mut self) {
+        self.with_lent(|batch, lent| {
+            for slot in &mut batch.slots {
+                batch.bytes[slot.hole()].copy_from_slice(&lent[slot.lent.clone()]);
+                slot.lent = 0..0;
+            }
+        });
+    }
+
+    /// Writes the ICRC of a packet that will leave with this IPv4 ID.
+    pub(crate) fn seal(&mut self, index: usize, identification: u16, lent: &[u8]) {
+        let slot = &mut self.slots[index];
+        slot.envelope.identification = if slot.envelope.is_ipv4() { identification } else { 0 };
+        let (hole, network) = (slot.hole(), Network::Udp(slot.envelope));
+        let head = &self.bytes[slot.range.start..hole.start];
+        let icrc = icrc::compute_gathered(&network, head, &lent[slot.lent.clone()]);
+        self.bytes[hole.end..slot.range.end].copy_from_slice(&icrc.to_le_bytes());
+        if let Fate::Damage(bit) = slot.fate {
+            flip(&mut self.bytes[slot.range.clone()], bit);
+        }
+    }
+
+    /// The bytes of a run of packets: the batch's own, with what was lent in each hole.
+    pub(crate) fn pieces<'a>(
+        &'a self,
+        run: Range<usize>,
+        lent: &'a [u8],
+        mut visit: impl FnMut(&'a [u8]),
+    ) {
+        let mut start = self.slots[run.start].range.start;
+        for slot in self.slots[run.clone()].iter().filter(|slot| !slot.lent.is_empty()) {
+            visit(&self.bytes[start..slot.hole().start]);
+            visit(&lent[slot.lent.clone()]);
+            start = slot.hole().end;
+        }
+        visit(&self.bytes[start..self.slots[run.end - 1].range.end]);
     }
 }
 
@@ -89,11 +148,21 @@ impl Outbox for Batch {
     }
 
     fn commit(&mut self, route: &Route, length: usize) {
-        let mut envelope = self.template;
+        let range = self.used()..self.used() + length + icrc::LEN;
+        let slot = Slot { envelope: self.template, range, fate: Fate::Send, lent: 0..0 };
+        let envelope = &mut self.slots.push_mut(slot).envelope;
         envelope.destination = route.gid;
         envelope.traffic_class = route.traffic_class;
         envelope.hop_limit = route.hop_limit;
-        let range = self.used()..self.used() + length + icrc::LEN;
-        self.slots.push(Slot { envelope, range, fate: Fate::Send });
+    }
+
+    fn commit_lent(&mut self, route: &Route, length: usize, loan: Loan<'_>) {
+        self.commit(route, length);
+        let Some(slot) = self.slots.last_mut() else { return };
+        slot.lent = loan.range.clone();
+        if !Arc::ptr_eq(self.lender.get_or_insert_with(|| Arc::clone(loan.lender)), loan.lender) {
+            loan.copy_to(&mut self.bytes[slot.hole()]);
+            slot.lent = 0..0;
+        }
     }
 }

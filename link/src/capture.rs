@@ -46,10 +46,11 @@ impl Link for Capture {
     fn transmit(&mut self, batch: &mut Batch) {
         // Taken first, so that no answer in a peer's capture is older than its request in ours.
         let time = SystemTime::now();
+        batch.fill_holes();
         self.inner.transmit(batch);
         for index in 0..batch.slots.len() {
             if batch.slots[index].fate == Fate::Withhold {
-                batch.seal(index, 0);
+                batch.seal(index, 0, &[]);
             }
             let slot = &batch.slots[index];
             self.recorder.record(time, &slot.envelope, &batch.bytes[slot.range.clone()]);

@@ -17,9 +17,15 @@ const LEADING_ONES: [u8; 8] = [0xff; 8];
 
 /// The ICRC of `packet`, which runs from the BTH to the end of the pad.
 pub fn compute(network: &Network, packet: &[u8]) -> u32 {
-    let length = packet.len() + LEN;
+    compute_gathered(network, packet, &[])
+}
+
+/// The ICRC of a packet that starts with `head`, which holds the BTH, and goes on with `tail`.
+#[inline(always)]
+pub fn compute_gathered(network: &Network, head: &[u8], tail: &[u8]) -> u32 {
+    let length = head.len() + tail.len() + LEN;
     // Bytes too few for a BTH are no packet, but still get an answer.
-    let (bth, rest) = packet.split_first_chunk().unwrap_or((&[0; Bth::LEN], packet));
+    let (bth, rest) = head.split_first_chunk().unwrap_or((&[0; Bth::LEN], head));
     let bth = mask_bth(*bth);
     // The headers go in as one piece, since each piece has a fixed cost.
     let mut crc = crc32fast::Hasher::new();
@@ -39,7 +45,9 @@ pub fn compute(network: &Network, packet: &[u8]) -> u32 {
             crc.update(&join::<60>(&[&LEADING_ONES, &grh, &bth]));
         }
     }
-    crc.update(rest);
+    for piece in [rest, tail].into_iter().filter(|piece| !piece.is_empty()) {
+        crc.update(piece);
+    }
     crc.finalize()
 }
 

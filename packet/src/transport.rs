@@ -47,7 +47,7 @@ macro_rules! headers {
                 Ok(headers)
             }
 
-            #[inline]
+            #[inline(always)]
             fn write(&self, writer: &mut Writer<'_>) {
                 writer.put(&self.bth.to_bytes());
                 $(if let Some(header) = self.$field {
@@ -86,7 +86,7 @@ impl Headers {
     }
 
     /// Writes the headers at the start of `buffer`, and returns their length.
-    #[inline]
+    #[inline(always)]
     pub fn emit(&self, buffer: &mut [u8]) -> Result<usize, EmitError> {
         self.write(&mut Writer::new(buffer, self.wire_len())?);
         Ok(self.wire_len())

@@ -39,7 +39,7 @@ pub use cq::{CqId, Notify};
 pub use engine::Engine;
 pub use error::Error;
 pub use event::Event;
-pub use memory::{Access, DomainId, Keys, Lkey, Memory};
+pub use memory::{Access, DomainId, Keys, Lender, Lkey, Loan, Memory};
 pub use outbox::{MAX_PACKET_LEN, Outbox};
 pub use route::{AhId, Destination, Route};
 pub use time::Time;

@@ -1,6 +1,7 @@
 //! Registered memory, and the one gate through which every access to it passes.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use softrnic_packet::Rkey;
@@ -18,6 +19,34 @@ pub trait Memory: Send {
     fn write(&self, offset: usize, bytes: &[u8]);
     /// Replaces the native-endian word at `offset` in one step, and returns what it held.
     fn update(&self, offset: usize, change: &dyn Fn(u64) -> u64) -> u64;
+    /// A way for a link to send straight from these bytes, if they can be held still meanwhile.
+    fn lender(&self) -> Option<&Arc<dyn Lender>> {
+        None
+    }
+}
+
+/// Memory that can be borrowed whole.
+pub trait Lender: Send + Sync {
+    /// Calls `borrower` with all the bytes. Nothing changes them until it returns.
+    fn lend(&self, borrower: &mut dyn FnMut(&[u8]));
+}
+
+/// A payload that has passed the gate, and has been left where it is.
+pub struct Loan<'a> {
+    /// Whose it is.
+    pub lender: &'a Arc<dyn Lender>,
+    /// Which of the lender's bytes.
+    pub range: Range<usize>,
+}
+
+impl Loan<'_> {
+    /// Below this, a copy costs less than a further element in the kernel's gather list.
+    pub const LEAST: usize = 2048;
+
+    /// Copies the payload after all.
+    pub fn copy_to(&self, payload: &mut [u8]) {
+        self.lender.lend(&mut |bytes| payload.copy_from_slice(&bytes[self.range.clone()]));
+    }
 }
 
 bitflags::bitflags! {
@@ -67,9 +96,17 @@ pub(crate) struct Admitted<'a> {
     length: usize,
 }
 
-impl Admitted<'_> {
-    pub(crate) fn read(&self, into: &mut [u8]) {
-        self.memory.read(self.offset, &mut into[..self.length]);
+impl<'a> Admitted<'a> {
+    /// Fills `payload` from `at`. If this is the whole of a long one with no pad, lends it instead.
+    pub(crate) fn provide(&self, payload: &mut [u8], at: usize) -> Option<Loan<'a>> {
+        let worthwhile = self.length == payload.len()
+            && self.length >= Loan::LEAST
+            && self.length.is_multiple_of(4);
+        let lender = worthwhile.then(|| self.memory.lender()).flatten();
+        if lender.is_none() {
+            self.memory.read(self.offset, &mut payload[at..][..self.length]);
+        }
+        lender.map(|lender| Loan { lender, range: self.offset..self.offset + self.length })
     }
 
     pub(crate) fn write(&self, bytes: &[u8]) {
@@ -167,15 +204,16 @@ impl<'a> Gate<'a> {
         self.walk(sges, 0..u64::MAX, rights, |_, _| {})
     }
 
-    /// Fills `into` from `offset` bytes into the list.
+    /// Fills `into` from `offset` bytes into the list, or lends those bytes.
     pub(crate) fn gather(
         self,
         sges: impl Iterator<Item = Sge>,
         offset: u32,
         into: &mut [u8],
-    ) -> Result<(), DropReason> {
-        let wanted = span(offset, into.len());
-        self.walk(sges, wanted, Access::empty(), |piece, at| piece.read(&mut into[at..]))
+    ) -> Result<Option<Loan<'a>>, DropReason> {
+        let (wanted, mut loan) = (span(offset, into.len()), None);
+        self.walk(sges, wanted, Access::empty(), |piece, at| loan = piece.provide(into, at))?;
+        Ok(loan)
     }
 
     /// Puts `bytes` at `offset` bytes into the list.

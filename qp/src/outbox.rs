@@ -2,7 +2,7 @@
 
 use softrnic_packet::{Headers, pad_count};
 
-use crate::{DropReason, Route};
+use crate::{DropReason, Loan, Route};
 
 /// The longest packet that the engine writes: BTH, RETH, ImmDt and a full payload.
 pub const MAX_PACKET_LEN: usize = 12 + 16 + 4 + 4096;
@@ -13,6 +13,14 @@ pub trait Outbox {
     fn room(&mut self) -> Option<&mut [u8; MAX_PACKET_LEN]>;
     /// The first `length` bytes of that room are now a packet.
     fn commit(&mut self, route: &Route, length: usize);
+    /// As `commit`, for a packet whose last bytes were not written, and are `loan`. The link has to
+    /// be done with them before the engine is called again.
+    fn commit_lent(&mut self, route: &Route, length: usize, loan: Loan<'_>) {
+        if let Some(room) = self.room() {
+            loan.copy_to(&mut room[length - loan.range.len()..length]);
+            self.commit(route, length);
+        }
+    }
 }
 
 /// One queue pair's turn at the outbox.
@@ -38,26 +46,30 @@ impl<'a> Turn<'a> {
     }
 
     /// Sends a packet whose payload `fill` provides. If that fails, nothing is sent.
-    pub(crate) fn send(
+    pub(crate) fn send<'m>(
         &mut self,
         route: &Route,
         headers: &mut Headers,
         payload_length: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), DropReason>,
+        fill: impl FnOnce(&mut [u8]) -> Result<Option<Loan<'m>>, DropReason>,
     ) -> Result<(), DropReason> {
         let room = self.outbox.room().expect("has_room is asked before each packet");
         headers.bth.pad_count = pad_count(payload_length);
         let start = headers.emit(room).expect("the room holds any headers");
         let end = start + payload_length;
         let padded_end = end + usize::from(headers.bth.pad_count);
-        fill(&mut room[start..end])?;
-        room[end..padded_end].fill(0);
-        self.outbox.commit(route, padded_end);
+        match fill(&mut room[start..end])? {
+            Some(loan) => self.outbox.commit_lent(route, end, loan),
+            None => {
+                room[end..padded_end].fill(0);
+                self.outbox.commit(route, padded_end);
+            }
+        }
         self.sent += 1;
         Ok(())
     }
 
     pub(crate) fn send_headers(&mut self, route: &Route, headers: &mut Headers) {
-        self.send(route, headers, 0, |_| Ok(())).expect("there is no payload to fail");
+        self.send(route, headers, 0, |_| Ok(None)).expect("there is no payload to fail");
     }
 }

@@ -12,7 +12,7 @@ use softrnic_packet::{Gid, Mtu, Qpn};
 /// What a packet costs a buffer beyond its payload.
 const PACKET_OVERHEAD: u32 = 512;
 /// Going back costs the whole share, so it stays small even when packets are.
-const MAX_SHARE: u32 = 256;
+const MAX_SHARE: u32 = 512;
 
 pub(crate) struct Windows {
     bytes: u32,

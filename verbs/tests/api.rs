@@ -56,6 +56,27 @@ fn one_sided_work_under_faults_needs_no_call_from_the_target() {
     assert!(counters.retransmits > 0 && counters.drops.get(DropReason::BadIcrc) > 0);
 }
 
+/// Long payloads are sent from where they lie, but only from one region in each batch.
+#[test]
+fn one_batch_gathers_from_several_regions() {
+    let (near, far) = connected(&DeviceOptions::default());
+    let contents =
+        [1, 2].map(|step| Vec::from_iter((0..10_001_u32).map(|index| (index * step % 251) as u8)));
+    let [one, other] = contents.each_ref().map(|bytes| {
+        let region = near.pd.register(bytes.len(), Access::empty()).unwrap();
+        region.write(0, bytes).map(|()| region).unwrap()
+    });
+    let target = far.pd.register(30_000, Access::all()).unwrap();
+    let sges = [one.sge(..), other.sge(..), one.sge(3..9_000)];
+    near.qp.post_send(&SendRequest::write(&sges, target.remote())).unwrap();
+    let length = near.cq.wait_one(PATIENCE).unwrap().length as usize;
+    assert!(
+        target.to_vec(..length).unwrap()
+            == [&contents[0], &contents[1], &contents[0][3..9_000]].concat()
+    );
+    assert_eq!(far.device.counters().drops.get(DropReason::BadIcrc), 0);
+}
+
 #[test]
 fn a_long_post_finishes_with_nobody_polling() {
     let (near, far) = connected(&DeviceOptions::default());

@@ -55,6 +55,7 @@ impl Link for Faulty {
 
     fn transmit(&mut self, batch: &mut Batch) {
         let now = Instant::now();
+        batch.fill_holes();
         for slot in &mut batch.slots {
             if !self.outbound.passes(now, &slot.envelope, &batch.bytes[slot.range.clone()]) {
                 slot.fate = Fate::Withhold;

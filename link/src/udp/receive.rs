@@ -24,7 +24,7 @@ impl Receiver {
         local: &Envelope,
         deliver: &mut dyn FnMut(Arrival<'_>),
     ) -> bool {
-        let trains = sys::receive(socket, &mut self.buffers, |train| {
+        let trains = sys::receive(socket, &mut self.buffers, |train, bytes| {
             let mut envelope = *local;
             envelope.source = train.peer.ip().into();
             envelope.source_port = train.peer.port();
@@ -32,10 +32,8 @@ impl Receiver {
             envelope.hop_limit = train.hop_limit;
             envelope.flow_label = train.flow_label;
             // An empty datagram has no chunks, and is still to be counted.
-            let empty = train.bytes.is_empty().then_some(train.bytes);
-            for (index, datagram) in
-                train.bytes.chunks(train.segment.max(1)).chain(empty).enumerate()
-            {
+            let empty = bytes.is_empty().then_some(bytes);
+            for (index, datagram) in bytes.chunks(train.segment.max(1)).chain(empty).enumerate() {
                 let intact = self.identifications.check(&mut envelope, datagram, index == 0);
                 deliver(Arrival { envelope: &envelope, datagram, intact });
             }

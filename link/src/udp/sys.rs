@@ -2,6 +2,7 @@
 
 #![expect(unsafe_code, reason = "system calls")]
 
+use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::AsRawFd;
 use std::{io, mem, ptr};
 
@@ -15,22 +16,23 @@ pub(super) const RECEIVE_BATCH: usize = 8;
 /// No datagram or train is longer.
 pub(super) const RECEIVE_BUFFER: usize = 1 << 16;
 
-/// Sends the first [`SEND_BATCH`] trains. Returns how many went, or why the first did not.
+/// Sends the first [`SEND_BATCH`] trains, each gathered from its pieces. Returns how many went, or
+/// why the first did not.
 pub(super) fn send<'a>(
     socket: &Socket,
-    trains: impl Iterator<Item = Train<'a>>,
+    trains: impl Iterator<Item = (Train, &'a [IoSlice<'a>])>,
 ) -> io::Result<usize> {
     let mut parts = [Parts::EMPTY; SEND_BATCH];
     let mut headers = [EMPTY_HEADER; SEND_BATCH];
     let mut count = 0;
-    for ((train, parts), header) in trains.zip(&mut parts).zip(&mut headers) {
+    for (((train, pieces), parts), header) in trains.zip(&mut parts).zip(&mut headers) {
         parts.address = encode_address(train.peer);
         let control_length = parts.control.describe(&train);
-        *header = parts.header(train.bytes.as_ptr().cast_mut(), train.bytes.len(), control_length);
+        *header = parts.header(pieces.as_ptr().cast_mut().cast(), pieces.len(), control_length);
         count += 1;
     }
-    // SAFETY: `count` headers point into `parts` and the trains' bytes, which outlive the call.
-    // The kernel only reads those bytes.
+    // SAFETY: `count` headers point into `parts` and the pieces, which outlive the call. The
+    // kernel only reads the pieces, and `IoSlice` has the layout of `iovec`.
     let sent = unsafe { libc::sendmmsg(socket.as_raw_fd(), headers.as_mut_ptr(), count, 0) };
     match check(sent)? {
         0 => Err(io::ErrorKind::WriteZero.into()),
@@ -42,20 +44,19 @@ pub(super) fn send<'a>(
 pub(super) fn receive(
     socket: &Socket,
     buffers: &mut [u8],
-    mut visit: impl FnMut(Train<'_>),
+    mut visit: impl FnMut(Train, &[u8]),
 ) -> usize {
     let mut parts = [Parts::EMPTY; RECEIVE_BATCH];
     let mut headers = [EMPTY_HEADER; RECEIVE_BATCH];
-    let mut count = 0;
-    for ((buffer, parts), header) in
-        buffers.chunks_mut(RECEIVE_BUFFER).zip(&mut parts).zip(&mut headers)
-    {
-        *header = parts.header(buffer.as_mut_ptr(), buffer.len(), Control::LEN);
-        count += 1;
+    let mut chunks = buffers.chunks_mut(RECEIVE_BUFFER);
+    let mut rooms =
+        [(); RECEIVE_BATCH].map(|()| IoSliceMut::new(chunks.next().unwrap_or_default()));
+    for ((room, parts), header) in rooms.iter_mut().zip(&mut parts).zip(&mut headers) {
+        *header = parts.header(ptr::from_mut(room).cast(), 1, Control::LEN);
     }
-    let (fd, flags) = (socket.as_raw_fd(), libc::MSG_DONTWAIT as _);
-    // SAFETY: `count` headers point into `parts` and `buffers`, with their true lengths. Both are
-    // ours alone until the call returns.
+    let (fd, count, flags) = (socket.as_raw_fd(), RECEIVE_BATCH as _, libc::MSG_DONTWAIT as _);
+    // SAFETY: `count` headers point into `parts` and `rooms`, which are ours alone until the call
+    // returns. `IoSliceMut` has the layout of `iovec`.
     let received =
         unsafe { libc::recvmmsg(fd, headers.as_mut_ptr(), count, flags, ptr::null_mut()) };
     // An unconnected socket has no errors to report but that nothing has come.
@@ -67,14 +68,14 @@ pub(super) fn receive(
         let peer = decode_address(&parts.address);
         let mut train = Train {
             peer,
-            bytes,
+            length: bytes.len(),
             segment: bytes.len(),
             traffic_class: 0,
             hop_limit: 0,
             flow_label: 0,
         };
         parts.control.annotate(header.msg_hdr.msg_controllen as _, &mut train);
-        visit(train);
+        visit(train, bytes);
     }
     received
 }
@@ -126,28 +127,27 @@ fn check(result: c_int) -> io::Result<usize> {
 // SAFETY: `mmsghdr` is plain data, for which zeros are valid.
 const EMPTY_HEADER: libc::mmsghdr = unsafe { mem::zeroed() };
 
-/// What one message header points to.
+/// What one message header points to, besides its data.
 #[derive(Clone, Copy)]
 struct Parts {
     address: Address,
     control: Control,
-    data: libc::iovec,
 }
 
 impl Parts {
-    const EMPTY: Self = Self {
-        address: [0; _],
-        control: Control([0; _]),
-        data: libc::iovec { iov_base: ptr::null_mut(), iov_len: 0 },
-    };
+    const EMPTY: Self = Self { address: [0; _], control: Control([0; _]) };
 
-    fn header(&mut self, data: *mut u8, length: usize, control_length: usize) -> libc::mmsghdr {
-        self.data = libc::iovec { iov_base: data.cast(), iov_len: length };
+    fn header(
+        &mut self,
+        pieces: *mut libc::iovec,
+        count: usize,
+        control_length: usize,
+    ) -> libc::mmsghdr {
         let mut header = EMPTY_HEADER;
         header.msg_hdr.msg_name = self.address.as_mut_ptr().cast();
         header.msg_hdr.msg_namelen = self.address.len() as _;
-        header.msg_hdr.msg_iov = &raw mut self.data;
-        header.msg_hdr.msg_iovlen = 1;
+        header.msg_hdr.msg_iov = pieces;
+        header.msg_hdr.msg_iovlen = count as _;
         header.msg_hdr.msg_control = self.control.0.as_mut_ptr().cast();
         header.msg_hdr.msg_controllen = control_length as _;
         header

@@ -8,9 +8,9 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_UDP, c_int};
 pub(super) const DEFAULT_HOP_LIMIT: u8 = 64;
 
 /// One or more datagrams, end to end, as the kernel takes and gives them.
-pub(super) struct Train<'a> {
+pub(super) struct Train {
     pub(super) peer: SocketAddr,
-    pub(super) bytes: &'a [u8],
+    pub(super) length: usize,
     /// The length of each datagram but the last.
     pub(super) segment: usize,
     pub(super) traffic_class: u8,
@@ -61,14 +61,14 @@ impl Control {
     pub(super) const LEN: usize = 4 * (HEADER + WORD);
 
     /// Writes whatever `train` needs beyond the socket's defaults, and returns the length.
-    pub(super) fn describe(&mut self, train: &Train<'_>) -> usize {
+    pub(super) fn describe(&mut self, train: &Train) -> usize {
         let (level, class, hops) = if train.peer.is_ipv4() {
             (IPPROTO_IP, libc::IP_TOS, libc::IP_TTL)
         } else {
             (IPPROTO_IPV6, libc::IPV6_TCLASS, libc::IPV6_HOPLIMIT)
         };
         let mut end = 0;
-        if train.segment < train.bytes.len() {
+        if train.segment < train.length {
             end = self.put(end, SOL_UDP, libc::UDP_SEGMENT, &(train.segment as u16).to_ne_bytes());
         }
         if train.traffic_class != 0 {
@@ -92,7 +92,7 @@ impl Control {
     }
 
     /// Tells `train` what the first `length` bytes say of it.
-    pub(super) fn annotate(&self, length: usize, train: &mut Train<'_>) {
+    pub(super) fn annotate(&self, length: usize, train: &mut Train) {
         let mut rest = &self.0[..length.min(Self::LEN)];
         while rest.len() > HEADER {
             let int_at = |offset| c_int::from_ne_bytes(bytes_at(rest, offset));

@@ -3,7 +3,7 @@
 //! A train is a run of packets to one place, all of one length but for a shorter last. The kernel
 //! gives them the IPv4 IDs 0, 1, 2, ..., so a packet's ICRC depends on its place in its train.
 
-use std::io;
+use std::io::{self, IoSlice};
 use std::ops::Range;
 
 use socket2::Socket;
@@ -13,7 +13,7 @@ use softrnic_qp::DropReason;
 use super::socket::socket_address;
 use super::sys::{self, SEND_BATCH};
 use super::train::Train;
-use crate::batch::{Fate, Slot};
+use crate::batch::{Fate, MAX_HOLES, Slot};
 use crate::{Batch, Report};
 
 pub(super) const MAX_TRAIN_PACKETS: usize = 64;
@@ -38,44 +38,66 @@ impl Transmitter {
 
     pub(super) fn transmit(&mut self, socket: &Socket, batch: &mut Batch) {
         let longest = if self.gso { MAX_TRAIN_PACKETS } else { 1 };
-        self.send_slots(socket, batch, 0..batch.slots.len(), longest);
+        batch.with_lent(|batch, lent| {
+            self.send_slots(socket, batch, lent, 0..batch.slots.len(), longest)
+        });
     }
 
     fn send_slots(
         &mut self,
         socket: &Socket,
         batch: &mut Batch,
+        lent: &[u8],
         mut slots: Range<usize>,
         longest: usize,
     ) {
-        while self.form_trains(batch, slots.clone(), longest) {
-            let trains = self.trains.iter().map(|train| self.describe(batch, train));
-            slots.start = match sys::send(socket, trains) {
+        while self.form_trains(batch, lent, slots.clone(), longest) {
+            slots.start = match self.send_trains(socket, batch, lent) {
                 Ok(sent) => self.trains[sent - 1].end,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => slots.start,
                 // The queue has been full for long. Waiting again for each train would hang us.
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     self.lose(batch, slots.clone(), error)
                 }
-                Err(error) => self.recover(socket, batch, self.trains[0].clone(), error),
+                Err(error) => self.recover(socket, batch, lent, self.trains[0].clone(), error),
             };
         }
     }
 
     /// Finds and seals the next trains, and returns whether there are any.
-    fn form_trains(&mut self, batch: &mut Batch, mut slots: Range<usize>, longest: usize) -> bool {
+    fn form_trains(
+        &mut self,
+        batch: &mut Batch,
+        lent: &[u8],
+        mut slots: Range<usize>,
+        longest: usize,
+    ) -> bool {
         self.trains.clear();
         while self.trains.len() < SEND_BATCH
             && let Some(start) = slots.find(|&index| batch.slots[index].fate != Fate::Withhold)
         {
             slots.start = start + train_length(&batch.slots[start..slots.end.min(start + longest)]);
-            (start..slots.start).zip(0..).for_each(|(index, place)| batch.seal(index, place));
+            (start..slots.start).zip(0..).for_each(|(index, place)| batch.seal(index, place, lent));
             self.trains.push(start..slots.start);
         }
         !self.trains.is_empty()
     }
 
-    fn describe<'a>(&self, batch: &'a Batch, train: &Range<usize>) -> Train<'a> {
+    fn send_trains(&self, socket: &Socket, batch: &Batch, lent: &[u8]) -> io::Result<usize> {
+        let mut pieces = [IoSlice::new(&[]); 2 * MAX_HOLES + SEND_BATCH];
+        let mut unused = &mut pieces[..];
+        let trains = self.trains.iter().map(|train| {
+            let mut count = 0;
+            batch.pieces(train.clone(), lent, |piece| {
+                unused[count] = IoSlice::new(piece);
+                count += 1;
+            });
+            (self.describe(batch, train), &*unused.split_off_mut(..count).unwrap_or_default())
+        });
+        sys::send(socket, trains)
+    }
+
+    fn describe(&self, batch: &Batch, train: &Range<usize>) -> Train {
         let (first, last) = (&batch.slots[train.start], &batch.slots[train.end - 1]);
         let envelope = &first.envelope;
         Train {
@@ -84,7 +106,7 @@ impl Transmitter {
                 envelope.destination_port,
                 self.interface,
             ),
-            bytes: &batch.bytes[first.range.start..last.range.end],
+            length: last.range.end - first.range.start,
             segment: first.range.len(),
             traffic_class: envelope.traffic_class,
             hop_limit: envelope.hop_limit,
@@ -98,6 +120,7 @@ impl Transmitter {
         &mut self,
         socket: &Socket,
         batch: &mut Batch,
+        lent: &[u8],
         train: Range<usize>,
         error: io::Error,
     ) -> usize {
@@ -109,7 +132,7 @@ impl Transmitter {
             return self.lose(batch, train, error);
         }
         let lost_before = self.lost;
-        self.send_slots(socket, batch, train.clone(), 1);
+        self.send_slots(socket, batch, lent, train.clone(), 1);
         if self.lost == lost_before {
             (self.gso, self.gso_failure) = (false, Some(error));
         }

@@ -38,12 +38,13 @@ pub(super) fn send(
     turn.send(route, &mut headers, length as usize, |payload| {
         if wqe.is_inline() {
             core.sends.copy_inline(wqe, offset, payload);
-            return Ok(());
+            return Ok(None);
         }
         gate.gather(core.sends.sges(wqe), offset, payload)
     })
 }
 
+#[inline]
 fn headers(core: &Core, wqe: &SendWqe, seqs: &Range<Seq>) -> Headers {
     let position = Position::new(seqs.start == wqe.seqs.start, seqs.end == wqe.seqs.end);
     let mut headers = core.headers(operation(wqe, position), seqs.start);

@@ -228,12 +228,13 @@ fn send_data(
 ) -> Result<Option<Reth>, DropReason> {
     let length = range.length.min(core.path.mtu.bytes());
     turn.send(&core.path.route, &mut headers, length as usize, |payload| {
-        if !payload.is_empty() {
-            let gate = shared.regions.of(core.init.domain);
-            gate.remote(range.rkey, range.address, payload.len(), Access::REMOTE_READ)?
-                .read(payload);
+        if payload.is_empty() {
+            return Ok(None);
         }
-        Ok(())
+        let gate = shared.regions.of(core.init.domain);
+        Ok(gate
+            .remote(range.rkey, range.address, payload.len(), Access::REMOTE_READ)?
+            .provide(payload, 0))
     })?;
     let address = range.address.wrapping_add(length.into());
     Ok((length < range.length).then(|| Reth { address, length: range.length - length, ..range }))
