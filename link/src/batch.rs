@@ -98,9 +98,10 @@ impl Batch {
 
     /// Copies in what was lent, for a link that needs each packet in one piece.
     pub(crate) fn fill_holes(&mut self) {
-        self.with_lent(|batch, lent| {
-            for slot in &mut batch.slots {
-                batch.bytes[slot.hole()].copy_from_slice(&lent[slot.lent.clone()]);
+        let Some(lender) = self.lender.take() else { return };
+        lender.lend(&mut |lent| {
+            for slot in &mut self.slots {
+                self.bytes[slot.hole()].copy_from_slice(&lent[slot.lent.clone()]);
                 slot.lent = 0..0;
             }
         });
