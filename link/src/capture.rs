@@ -6,8 +6,8 @@ use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::time::{Instant, SystemTime};
 
-use softrnic_packet::{Envelope, Ethernet, Gid, Mac, Network};
-use softrnic_pcap::Writer;
+use softrnic_packet::{Envelope, Ethernet, Network};
+use softrnic_pcap::{Writer, made_up_mac};
 
 use crate::batch::Fate;
 use crate::{Arrival, Batch, Error, Link, Port, Report};
@@ -98,7 +98,8 @@ impl Recorder {
     /// A socket shows no Ethernet header or UDP checksum, so those are made up and computed.
     fn record(&mut self, time: SystemTime, envelope: &Envelope, datagram: &[u8]) {
         let mut ethernet = Ethernet::default();
-        (ethernet.source, ethernet.destination) = (mac(envelope.source), mac(envelope.destination));
+        (ethernet.source, ethernet.destination) =
+            (made_up_mac(envelope.source), made_up_mac(envelope.destination));
         let mut envelope = *envelope;
         envelope.udp_checksum = envelope.checksum(datagram);
 
@@ -121,12 +122,6 @@ impl Recorder {
             self.writer = Err(cause);
         }
     }
-}
-
-/// A locally administered address that ends in the IP address's last four bytes.
-fn mac(gid: Gid) -> Mac {
-    let [.., a, b, c, d] = gid.0;
-    Mac([0x02, 0, a, b, c, d])
 }
 
 /// Holds everything back until a flush, so that the file always ends with a whole record.

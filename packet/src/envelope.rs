@@ -130,12 +130,13 @@ impl Envelope {
     pub(crate) fn read(
         reader: &mut Reader<'_>,
         ether_type: EtherType,
+        udp_port: u16,
     ) -> Result<(Self, usize), ParseError> {
         let read_ip = if ether_type == EtherType::IPV4 { read_ipv4 } else { read_ipv6 };
         let (mut envelope, ip) = read_ip(reader)?;
         let offset = reader.offset();
         let udp = UdpHeader::from_bytes(reader.take("UDP header")?);
-        if udp.destination_port != ROCE_V2_PORT {
+        if udp.destination_port != udp_port {
             return Err(ParseError::other_protocol(
                 "UDP destination port",
                 offset + 2,

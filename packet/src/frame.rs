@@ -4,7 +4,8 @@ use crate::envelope::UDP_LEN;
 use crate::grh::GrhAndPayload;
 use crate::wire::{Reader, Writer};
 use crate::{
-    Bth, EmitError, Envelope, EtherType, Ethernet, Gid, Grh, Headers, Packet, ParseError, icrc,
+    Bth, EmitError, Envelope, EtherType, Ethernet, Gid, Grh, Headers, Packet, ParseError,
+    ROCE_V2_PORT, icrc,
 };
 
 /// What stands between the Ethernet header and the BTH.
@@ -88,11 +89,15 @@ impl Network {
     }
 
     /// Reads the headers, and returns the length that they announce from BTH to ICRC.
-    fn read(reader: &mut Reader<'_>, ether_type: EtherType) -> Result<(Self, usize), ParseError> {
+    fn read(
+        reader: &mut Reader<'_>,
+        ether_type: EtherType,
+        udp_port: u16,
+    ) -> Result<(Self, usize), ParseError> {
         let offset = reader.offset();
         match ether_type {
             EtherType::IPV4 | EtherType::IPV6 => {
-                let (envelope, length) = Envelope::read(reader, ether_type)?;
+                let (envelope, length) = Envelope::read(reader, ether_type, udp_port)?;
                 Ok((Self::Udp(envelope), length))
             }
             EtherType::ROCE_V1 => {
@@ -135,6 +140,7 @@ pub struct FrameView<'a> {
     pub announced_len: usize,
     /// What follows the ICRC: Ethernet's own pad, the FCS, or a tap's trailer.
     pub trailer: &'a [u8],
+    bth_offset: usize,
 }
 
 impl<'a> FrameView<'a> {
@@ -142,13 +148,26 @@ impl<'a> FrameView<'a> {
     pub fn parse(frame: &'a [u8]) -> Result<Self, ParseError> {
         let mut reader = Reader::new(frame);
         let (ethernet, ether_type) = Ethernet::read(&mut reader)?;
-        let (network, announced_len) = Network::read(&mut reader, ether_type)?;
+        Ok(Self { ethernet, ..Self::parse_at(frame, reader.offset(), ether_type, ROCE_V2_PORT)? })
+    }
+
+    /// Takes apart a frame of any link layer, whose network header starts at `offset`. RoCEv2 is
+    /// what goes to `udp_port`. The view's Ethernet header is all zeros.
+    pub fn parse_at(
+        frame: &'a [u8],
+        offset: usize,
+        ether_type: EtherType,
+        udp_port: u16,
+    ) -> Result<Self, ParseError> {
+        let mut reader = Reader::at(frame.get(offset..).unwrap_or_default(), offset);
+        let (network, announced_len) = Network::read(&mut reader, ether_type, udp_port)?;
         if announced_len < Bth::LEN + icrc::LEN {
             let (offset, reason) = (reader.offset(), "BTH and ICRC alone take 16 bytes");
             return Err(ParseError::invalid("packet length", offset, announced_len as u32, reason));
         }
         let (datagram, trailer) = reader.rest().split_at(announced_len.min(reader.rest().len()));
-        Ok(Self { ethernet, network, datagram, announced_len, trailer })
+        let (ethernet, bth_offset) = (Ethernet::default(), reader.offset());
+        Ok(Self { ethernet, network, datagram, announced_len, trailer, bth_offset })
     }
 
     /// Whether the frame was cut before the end of its ICRC.
@@ -181,19 +200,15 @@ impl<'a> FrameView<'a> {
     /// The whole transport packet.
     pub fn packet(&self) -> Result<Packet<'a>, ParseError> {
         if self.is_truncated() {
-            let datagram = Reader::at(self.datagram, self.bth_offset());
+            let datagram = Reader::at(self.datagram, self.bth_offset);
             return Err(datagram.truncated("transport packet", self.announced_len));
         }
         Packet::read(self.packet_reader())
     }
 
-    fn bth_offset(&self) -> usize {
-        self.ethernet.wire_len() + self.network.wire_len()
-    }
-
     fn packet_reader(&self) -> Reader<'a> {
         let length = self.announced_len.saturating_sub(icrc::LEN).min(self.datagram.len());
-        Reader::at(&self.datagram[..length], self.bth_offset())
+        Reader::at(&self.datagram[..length], self.bth_offset)
     }
 }
 

@@ -74,9 +74,22 @@ pub fn solve_identification(guess: &Envelope, datagram: &[u8]) -> Option<u16> {
         return (discrepancy == 0).then_some(guess.identification);
     }
     const ID_OFFSET: usize = 4;
-    let from_id_to_end = IPV4_LEN - ID_OFFSET + UDP_LEN + datagram.len() - LEN;
-    let error = wind_back(discrepancy, u16::try_from(from_id_to_end).ok()?).to_le_bytes();
-    (error[2..] == [0, 0]).then(|| guess.identification ^ u16::from_be_bytes(field(&error, 0)))
+    let error = field_error(discrepancy, IPV4_LEN - ID_OFFSET + UDP_LEN + datagram.len() - LEN)?;
+    Some(guess.identification ^ error)
+}
+
+/// The UDP source port with which `datagram` would have the right ICRC, if there is one.
+///
+/// It is found as [`solve_identification`] finds the ID, and fits by chance as often.
+pub fn solve_source_port(guess: &Envelope, datagram: &[u8]) -> Option<u16> {
+    let discrepancy = discrepancy(&Network::Udp(*guess), datagram)?;
+    Some(guess.source_port ^ field_error(discrepancy, UDP_LEN + datagram.len() - LEN)?)
+}
+
+/// The error that would cause `discrepancy`, in the 16 bits that start `distance` before the ICRC.
+fn field_error(discrepancy: u32, distance: usize) -> Option<u16> {
+    let error = wind_back(discrepancy, u16::try_from(distance).ok()?).to_le_bytes();
+    (error[2..] == [0, 0]).then(|| u16::from_be_bytes(field(&error, 0)))
 }
 
 fn discrepancy(network: &Network, datagram: &[u8]) -> Option<u32> {

@@ -31,6 +31,7 @@
 
 mod aeth;
 mod bth;
+pub mod cm;
 mod envelope;
 mod error;
 mod ethernet;

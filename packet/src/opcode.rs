@@ -16,6 +16,13 @@ pub enum Service {
     Xrc = 0xa0,
 }
 
+impl Service {
+    /// Whether its requests are acknowledged.
+    pub const fn is_reliable(self) -> bool {
+        matches!(self, Self::Rc | Self::Xrc)
+    }
+}
+
 impl fmt::Display for Service {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {

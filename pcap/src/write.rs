@@ -1,9 +1,11 @@
 //! Writing Ethernet frames to a pcap file.
 
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::time::Duration;
 
+use pcap_file::DataLink;
 use pcap_file::pcap::{PcapHeader, PcapPacket, PcapTsResolution, PcapWriteError, PcapWriter};
+use softrnic_packet::{Gid, Mac};
 
 /// Writes Ethernet frames in the classic pcap format, with nanosecond timestamps.
 pub struct Writer<W: Write>(PcapWriter<W>);
@@ -16,6 +18,10 @@ impl<W: Write> Writer<W> {
             ts_resolution: PcapTsResolution::NanoSecond,
             ..PcapHeader::default()
         };
+        Self::with_header(output, header)
+    }
+
+    fn with_header(output: W, header: PcapHeader) -> io::Result<Self> {
         PcapWriter::with_header(output, header).map(Self).map_err(into_io)
     }
 
@@ -30,6 +36,25 @@ impl<W: Write> Writer<W> {
     pub fn flush(&mut self) -> io::Result<()> {
         self.0.flush().map_err(into_io)
     }
+}
+
+/// Adds a frame to a classic pcap of Ethernet, which is open at its start and for appending.
+pub fn append(mut file: impl Read + Write, time: Duration, frame: &[u8]) -> io::Result<()> {
+    let mut start = [0; 24];
+    file.read_exact(&mut start)?;
+    let header = PcapHeader::from_slice(&start).ok().map(|(_, header)| header);
+    let header = header.filter(|header| header.datalink == DataLink::ETHERNET);
+    let header =
+        header.ok_or(io::Error::other("only a classic pcap of Ethernet can be added to"))?;
+    let mut bytes = Vec::new();
+    Writer::with_header(&mut bytes, header)?.write(time, frame)?;
+    file.write_all(&bytes[start.len()..])
+}
+
+/// A locally administered address that ends in the IP address's last four bytes.
+pub fn made_up_mac(address: Gid) -> Mac {
+    let [.., a, b, c, d] = address.0;
+    Mac([0x02, 0, a, b, c, d])
 }
 
 fn into_io(error: PcapWriteError) -> io::Error {

@@ -11,15 +11,19 @@ pub type Outcome<T = ()> = Result<T, Failure>;
 pub enum Failure {
     /// The work ran, and found a failure: status 1.
     Found(String),
+    /// The same, and the result has said so.
+    Reported,
     /// The work could not start as it was asked for: status 2.
     Usage(String),
 }
 
 impl Failure {
     pub fn report(self) -> ExitCode {
-        terminal::log(format_args!("error: {self}"));
+        if !matches!(self, Self::Reported) {
+            terminal::log(format_args!("error: {self}"));
+        }
         ExitCode::from(match self {
-            Self::Found(_) => 1,
+            Self::Found(_) | Self::Reported => 1,
             Self::Usage(_) => 2,
         })
     }
@@ -27,8 +31,10 @@ impl Failure {
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Self::Found(message) | Self::Usage(message)) = self;
-        f.write_str(message)
+        match self {
+            Self::Found(message) | Self::Usage(message) => f.write_str(message),
+            Self::Reported => Ok(()),
+        }
     }
 }
 

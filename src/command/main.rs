@@ -1,6 +1,11 @@
 //! The `softrnic` command.
 
+mod capture;
+mod check;
+mod craft;
+mod decode;
 mod device;
+mod explain;
 mod failure;
 mod perf;
 mod pingpong;
@@ -24,12 +29,20 @@ struct Arguments {
 enum Command {
     Perf(perf::Arguments),
     Pingpong(pingpong::Arguments),
+    Decode(decode::Arguments),
+    Check(check::Arguments),
+    Explain(explain::Arguments),
+    Craft(craft::Arguments),
 }
 
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Perf(arguments) => perf::run(&arguments),
         Command::Pingpong(arguments) => pingpong::run(&arguments),
+        Command::Decode(arguments) => decode::run(&arguments),
+        Command::Check(arguments) => check::run(&arguments),
+        Command::Explain(arguments) => explain::run(&arguments),
+        Command::Craft(arguments) => craft::run(&arguments),
     };
     outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
 }

@@ -1,7 +1,7 @@
 //! Results to standard output; progress and logs to standard error; and Ctrl-C.
 
 use std::fmt::Display;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
@@ -12,7 +12,24 @@ use crate::failure::{Failure, Outcome};
 
 /// Prints a result. A reader that has gone away is no failure.
 pub fn print(result: impl Display) -> Outcome {
-    match writeln!(io::stdout(), "{result}") {
+    let mut output = BufWriter::new(io::stdout().lock());
+    written(writeln!(output, "{result}").and_then(|()| output.flush()))
+}
+
+/// Prints a result as one line of JSON.
+pub fn print_json(result: &impl serde::Serialize) -> Outcome {
+    let mut output = BufWriter::new(io::stdout().lock());
+    written(write_json(&mut output, result).and_then(|()| output.flush()))
+}
+
+pub fn write_json(output: &mut impl Write, value: &impl serde::Serialize) -> io::Result<()> {
+    serde_json::to_writer(&mut *output, value)?;
+    writeln!(output)
+}
+
+/// The outcome of writing results to standard output.
+pub fn written(result: io::Result<()>) -> Outcome {
+    match result {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(Failure::Usage(format!("cannot write the result: {error}")))
         }
@@ -68,11 +85,12 @@ impl Progress {
         Self { drawn: capable.then(Instant::now) }
     }
 
-    /// Now and then asks `describe` for the fraction that is done and a few words.
-    pub fn update(&mut self, now: Instant, describe: impl FnOnce() -> (f64, String)) {
+    /// Now and then asks `describe` for the fraction that is done, if known, and a few words.
+    pub fn update(&mut self, now: Instant, describe: impl FnOnce() -> (Option<f64>, String)) {
         if let Some(drawn) = self.drawn.as_mut().filter(|drawn| now - **drawn >= Self::PERIOD) {
             *drawn = now;
             let (fraction, message) = describe();
+            let Some(fraction) = fraction else { return Self::draw(&message) };
             let done = "█".repeat((fraction.min(1.0) * Self::CELLS as f64) as usize);
             Self::draw(&format!("{done:░<0$} {1:3.0}% {message}", Self::CELLS, 100.0 * fraction));
         }

@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use softrnic::packet::Qpn;
 use softrnic::{Mtu, QpType, limits};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
@@ -49,6 +50,14 @@ pub fn mtu(text: &str) -> Result<Mtu, String> {
 pub fn duration(text: &str) -> Result<Duration, String> {
     let duration = humantime::parse_duration(text).ok().filter(|duration| !duration.is_zero());
     duration.ok_or_else(|| "write a time above zero with its unit, as in 500ms, 5s or 2m".into())
+}
+
+pub fn qpn(text: &str) -> Result<Qpn, String> {
+    let number =
+        softrnic_pcap::parse_number(text).filter(|&number| number <= Qpn::MAX.get().into());
+    number
+        .map(|number| Qpn::new(number as u32))
+        .ok_or_else(|| "write a 24-bit number, as in 17 or 0x11".into())
 }
 
 /// A size, in the largest unit that divides it.

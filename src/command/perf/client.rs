@@ -198,7 +198,7 @@ impl Client {
             }
             Limit::Time(_) => (0, 1.0),
         };
-        self.progress.update(now, || (fraction, self.measured.so_far(&self.station)));
+        self.progress.update(now, || (Some(fraction), self.measured.so_far(&self.station)));
         Ok((!terminal::interrupted() && self.summary.is_none()).then_some(end))
     }
 

@@ -91,7 +91,7 @@ fn play(arguments: &Arguments, device: &Device, exchange: Exchange) -> Outcome {
             player.round_trip(arguments.verify.then(|| pattern(round, size)).as_deref())?;
         }
         progress.update(Instant::now(), || {
-            (round as f64 / arguments.iters as f64, format!("{round} round trips"))
+            (Some(round as f64 / arguments.iters as f64), format!("{round} round trips"))
         });
     }
     let elapsed = start.elapsed();

@@ -1,0 +1,45 @@
+//! How rdma_cm puts IP addresses and ports into messages that know only service IDs.
+
+use core::net::{IpAddr, SocketAddr};
+
+use crate::wire::field;
+
+/// The name of a listener. Those of rdma_cm are a fixed prefix, an IP protocol and a port.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct ServiceId(pub u64);
+
+impl ServiceId {
+    /// The port, if this is one of rdma_cm's.
+    pub const fn port(self) -> Option<u16> {
+        if self.0 >> 24 == 1 { Some(self.0 as u16) } else { None }
+    }
+}
+
+/// The first 36 bytes of the private data in rdma_cm's REQ and SIDR_REQ.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct IpHeader {
+    /// The end that asks.
+    pub source: SocketAddr,
+    /// The listener. Its port travels in the service ID.
+    pub destination: SocketAddr,
+}
+
+impl IpHeader {
+    /// The length on the wire.
+    pub const LEN: usize = 36;
+
+    /// Reads the header, if the service is one of rdma_cm's and the data starts with one.
+    pub(super) fn parse(service_id: ServiceId, private_data: &[u8]) -> Option<Self> {
+        let header: &[u8; Self::LEN] = private_data.first_chunk()?;
+        let address = |offset: usize| match (header[0] >> 4, header[1] >> 4) {
+            (0, 4) => Some(IpAddr::from(field::<4>(header, offset + 12))),
+            (0, 6) => Some(IpAddr::from(field::<16>(header, offset))),
+            _ => None,
+        };
+        Some(Self {
+            source: SocketAddr::new(address(4)?, u16::from_be_bytes(field(header, 2))),
+            destination: SocketAddr::new(address(20)?, service_id.port()?),
+        })
+    }
+}

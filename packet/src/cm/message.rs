@@ -1,0 +1,240 @@
+//! The nine messages, each declared once as a list of fields and their places.
+
+use super::bits::Place;
+use super::{RejectReason, ServiceId};
+use crate::wire::field;
+use crate::{Gid, Mtu, Pkey, Psn, Qkey, Qpn};
+
+const LEN: usize = super::Mad::LEN - super::HEADER_LEN;
+
+/// One end's name for a connection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct CommId(pub u32);
+
+macro_rules! messages {
+    ($($(#[$doc:meta])* $attribute:literal $type:ident $name:literal, private from $private:literal {
+        $($(#[$field_doc:meta])* $field:ident: $field_type:ty = ($($place:literal),*),)*
+    })*) => {
+        /// A message of the connection manager.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub enum Message {
+            $($(#[$doc])* $type($type),)*
+        }
+
+        impl Message {
+            /// The specification's name for it.
+            pub const fn name(&self) -> &'static str {
+                match self {
+                    $(Self::$type(_) => $name,)*
+                }
+            }
+
+            pub(super) const fn attribute(&self) -> u16 {
+                match self {
+                    $(Self::$type(_) => $attribute,)*
+                }
+            }
+
+            pub(super) fn read(attribute: u16, bytes: &[u8; LEN]) -> Option<Self> {
+                match attribute {
+                    $($attribute => Some(Self::$type($type::read(bytes))),)*
+                    _ => None,
+                }
+            }
+
+            pub(super) fn to_bytes(self) -> [u8; LEN] {
+                let mut bytes = [0; LEN];
+                match self {
+                    $(Self::$type(message) => {
+                        $(Place($($place),*).write(&mut bytes, message.$field);)*
+                        bytes[$private..].copy_from_slice(&message.private_data);
+                    })*
+                }
+                bytes
+            }
+        }
+
+        $(
+            $(#[$doc])*
+            #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+            #[non_exhaustive]
+            pub struct $type {
+                $($(#[$field_doc])* pub $field: $field_type,)*
+                /// For the program at the other end. No length travels with it.
+                pub private_data: [u8; LEN - $private],
+            }
+
+            impl $type {
+                fn read(bytes: &[u8; LEN]) -> Self {
+                    Self {
+                        $($field: Place($($place),*).read(bytes),)*
+                        private_data: field(bytes, $private),
+                    }
+                }
+            }
+
+            impl Default for $type {
+                /// All zeros.
+                fn default() -> Self {
+                    Self::read(&[0; LEN])
+                }
+            }
+        )*
+    };
+}
+
+// A place is a byte, the bits before the field in that byte, and its width. Times are powers: a
+// field that holds n stands for 4.096 us * 2^n.
+messages! {
+    /// Asks for a connection.
+    0x10 Req "REQ", private from 140 {
+        /// The sender's name for the connection.
+        local_id: CommId = (0, 0, 32),
+        /// The listener that is asked for.
+        service_id: ServiceId = (8, 0, 64),
+        /// The sender's adapter.
+        guid: u64 = (16, 0, 64),
+        /// The sender's queue pair.
+        qp: Qpn = (32, 0, 24),
+        /// How many READs and atomics the sender serves at once.
+        responder_resources: u8 = (35, 0, 8),
+        /// How many it wants to have outstanding.
+        initiator_depth: u8 = (39, 0, 8),
+        /// How long the receiver may take to answer.
+        remote_response_timeout: u8 = (43, 0, 5),
+        /// 0 for RC, 1 for UC.
+        transport: u8 = (43, 5, 2),
+        /// Whether the sender's ACKs carry credits.
+        flow_control: bool = (43, 7, 1),
+        /// The PSN that the sender expects first.
+        starting_psn: Psn = (44, 0, 24),
+        /// How long the sender may take to answer.
+        local_response_timeout: u8 = (47, 0, 5),
+        /// The `retry_cnt` of both queue pairs.
+        retry_count: u8 = (47, 5, 3),
+        /// The partition.
+        pkey: Pkey = (48, 0, 16),
+        /// The path MTU, from 1 for 256 bytes to 5 for 4096.
+        mtu_code: u8 = (50, 0, 4),
+        /// The `rnr_retry` that the receiver is to use.
+        rnr_retry_count: u8 = (50, 5, 3),
+        /// How often a CM message may be sent again.
+        max_retries: u8 = (51, 0, 4),
+        /// Whether the sender's queue pair has a shared receive queue.
+        srq: bool = (51, 4, 1),
+        /// The sender's address.
+        local_gid: Gid = (56, 0, 128),
+        /// The receiver's address.
+        remote_gid: Gid = (72, 0, 128),
+        /// The path's flow label.
+        flow_label: u32 = (88, 0, 20),
+        /// The path's traffic class.
+        traffic_class: u8 = (92, 0, 8),
+        /// The path's hop limit.
+        hop_limit: u8 = (93, 0, 8),
+        /// The path's service level.
+        service_level: u8 = (94, 0, 4),
+        /// The ACK timeout that the receiver is to use.
+        ack_timeout: u8 = (95, 0, 5),
+    }
+    /// Says that a message arrived, and that its answer will take longer.
+    0x11 Mra "MRA", private from 10 {
+        /// The sender's name for the connection.
+        local_id: CommId = (0, 0, 32),
+        /// The receiver's name for it.
+        remote_id: CommId = (4, 0, 32),
+        /// 0 if it is about a REQ, 1 about a REP.
+        about: u8 = (8, 0, 2),
+        /// How much longer.
+        service_timeout: u8 = (9, 0, 5),
+    }
+    /// Refuses a connection.
+    0x12 Rej "REJ", private from 84 {
+        /// The sender's name for the connection, if it has one.
+        local_id: CommId = (0, 0, 32),
+        /// The receiver's name for it.
+        remote_id: CommId = (4, 0, 32),
+        /// 0 if it is about a REQ, 1 about a REP, 2 about neither.
+        about: u8 = (8, 0, 2),
+        /// Why.
+        reason: RejectReason = (10, 0, 16),
+    }
+    /// Accepts a connection.
+    0x13 Rep "REP", private from 36 {
+        /// The sender's name for the connection.
+        local_id: CommId = (0, 0, 32),
+        /// The receiver's name for it.
+        remote_id: CommId = (4, 0, 32),
+        /// The sender's queue pair.
+        qp: Qpn = (12, 0, 24),
+        /// The PSN that the sender expects first.
+        starting_psn: Psn = (20, 0, 24),
+        /// How many READs and atomics the sender serves at once.
+        responder_resources: u8 = (24, 0, 8),
+        /// How many it will have outstanding.
+        initiator_depth: u8 = (25, 0, 8),
+        /// How long the sender may take to acknowledge a packet.
+        ack_delay: u8 = (26, 0, 5),
+        /// Whether the sender's ACKs carry credits.
+        flow_control: bool = (26, 7, 1),
+        /// The `rnr_retry` that the receiver is to use.
+        rnr_retry_count: u8 = (27, 0, 3),
+        /// Whether the sender's queue pair has a shared receive queue.
+        srq: bool = (27, 3, 1),
+        /// The sender's adapter.
+        guid: u64 = (28, 0, 64),
+    }
+    /// Ready to use: ends the handshake.
+    0x14 Rtu "RTU", private from 8 {
+        /// The sender's name for the connection.
+        local_id: CommId = (0, 0, 32),
+        /// The receiver's name for it.
+        remote_id: CommId = (4, 0, 32),
+    }
+    /// Asks to disconnect.
+    0x15 Dreq "DREQ", private from 12 {
+        /// The sender's name for the connection.
+        local_id: CommId = (0, 0, 32),
+        /// The receiver's name for it.
+        remote_id: CommId = (4, 0, 32),
+        /// The receiver's queue pair.
+        remote_qp: Qpn = (8, 0, 24),
+    }
+    /// Confirms a disconnection.
+    0x16 Drep "DREP", private from 8 {
+        /// The sender's name for the connection.
+        local_id: CommId = (0, 0, 32),
+        /// The receiver's name for it.
+        remote_id: CommId = (4, 0, 32),
+    }
+    /// Asks which UD queue pair offers a service.
+    0x17 SidrReq "SIDR_REQ", private from 16 {
+        /// The sender's name for the question.
+        request_id: CommId = (0, 0, 32),
+        /// The partition.
+        pkey: Pkey = (4, 0, 16),
+        /// The service.
+        service_id: ServiceId = (8, 0, 64),
+    }
+    /// Names the UD queue pair that offers a service.
+    0x18 SidrRep "SIDR_REP", private from 96 {
+        /// The question that it answers.
+        request_id: CommId = (0, 0, 32),
+        /// 0 if the service is there.
+        status: u8 = (4, 0, 8),
+        /// Its queue pair.
+        qp: Qpn = (8, 0, 24),
+        /// The service.
+        service_id: ServiceId = (12, 0, 64),
+        /// Its Q_Key.
+        qkey: Qkey = (20, 0, 32),
+    }
+}
+
+impl Req {
+    /// The path MTU, unless its code has no meaning.
+    pub fn mtu(&self) -> Option<Mtu> {
+        Mtu::ALL.get(usize::from(self.mtu_code).checked_sub(1)?).copied()
+    }
+}

@@ -1,0 +1,95 @@
+//! The connection manager's messages: 256-byte management datagrams, sent by UD to QP 1.
+//!
+//! ```text
+//! BTH | DETH | MAD header (24 bytes) | message (232 bytes, private data last) | ICRC
+//! ```
+//!
+//! Fields that RoCE has no use for (LIDs, EE contexts, the alternate path) are not held, and are
+//! written as zeros.
+
+mod bits;
+mod ip;
+mod message;
+mod reason;
+
+pub use ip::{IpHeader, ServiceId};
+pub use message::{CommId, Drep, Dreq, Message, Mra, Rej, Rep, Req, Rtu, SidrRep, SidrReq};
+pub use reason::RejectReason;
+
+use crate::wire::{Reader, field, join};
+use crate::{ParseError, Qkey, Qpn};
+
+/// The queue pair that management datagrams go to.
+pub const QPN: Qpn = Qpn::new(1);
+/// That queue pair's Q_Key.
+pub const QKEY: Qkey = Qkey(0x8001_0000);
+
+const HEADER_LEN: usize = 24;
+const BASE_VERSION: u8 = 1;
+const CLASS: u8 = 0x07;
+const CLASS_VERSION: u8 = 2;
+const METHOD_SEND: u8 = 0x03;
+
+/// A management datagram of the connection manager's class.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Mad {
+    /// An answer repeats its request's.
+    pub transaction: u64,
+    /// What it says.
+    pub message: Message,
+}
+
+impl Mad {
+    /// The length on the wire.
+    pub const LEN: usize = 256;
+
+    /// A datagram that carries `message`.
+    pub const fn new(transaction: u64, message: Message) -> Self {
+        Self { transaction, message }
+    }
+
+    /// Reads the payload of a packet to QP 1.
+    pub fn parse(payload: &[u8]) -> Result<Self, ParseError> {
+        let mut reader = Reader::new(payload);
+        let header: [u8; HEADER_LEN] = reader.take("MAD header")?;
+        if header[1] != CLASS {
+            return Err(ParseError::other_protocol("management class", 1, header[1]));
+        }
+        for (name, offset, expected, reason) in [
+            ("MAD base version", 0, BASE_VERSION, "the only version is 1"),
+            ("CM class version", 2, CLASS_VERSION, "peers take only version 2"),
+        ] {
+            if header[offset] != expected {
+                return Err(ParseError::invalid(name, offset, header[offset], reason));
+            }
+        }
+        let attribute = u16::from_be_bytes(field(&header, 16));
+        let message = Message::read(attribute, &reader.take("CM message")?)
+            .ok_or(ParseError::other_protocol("CM attribute", 16, attribute))?;
+        if header[3] != METHOD_SEND {
+            return Err(ParseError::invalid("MAD method", 3, header[3], "the CM uses Send, 3"));
+        }
+        Ok(Self { transaction: u64::from_be_bytes(field(&header, 8)), message })
+    }
+
+    /// The addresses and ports in a REQ or SIDR_REQ from rdma_cm.
+    pub fn ip_header(&self) -> Option<IpHeader> {
+        match &self.message {
+            Message::Req(req) => IpHeader::parse(req.service_id, &req.private_data),
+            Message::SidrReq(req) => IpHeader::parse(req.service_id, &req.private_data),
+            _ => None,
+        }
+    }
+
+    /// The payload of the packet.
+    pub fn to_bytes(&self) -> [u8; Self::LEN] {
+        join(&[
+            &[BASE_VERSION, CLASS, CLASS_VERSION, METHOD_SEND, 0, 0, 0, 0],
+            &self.transaction.to_be_bytes(),
+            &self.message.attribute().to_be_bytes(),
+            &[0; 6],
+            &self.message.to_bytes(),
+        ])
+    }
+}

@@ -1,0 +1,128 @@
+//! At the end of the capture: putting directions together as connections.
+
+use super::direction::Direction;
+use super::findings::{At, Findings};
+use super::flow::{Allowance, NEAR};
+use super::report::{Connection, End, Pairing};
+use super::rule::{Rule, Trust};
+use super::table::Table;
+
+/// The connections, and for each direction its connection's index and the end that sends it.
+pub(super) fn close(
+    mut table: Table,
+    timing: bool,
+    findings: &mut Findings,
+) -> (Vec<Connection>, Vec<(usize, usize)>) {
+    table.pair_the_rest();
+    table.doubt_close_starts();
+    let mut places = vec![(0, 0); table.directions.len()];
+    let mut directions: Vec<_> = table.directions.into_iter().map(Some).collect();
+    let mut connections = Vec::new();
+    for index in 0..directions.len() {
+        let Some(first) = directions[index].take() else { continue };
+        let peer = first.peer.map(|(peer, _)| peer);
+        let second = peer.and_then(|peer| directions[peer].take());
+        // The first end is the one that sent the REQ, or else a request.
+        let side = usize::from(
+            first.handshake.is_some() || !first.flow.has_requests() && first.orphans.is_some(),
+        );
+        peer.into_iter().for_each(|peer| places[peer] = (connections.len(), 1 - side));
+        places[index] = (connections.len(), side);
+
+        let mut closing = Closing { allowance: &mut table.allowance, found: Findings::default() };
+        let connection = closing.connection(connections.len() + 1, first, second, side);
+        let trust = Trust { pairing: connection.paired_by != Some(Pairing::Guess), timing };
+        let found = closing.found.0.into_iter().filter(|finding| finding.rule.holds_with(trust));
+        found.for_each(|finding| findings.merge(finding, Some(connection.id)));
+        connections.push(connection);
+    }
+    (connections, places)
+}
+
+struct Closing<'a> {
+    allowance: &'a mut Allowance,
+    found: Findings,
+}
+
+impl Closing<'_> {
+    /// `side` is the end that sends `first`.
+    fn connection(
+        &mut self,
+        id: usize,
+        first: Direction,
+        second: Option<Direction>,
+        side: usize,
+    ) -> Connection {
+        let mut ends = [End::new(first.key.source), End::new(first.key.destination)];
+        ends.rotate_left(side);
+        let mtu = first.mtu.agreed(second.as_ref().map(|second| &second.mtu));
+        let mut connection = Connection::new(id, ends, first.frames);
+        connection.paired_by = first.peer.map(|(_, how)| how);
+        connection.mtu = mtu.map(|(mtu, _)| mtu.bytes());
+        self.note_pairing(&first);
+        let mut sides = [Some((first, side)), second.map(|second| (second, 1 - side))];
+        sides.rotate_left(side);
+        for (direction, sender) in sides.into_iter().flatten() {
+            mtu.into_iter()
+                .for_each(|mtu| direction.mtu.judge(mtu, direction.key.source, &mut self.found));
+            self.add_direction(&mut connection, direction, sender);
+        }
+        connection.add_up();
+        connection
+    }
+
+    fn note_pairing(&mut self, direction: &Direction) {
+        let (at, key) = (At::capture(direction.frames.0), direction.key);
+        match direction.peer {
+            None if direction.is_reliable() && direction.packets > 0 => self.found.add(Rule::OneDirection, at, || {
+                format!("nothing travels against the packets from {} to QP {} of {}, so fewer rules are applied", key.source, key.qp, key.destination)
+            }),
+            Some((_, Pairing::Guess)) => self.found.add(Rule::PairingGuessed, at, || {
+                format!("connections between {} and {} use nearly the same PSNs, so no error rests on how they are paired", key.source, key.destination)
+            }),
+            _ => {}
+        }
+    }
+
+    fn add_direction(&mut self, connection: &mut Connection, direction: Direction, sender: usize) {
+        let Direction {
+            key,
+            service,
+            peer,
+            handshake,
+            flow,
+            orphans,
+            frames,
+            ecn_marks,
+            cnps,
+            findings,
+            ..
+        } = direction;
+        connection.transport = service.or(connection.transport);
+        connection.handshake =
+            handshake.map(|handshake| *handshake).or(connection.handshake.take());
+        connection.last_frame = connection.last_frame.max(frames.1);
+        let from = &mut connection.ends[sender];
+        (from.qp, from.ecn_marks) = (key.source_qp.or(from.qp), ecn_marks);
+        let to = &mut connection.ends[1 - sender];
+        (to.qp, to.cnps) = (Some(key.qp), cnps);
+        self.absorb(findings);
+
+        let (report, findings) = flow.close(self.allowance);
+        connection.flows.extend((report.packets > 0).then_some(report));
+        self.absorb(findings);
+        // The few responses from before a pair was found are no flow of their own.
+        if let Some((report, findings)) = orphans.map(|orphans| orphans.flow.close(self.allowance))
+        {
+            let is_notable = peer.is_none()
+                || report.packets > NEAR as u64
+                || report.loss_episodes + report.rnr_naks > 0;
+            connection.flows.extend(is_notable.then_some(report));
+            self.absorb(findings);
+        }
+    }
+
+    fn absorb(&mut self, findings: Findings) {
+        findings.0.into_iter().for_each(|finding| self.found.merge(finding, None));
+    }
+}

@@ -1,0 +1,163 @@
+//! A direction: all packets from one address to one queue pair.
+//!
+//! A packet names only the queue pair that it is for, so this is all that it tells by itself. A
+//! direction carries the requests of one flow, and the responses of the opposite direction's.
+
+use softrnic_packet::{Gid, Mtu, Psn, Qpn, Service};
+
+use super::findings::{At, Findings};
+use super::flow::Flow;
+use super::passage::Passage;
+use super::report::{Handshake, Pairing};
+use super::rule::Rule;
+
+/// Both ends may have the same QPN, so the addresses are part of it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Key {
+    pub(super) source: Gid,
+    pub(super) destination: Gid,
+    pub(super) qp: Qpn,
+    /// A datagram names its sender's queue pair too.
+    pub(super) source_qp: Option<Qpn>,
+}
+
+impl Key {
+    pub(super) const fn new(source: Gid, destination: Gid, qp: Qpn) -> Self {
+        Self { source, destination, qp, source_qp: None }
+    }
+
+    pub(super) fn of(packet: &Passage) -> Self {
+        let source_qp = packet.headers.deth.map(|deth| deth.source_qp);
+        Self {
+            source_qp,
+            ..Self::new(packet.source, packet.destination, packet.headers.bth.dest_qp)
+        }
+    }
+}
+
+/// Responses that came while their requests were not known.
+pub(super) struct Orphans {
+    pub(super) first: Passage,
+    pub(super) flow: Flow,
+}
+
+pub(super) struct Direction {
+    pub(super) key: Key,
+    /// Unknown while it has carried only CNPs.
+    pub(super) service: Option<Service>,
+    pub(super) source_port: Option<u16>,
+    /// The opposite direction's index.
+    pub(super) peer: Option<(usize, Pairing)>,
+    /// On the direction towards the end that sent the REQ.
+    pub(super) handshake: Option<Box<Handshake>>,
+    /// The CM has set it up, and not yet taken it down.
+    pub(super) is_managed: bool,
+    pub(super) flow: Flow,
+    pub(super) orphans: Option<Box<Orphans>>,
+    pub(super) mtu: MtuEvidence,
+    pub(super) frames: (u64, u64),
+    pub(super) packets: u64,
+    pub(super) ecn_marks: u64,
+    pub(super) cnps: u64,
+    pub(super) findings: Findings,
+}
+
+impl Direction {
+    pub(super) fn new(key: Key, frame: u64, announced: Option<Psn>) -> Self {
+        Self {
+            key,
+            service: None,
+            source_port: None,
+            peer: None,
+            handshake: None,
+            is_managed: announced.is_some(),
+            flow: Flow::new(key.source, key.destination, announced),
+            orphans: None,
+            mtu: MtuEvidence::default(),
+            frames: (frame, frame),
+            packets: 0,
+            ecn_marks: 0,
+            cnps: 0,
+            findings: Findings::default(),
+        }
+    }
+
+    pub(super) fn count(&mut self, packet: &Passage) {
+        self.service = Some(packet.service);
+        self.source_port = self.source_port.or(packet.source_port);
+        self.frames.1 = packet.frame;
+        self.packets += 1;
+        self.flow.is_reliable = packet.service.is_reliable();
+        self.mtu.see(packet);
+    }
+
+    pub(super) fn is_reliable(&self) -> bool {
+        self.service.is_some_and(Service::is_reliable)
+    }
+}
+
+/// A payload's length, and the first frame that had it.
+type Example = (u32, u64);
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct MtuEvidence {
+    /// In the CM's REQ.
+    pub(super) announced: Option<Mtu>,
+    /// The first FIRST or MIDDLE, and the first of another size.
+    full: Option<Example>,
+    other: Option<Example>,
+    longest: Option<Example>,
+}
+
+impl MtuEvidence {
+    fn see(&mut self, packet: &Passage) {
+        let (length, is_full) = (packet.content.payload_len, !packet.operation.position().ends());
+        let example = Some((length, packet.frame));
+        if is_full && Mtu::from_bytes(length).is_some() {
+            self.full = self.full.or(example);
+            self.other = self
+                .other
+                .or(example.filter(|_| self.full.is_some_and(|(first, _)| first != length)));
+        } else if !is_full
+            && packet.content.is_sized
+            && self.longest.is_none_or(|(longest, _)| length > longest)
+        {
+            self.longest = example;
+        }
+    }
+
+    pub(super) fn seen(&self) -> Option<Mtu> {
+        Mtu::from_bytes(self.full?.0)
+    }
+
+    /// The connection's MTU, with where that was learnt: from the CM, or from the earliest packet.
+    pub(super) fn agreed(&self, opposite: Option<&Self>) -> Option<(Mtu, Option<u64>)> {
+        let both = [Some(self), opposite].into_iter().flatten();
+        let announced = both.clone().find_map(|evidence| evidence.announced).map(|mtu| (mtu, None));
+        let (length, frame) =
+            both.filter_map(|evidence| evidence.full).min_by_key(|&(_, frame)| frame).unzip();
+        announced.or_else(|| Some((Mtu::from_bytes(length?)?, frame)))
+    }
+
+    pub(super) fn judge(
+        &self,
+        (mtu, shown_in): (Mtu, Option<u64>),
+        sender: Gid,
+        findings: &mut Findings,
+    ) {
+        let wrong = [self.full, self.other]
+            .into_iter()
+            .flatten()
+            .find(|&(length, _)| length != mtu.bytes());
+        let too_long = self
+            .longest
+            .filter(|&(length, _)| length > mtu.bytes() && length <= Mtu::B4096.bytes());
+        if let Some((length, frame)) = wrong.or(too_long) {
+            findings.add(Rule::Mtu, At::new(frame, sender), || {
+                let source =
+                    shown_in.map_or("the CM's REQ".into(), |frame| format!("frame {frame}"));
+                format!("it carries {length} bytes, but {source} makes the path MTU {mtu}")
+            });
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Telling a packet that was captured twice from one that was sent twice.
+//!
+//! Some senders use one IP ID for everything, so both can be the same bytes. A copy from another
+//! point of capture is an echo. So is one from the same point, if nothing in between would make
+//! a sender repeat itself, or if nearly every packet of the capture comes twice.
+
+use std::hash::BuildHasher;
+use std::time::Duration;
+
+use rustc_hash::FxBuildHasher;
+use softrnic_packet::{Bth, IcrcVerdict, Kind, Network};
+
+use super::Mark;
+use crate::dissect::{Roce, Sighting};
+
+const SLOTS: usize = 1 << 14;
+/// Shorter than any ACK timeout in use.
+const SOON: Duration = Duration::from_millis(1);
+/// Clocks of two sniffers may be this far apart.
+const AT_MOST: Duration = Duration::from_secs(1);
+
+/// All that two copies of a packet share, and where and when one was seen.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Print {
+    identity: u64,
+    icrc: Option<(u32, bool)>,
+    vantage: (u64, u8),
+    kind: Option<Kind>,
+    time: Duration,
+}
+
+impl Print {
+    pub(super) fn new(sighting: &Sighting<'_>, roce: &Roce<'_>) -> Self {
+        let view = &roce.view;
+        let (id, hop_limit) = match view.network {
+            Network::Udp(envelope) => (envelope.identification, envelope.hop_limit),
+            Network::Grh(grh) => (0, grh.hop_limit),
+        };
+        let headers = &view.datagram[..view.datagram.len().min(Bth::LEN)];
+        let ends = (view.network.source(), view.network.destination());
+        Self {
+            identity: FxBuildHasher.hash_one((ends, id, view.announced_len, headers)),
+            icrc: view.icrc().map(|icrc| (icrc, roce.icrc == IcrcVerdict::Ok)),
+            vantage: (sighting.vantage, hop_limit),
+            kind: roce.headers.ok().and_then(|headers| Some(headers.bth.opcode.split()?.1.kind())),
+            time: sighting.time,
+        }
+    }
+
+    fn slot(&self) -> usize {
+        self.identity as usize % SLOTS
+    }
+}
+
+/// How many reasons to send something again the capture has shown.
+#[derive(Clone, Copy, Default)]
+struct Reasons {
+    for_any: u64,
+    /// A hole in a response makes a READ go again, and may come after the point of capture.
+    for_reads: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Original {
+    print: Print,
+    reasons: Reasons,
+    echoed: bool,
+}
+
+pub(super) struct Echoes {
+    recent: Vec<Original>,
+    reasons: Reasons,
+    originals: u64,
+    pub(super) count: u64,
+}
+
+impl Echoes {
+    pub(super) fn new() -> Self {
+        Self {
+            recent: vec![Original::default(); SLOTS],
+            reasons: Reasons::default(),
+            originals: 0,
+            count: 0,
+        }
+    }
+
+    pub(super) fn is_echo(&mut self, print: &Print) -> bool {
+        let is_doubling = self.count >= 8 && 4 * self.count >= 3 * self.originals;
+        let original = &mut self.recent[print.slot()];
+        let age = print.time.abs_diff(original.print.time);
+        let is_copy = original.print.identity == print.identity
+            && original.print.icrc.zip(print.icrc).is_none_or(|(first, second)| first == second)
+            && age < AT_MOST;
+        let has_reason = self.reasons.for_any != original.reasons.for_any
+            || print.kind == Some(Kind::Read)
+                && self.reasons.for_reads != original.reasons.for_reads;
+        let is_echo = is_copy
+            && (original.print.vantage != print.vantage
+                || !original.echoed && (is_doubling || age < SOON && !has_reason));
+        original.echoed |= is_echo;
+        self.count += u64::from(is_echo);
+        is_echo
+    }
+
+    /// Takes a packet that is no echo, with what it turned out to be.
+    pub(super) fn remember(&mut self, print: Print, mark: Mark) {
+        self.reasons.for_any += u64::from(matches!(mark, Mark::Nak | Mark::Rnr | Mark::Resent));
+        self.reasons.for_reads += u64::from(print.kind == Some(Kind::ReadResponse));
+        self.originals += 1;
+        self.recent[print.slot()] = Original { print, reasons: self.reasons, echoed: false };
+    }
+}

@@ -1,0 +1,148 @@
+//! Findings, grouped as they come so that their number stays small.
+
+use serde::Serialize;
+use softrnic_packet::Gid;
+
+use super::rule::{Rule, Severity};
+
+/// Of each group, this many frames and connections are named.
+const NAMED: usize = 20;
+/// Beyond this many groups, senders and diagnoses are no longer told apart.
+const MOST_GROUPS: usize = 500;
+
+/// One rule, broken or met once or more by one sender.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Finding {
+    /// The rule.
+    pub rule: Rule,
+    /// The rule's.
+    pub severity: Severity,
+    /// The first frame that shows it, or 0 if there are no frames.
+    pub frame: u64,
+    /// What happened there.
+    pub message: String,
+    /// How often it happened.
+    pub count: u64,
+    /// The first frames that show it.
+    pub frames: Vec<u64>,
+    /// Who sent those frames.
+    #[serde(serialize_with = "super::report::optional_address")]
+    pub sender: Option<Gid>,
+    /// The first connections that it concerns, by their `id`.
+    pub connections: Vec<usize>,
+    /// What is wrong with an ICRC.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub diagnosis: Option<String>,
+}
+
+/// Where something was found.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct At {
+    pub(super) frame: u64,
+    pub(super) sender: Option<Gid>,
+}
+
+impl At {
+    pub(super) const fn new(frame: u64, sender: Gid) -> Self {
+        Self { frame, sender: Some(sender) }
+    }
+
+    /// For what is the capture's doing, and no sender's.
+    pub(super) const fn capture(frame: u64) -> Self {
+        Self { frame, sender: None }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Findings(pub(super) Vec<Finding>);
+
+impl Findings {
+    /// The message is only made for the first frame of a group.
+    pub(super) fn add(&mut self, rule: Rule, at: At, message: impl FnOnce() -> String) {
+        self.add_many(rule, at, 1, message);
+    }
+
+    pub(super) fn add_many(
+        &mut self,
+        rule: Rule,
+        at: At,
+        count: u64,
+        message: impl FnOnce() -> String,
+    ) {
+        self.group(rule, at.sender, None).record(&[at.frame], count, message);
+    }
+
+    pub(super) fn add_diagnosed(
+        &mut self,
+        rule: Rule,
+        at: At,
+        diagnosis: String,
+        message: impl FnOnce() -> String,
+    ) {
+        self.group(rule, at.sender, Some(diagnosis)).record(&[at.frame], 1, message);
+    }
+
+    pub(super) fn merge(&mut self, finding: Finding, connection: Option<usize>) {
+        let group = self.group(finding.rule, finding.sender, finding.diagnosis);
+        group.record(&finding.frames, finding.count, || finding.message);
+        connection.into_iter().for_each(|id| name(&mut group.connections, id));
+    }
+
+    fn group(
+        &mut self,
+        rule: Rule,
+        sender: Option<Gid>,
+        diagnosis: Option<String>,
+    ) -> &mut Finding {
+        let is_it = |group: &Finding| {
+            (group.rule, group.sender, &group.diagnosis) == (rule, sender, &diagnosis)
+        };
+        let index = match self.0.iter().position(is_it) {
+            Some(index) => index,
+            None if self.0.len() >= MOST_GROUPS && (sender.is_some() || diagnosis.is_some()) => {
+                return self.group(rule, None, None);
+            }
+            None => {
+                self.0.reserve_exact(1);
+                self.0.push(Finding::new(rule, sender, diagnosis));
+                self.0.len() - 1
+            }
+        };
+        &mut self.0[index]
+    }
+}
+
+impl Finding {
+    fn new(rule: Rule, sender: Option<Gid>, diagnosis: Option<String>) -> Self {
+        let (message, frames, connections) = Default::default();
+        let severity = rule.severity();
+        Self {
+            rule,
+            severity,
+            frame: u64::MAX,
+            message,
+            count: 0,
+            frames,
+            sender,
+            connections,
+            diagnosis,
+        }
+    }
+
+    fn record(&mut self, frames: &[u64], count: u64, message: impl FnOnce() -> String) {
+        if let Some(&first) = frames.first().filter(|&&first| first < self.frame) {
+            (self.frame, self.message) = (first, message());
+        }
+        self.count = self.count.saturating_add(count);
+        frames.iter().for_each(|&frame| name(&mut self.frames, frame));
+    }
+}
+
+/// Keeps `list` the lowest few, in order.
+fn name<T: Ord>(list: &mut Vec<T>, item: T) {
+    if let Err(index @ ..NAMED) = list.binary_search(&item) {
+        list.truncate(NAMED - 1);
+        list.insert(index, item);
+    }
+}

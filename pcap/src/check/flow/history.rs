@@ -1,0 +1,172 @@
+//! The latest requests, in PSN order, to compare responses and resends with.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use softrnic_packet::{Kind, Mtu, Opcode, Operation, Reth};
+
+use super::msn::Reading;
+use super::seq::Seq;
+use crate::check::passage::{Content, Passage};
+
+/// One request packet.
+#[derive(Clone, Copy)]
+pub(super) struct Sent {
+    pub(super) seq: Seq,
+    pub(super) frame: u64,
+    pub(super) opcode: Opcode,
+    pub(super) operation: Operation,
+    pub(super) reth: Option<Reth>,
+    pub(super) content: Content,
+    pub(super) asks_for_ack: bool,
+    /// When it was last sent, or a READ's response last went on without a hole.
+    pub(super) time: Duration,
+    /// The round of resending in which it was last sent.
+    pub(super) round: u32,
+    pub(super) is_resent: bool,
+    /// It came right after the PSN before it, so it is no resend of something unseen.
+    pub(super) came_in_order: bool,
+    /// Its IP ID says that nothing was sent between it and the request before it.
+    pub(super) follows_by_ip_id: bool,
+    /// How many of its PSNs have been answered.
+    pub(super) answered: u32,
+    pub(super) msn: Option<Reading>,
+    pub(super) atomic_result: Option<u64>,
+}
+
+impl Sent {
+    pub(super) fn new(seq: Seq, request: &Passage, round: u32) -> Self {
+        Self {
+            seq,
+            frame: request.frame,
+            opcode: request.headers.bth.opcode,
+            operation: request.operation,
+            reth: request.headers.reth,
+            content: request.content,
+            asks_for_ack: request.headers.bth.ack_request,
+            time: request.time,
+            round,
+            is_resent: false,
+            came_in_order: false,
+            follows_by_ip_id: false,
+            answered: 0,
+            msn: None,
+            atomic_result: None,
+        }
+    }
+
+    pub(super) fn read(&self) -> Option<Reth> {
+        self.reth.filter(|_| self.operation.kind() == Kind::Read)
+    }
+
+    /// The PSN after its own. While the MTU is not known, a READ takes as few as it can.
+    pub(super) fn end(&self, mtu: Option<Mtu>) -> Seq {
+        let length = self.read().map_or(0, |reth| reth.length.min(1 << 31));
+        self.seq + mtu.unwrap_or(Mtu::B4096).packets(length).into()
+    }
+
+    pub(super) fn may_end_at(&self, seq: Seq, mtu: Option<Mtu>) -> bool {
+        possible(mtu).any(|mtu| self.end(Some(mtu)) == seq)
+    }
+
+    /// Whether `later` asks for the part of this READ that starts at its own PSN.
+    pub(super) fn is_resumed_by(&self, later: &Self, mtu: Option<Mtu>) -> bool {
+        let Some((whole, part)) = self.read().zip(later.read()) else { return false };
+        possible(mtu).any(|mtu| {
+            let offset = (later.seq - self.seq).unsigned_abs().saturating_mul(mtu.bytes().into());
+            later.seq < self.end(Some(mtu))
+                && (part.rkey, part.address) == (whole.rkey, whole.address.wrapping_add(offset))
+                && offset + u64::from(part.length) <= whole.length.into()
+        })
+    }
+
+    /// Whether `later` has the same headers, or resumes this READ.
+    pub(super) fn is_repeated_by(&self, later: &Self, mtu: Option<Mtu>) -> bool {
+        let (first, second) = (self.content, later.content);
+        let is_same = (self.seq, self.opcode, first.extensions_crc)
+            == (later.seq, later.opcode, second.extensions_crc)
+            && (first.payload_len == second.payload_len || !first.is_sized || !second.is_sized);
+        is_same || self.is_resumed_by(later, mtu)
+    }
+
+    pub(super) fn payload_differs(&self, later: &Self) -> bool {
+        self.content
+            .payload_crc
+            .zip(later.content.payload_crc)
+            .is_some_and(|(first, second)| first != second)
+    }
+
+    /// The message for a request that takes a PSN of this one.
+    pub(super) fn clash(&self, later: &Self, mtu: Option<Mtu>) -> String {
+        let Self { seq, opcode, frame, .. } = *self;
+        let start = format!("{} has PSN {}, which", later.opcode, later.seq);
+        match self.read().filter(|_| self.end(mtu) > seq + 1) {
+            Some(read) => format!(
+                "{start} belongs to the READ of {} bytes in frame {frame}: its response takes PSNs {seq} to {}",
+                read.length,
+                self.end(mtu) - 1
+            ),
+            None => format!("{start} a different {opcode} had in frame {frame}"),
+        }
+    }
+}
+
+fn possible(mtu: Option<Mtu>) -> impl Iterator<Item = Mtu> {
+    Mtu::ALL.into_iter().filter(move |&candidate| mtu.is_none_or(|mtu| mtu == candidate))
+}
+
+/// Where a request stands among those before it.
+pub(super) enum Place {
+    /// Beyond them all.
+    Newest,
+    /// In the hole before this index.
+    Hole(usize),
+    /// On a PSN of the request at this index.
+    Taken(usize),
+    /// Further back than is remembered.
+    Forgotten,
+}
+
+#[derive(Default)]
+pub(super) struct History {
+    pub(super) sent: VecDeque<Sent>,
+    has_forgotten: bool,
+}
+
+impl History {
+    /// How many start at or before `seq`.
+    fn rank(&self, seq: Seq) -> usize {
+        match self.sent.back() {
+            Some(newest) if newest.seq <= seq => self.sent.len(),
+            _ => self.sent.partition_point(|sent| sent.seq <= seq),
+        }
+    }
+
+    pub(super) fn place(&self, request: &Sent, mtu: Option<Mtu>) -> Place {
+        let rank = self.rank(request.seq);
+        let covers = |sent: &Sent| request.seq < sent.end(mtu) || sent.is_resumed_by(request, mtu);
+        match rank.checked_sub(1) {
+            Some(index) if covers(&self.sent[index]) => Place::Taken(index),
+            _ if rank == self.sent.len() => Place::Newest,
+            None if self.has_forgotten => Place::Forgotten,
+            _ => Place::Hole(rank),
+        }
+    }
+
+    pub(super) fn covering(&mut self, seq: Seq, mtu: Option<Mtu>) -> Option<&mut Sent> {
+        let index = self.rank(seq).checked_sub(1)?;
+        self.sent.get_mut(index).filter(|sent| seq < sent.end(mtu))
+    }
+
+    /// The PSN after the highest that was sent.
+    pub(super) fn end(&self, mtu: Option<Mtu>) -> Option<Seq> {
+        self.sent.back().map(|newest| newest.end(mtu))
+    }
+
+    /// The oldest request, while more than `most` are held.
+    pub(super) fn forget(&mut self, most: usize) -> Option<Sent> {
+        let oldest = if self.sent.len() > most { self.sent.pop_front() } else { None };
+        self.has_forgotten |= oldest.is_some();
+        oldest
+    }
+}

@@ -1,0 +1,221 @@
+//! Going back: what made the requester do it, and what it cost.
+//!
+//! A round is one run of resent packets. An episode is one loss, with all the rounds that it took
+//! to get past it. Its cost is the time from each sending of the lost packet to the next, which is
+//! how long Go-Back-N held up everything behind it.
+
+use std::time::Duration;
+
+use super::seq::Seq;
+use super::{Allowance, Flow};
+use crate::check::findings::At;
+use crate::check::passage::Passage;
+use crate::check::report::{Cause, Episode};
+use crate::check::rule::Rule;
+use crate::units;
+
+/// A NAK that the requester has not yet been seen to obey.
+#[derive(Clone, Copy)]
+struct Summons {
+    seq: Seq,
+    frame: u64,
+    time: Duration,
+    ip_id: u16,
+    /// Once this is acknowledged, there is nothing left to go back for.
+    until: Option<Seq>,
+    /// An RNR NAK's.
+    wait: Option<Duration>,
+    /// How many more NAKs have named the same PSN.
+    repeats: u32,
+}
+
+#[derive(Default)]
+pub(super) struct Recovery {
+    pub(super) round: u32,
+    /// Where and when that round began.
+    pub(super) start: Option<(Seq, Duration)>,
+    summons: Option<Summons>,
+    /// The latest episode and its PSN, until the next one or an RNR NAK.
+    episode: Option<(Seq, Episode)>,
+    not_ready_for: Option<Seq>,
+    has_seen_loss: bool,
+    early_retries: u32,
+}
+
+/// The first packet of a round.
+#[derive(Clone, Copy)]
+pub(super) struct GoBack {
+    pub(super) seq: Seq,
+    pub(super) frame: u64,
+    pub(super) time: Duration,
+    /// When that packet was sent before, or found missing.
+    pub(super) since: Option<Duration>,
+}
+
+impl Recovery {
+    pub(super) fn asked_for(&self) -> Option<Seq> {
+        self.summons.map(|summons| summons.seq)
+    }
+
+    pub(super) fn is_about(&self, seq: Seq) -> bool {
+        self.asked_for() == Some(seq) || self.episode.as_ref().is_some_and(|(lost, _)| *lost == seq)
+    }
+
+    pub(super) fn is_calm(&self) -> bool {
+        !self.has_seen_loss
+    }
+
+    pub(super) fn hear_of_progress(&mut self, acknowledged: Seq) {
+        self.summons
+            .take_if(|summons| acknowledged > summons.seq && Some(acknowledged) >= summons.until);
+    }
+}
+
+impl Flow {
+    fn summons(&self, seq: Seq, nak: &Passage, wait: Option<Duration>) -> Option<Summons> {
+        let (frame, time, ip_id, until) =
+            (nak.frame, nak.time, nak.ip_id, self.history.end(self.mtu));
+        Some(Summons { seq, frame, time, ip_id, until, wait, repeats: 0 })
+    }
+
+    pub(super) fn sequence_nak(&mut self, seq: Seq, nak: &Passage, allowance: &mut Allowance) {
+        let pending = self.recovery.summons.as_mut().filter(|summons| summons.seq == seq);
+        let earlier = pending.map(|summons| {
+            summons.repeats += 1;
+            *summons
+        });
+        if self.recovery.not_ready_for == Some(seq) {
+            let message = || {
+                format!(
+                    "a sequence NAK follows the RNR NAK for PSN {seq}, as from Linux's rxe; nothing was lost"
+                )
+            };
+            self.findings.add(Rule::NakAfterRnr, nak.at(), message);
+        } else if let Some(first) = earlier {
+            // The network can double a NAK, but not give it another IP ID.
+            if self.has_requests() && (first.ip_id != nak.ip_id || first.repeats > 1) {
+                self.blame_responder(Rule::NakRepeated, nak.frame, || {
+                    format!("PSN {seq} is NAKed again, though nothing was resent since the NAK of frame {}", first.frame)
+                });
+            }
+        } else {
+            self.open_episode(seq, (nak.frame, nak.time), Cause::Nak, allowance);
+            self.recovery.summons = self.summons(seq, nak, None);
+        }
+    }
+
+    pub(super) fn rnr_nak(
+        &mut self,
+        seq: Seq,
+        nak: &Passage,
+        wait: Duration,
+        allowance: &mut Allowance,
+    ) {
+        self.close_episode(allowance);
+        self.report.rnr_naks += 1;
+        self.recovery.not_ready_for = Some(seq);
+        if self.recovery.summons.is_none_or(|summons| summons.seq != seq || summons.wait.is_none())
+        {
+            self.recovery.summons = self.summons(seq, nak, Some(wait));
+        }
+        self.findings.add(Rule::Rnr, nak.at(), || {
+            format!(
+                "no receive was posted for PSN {seq}, and {} was told to wait {}",
+                self.requester,
+                units::time(wait)
+            )
+        });
+    }
+
+    /// `cause` is what to assume if no NAK asked for it.
+    pub(super) fn begin_round(&mut self, back: GoBack, cause: Cause, allowance: &mut Allowance) {
+        let previous = self.recovery.start.replace((back.seq, back.time)).map(|(_, time)| time);
+        self.recovery.round = self.recovery.round.wrapping_add(1);
+        let summons = self.recovery.summons.take();
+        match summons {
+            Some(rnr @ Summons { wait: Some(wait), .. }) => {
+                return self.end_rnr_wait(rnr, wait, back);
+            }
+            Some(nak) => self.judge_skip(nak, back),
+            None => self.open_episode(back.seq, (back.frame, back.time), cause, allowance),
+        }
+        let since = back
+            .since
+            .or(summons.map(|nak| nak.time))
+            .unwrap_or(back.time)
+            .max(previous.unwrap_or_default());
+        if let Some((_, episode)) = &mut self.recovery.episode {
+            episode.rounds += 1;
+            episode.cost = episode.cost.saturating_add(back.time.saturating_sub(since));
+        }
+    }
+
+    fn end_rnr_wait(&mut self, rnr: Summons, wait: Duration, back: GoBack) {
+        let waited = back.time.saturating_sub(rnr.time);
+        self.report.rnr_wait = self.report.rnr_wait.saturating_add(waited);
+        // An ACK timeout, a sequence NAK or a resend in flight can each cut a wait short.
+        let may_be_timeout = back
+            .since
+            .is_none_or(|since| back.time.saturating_sub(since) >= super::SHORTEST_TIMEOUT);
+        let is_early = waited < wait / 2 && rnr.repeats == 0 && !may_be_timeout;
+        self.recovery.early_retries =
+            if is_early { self.recovery.early_retries.saturating_add(1) } else { 0 };
+        if is_early && (self.recovery.is_calm() || self.recovery.early_retries >= 3) {
+            self.findings.add(Rule::RnrEarly, self.by_requester(back.frame), || {
+                let (waited, wait) = (units::time(waited), units::time(wait));
+                format!("PSN {} goes again after {waited}, but the RNR NAK of frame {} asked for {wait}", back.seq, rnr.frame)
+            });
+        }
+    }
+
+    /// The resend starts after the PSN that was asked for, and IP IDs show that it never left.
+    fn judge_skip(&mut self, nak: Summons, back: GoBack) {
+        let after_hole = self.history.sent.partition_point(|sent| sent.end(self.mtu) <= nak.seq);
+        let resent = self
+            .history
+            .sent
+            .get(after_hole)
+            .filter(|sent| sent.seq == back.seq && sent.follows_by_ip_id);
+        if let Some(sent) = resent.filter(|sent| sent.seq > nak.seq) {
+            self.findings.add(Rule::PsnSkip, self.by_requester(sent.frame), || {
+                format!("PSN {} was never sent, and the NAK of frame {} does not bring it: the requester goes on from {}", nak.seq, nak.frame, sent.seq)
+            });
+        }
+    }
+
+    pub(super) fn count_resent(&mut self, bytes: u32) {
+        self.report.retransmits += 1;
+        if let Some((_, episode)) = &mut self.recovery.episode {
+            episode.resent_packets += 1;
+            episode.resent_bytes += u64::from(bytes);
+        }
+    }
+
+    fn open_episode(
+        &mut self,
+        seq: Seq,
+        (frame, time): (u64, Duration),
+        cause: Cause,
+        allowance: &mut Allowance,
+    ) {
+        if self.recovery.episode.as_ref().is_none_or(|(lost, _)| *lost != seq) {
+            self.close_episode(allowance);
+            let time = units::seconds_between(allowance.start, time);
+            let was_acknowledged = self.acknowledged > Some(seq);
+            self.recovery.episode =
+                Some((seq, Episode::new(frame, time, seq.psn(), cause, was_acknowledged)));
+            self.recovery.has_seen_loss = true;
+        }
+    }
+
+    pub(super) fn close_episode(&mut self, allowance: &mut Allowance) {
+        let Some((_, episode)) = self.recovery.episode.take() else { return };
+        let (rule, sender) = match episode.cause {
+            Cause::Nak => (Rule::Loss, self.responder),
+            Cause::Timeout => (Rule::Timeout, self.requester),
+            _ => (Rule::Loss, self.requester),
+        };
+        self.findings.add(rule, At::new(episode.frame, sender), || episode.story(self.requester));
+        self.report.count_episode(episode, allowance);
+    }
+}

@@ -1,0 +1,235 @@
+//! Requests: new, late, resent, or on a PSN that is not theirs.
+
+use std::time::Duration;
+
+use softrnic_packet::Kind;
+
+use super::history::{Place, Sent};
+use super::recovery::GoBack;
+use super::seq::Seq;
+use super::{Allowance, Flow, SHORTEST_TIMEOUT, STALL, messages};
+use crate::check::Mark;
+use crate::check::findings::At;
+use crate::check::passage::Passage;
+use crate::check::report::Cause;
+use crate::check::rule::Rule;
+
+/// The request before this one in the capture.
+#[derive(Clone, Copy)]
+pub(super) struct Previous {
+    seq: Seq,
+    end: Seq,
+    time: Duration,
+    ip_id: u16,
+    mark: Mark,
+}
+
+/// Packets that filled a hole unasked. If repeats follow on from them, a round began with them.
+#[derive(Clone, Copy)]
+pub(super) struct Latecomers {
+    first: GoBack,
+    count: u64,
+}
+
+impl Flow {
+    pub(in crate::check) fn request(
+        &mut self,
+        request: &Passage,
+        allowance: &mut Allowance,
+    ) -> Mark {
+        let sent = Sent::new(self.unwrap(request.psn()), request, self.recovery.round);
+        let mark = match self.history.place(&sent, self.mtu) {
+            Place::Newest => self.append(sent, request),
+            Place::Hole(index) => self.fill(index, sent, allowance),
+            Place::Taken(index) => self.repeat(index, &sent, request, allowance),
+            Place::Forgotten => self.resend(None, &sent, request, allowance),
+        };
+        let (seq, end) = (sent.seq, sent.end(self.mtu));
+        self.previous = Some(Previous { seq, end, time: request.time, ip_id: request.ip_id, mark });
+        self.count_packet(request);
+        self.trim(allowance);
+        mark
+    }
+
+    fn append(&mut self, mut sent: Sent, request: &Passage) -> Mark {
+        self.settle_latecomers();
+        sent.came_in_order = match self.history.sent.back() {
+            Some(newest) => newest.may_end_at(sent.seq, self.mtu),
+            None => self.begin(&sent),
+        };
+        sent.follows_by_ip_id = request.source_port.is_some()
+            && self.previous.is_some_and(|previous| {
+                previous.mark == Mark::Plain && previous.ip_id.wrapping_add(1) == request.ip_id
+            });
+        self.history.sent.push_back(sent);
+        self.count_data(&sent);
+        self.catch_up_with_responses(&sent);
+        Mark::Plain
+    }
+
+    /// Whether the first request is the one that the CM announced.
+    fn begin(&mut self, sent: &Sent) -> bool {
+        self.first = Some(sent.seq);
+        let wrong = self.announced.take_if(|start| !(0..super::FAR).contains(&(sent.seq - *start)));
+        if let Some(start) = wrong {
+            (self.wrong_start, self.is_confused) = (Some((sent.frame, start)), true);
+        }
+        self.announced == Some(sent.seq)
+    }
+
+    fn count_data(&mut self, sent: &Sent) {
+        let total =
+            if sent.read().is_some() { &mut self.bytes.asked_for } else { &mut self.bytes.sent };
+        *total += messages::size(sent);
+    }
+
+    fn fill(&mut self, index: usize, mut sent: Sent, allowance: &mut Allowance) -> Mark {
+        let back = go_back(&sent, Some(self.history.sent[index].time));
+        let mark = if self.recovery.is_about(sent.seq) {
+            self.begin_round(back, Cause::Unknown, allowance);
+            Mark::Resent
+        } else if self.continues_round(&sent, None) {
+            Mark::Resent
+        } else {
+            Mark::Late
+        };
+        if mark == Mark::Resent {
+            self.count_resent(sent.content.payload_len);
+        } else {
+            if !self.follows(&sent, Mark::Late) {
+                self.settle_latecomers();
+            }
+            self.latecomers.get_or_insert(Latecomers { first: back, count: 0 }).count += 1;
+        }
+        (sent.round, sent.is_resent) = (self.recovery.round, true);
+        self.history.sent.insert(index, sent);
+        self.count_data(&sent);
+        mark
+    }
+
+    pub(super) fn settle_latecomers(&mut self) {
+        if let Some(Latecomers { first, count }) = self.latecomers.take() {
+            self.findings.add_many(Rule::OutOfOrder, At::capture(first.frame), count, || {
+                format!("PSN {} stands after later ones. The network or the sniffer reordered it, and no NAK asked for it", first.seq)
+            });
+        }
+    }
+
+    fn repeat(
+        &mut self,
+        index: usize,
+        sent: &Sent,
+        request: &Passage,
+        allowance: &mut Allowance,
+    ) -> Mark {
+        let first = self.history.sent[index];
+        if !self.is_true_repeat(&first, sent, request.at()) {
+            self.is_confused = true;
+            return Mark::Plain;
+        }
+        let mark = self.resend(Some(&first), sent, request, allowance);
+        let first = &mut self.history.sent[index];
+        (first.time, first.round, first.is_resent) = (sent.time, self.recovery.round, true);
+        if first.seq == sent.seq {
+            first.content.payload_crc = sent.content.payload_crc;
+        }
+        mark
+    }
+
+    fn is_true_repeat(&mut self, first: &Sent, sent: &Sent, at: At) -> bool {
+        let is_repeat = first.is_repeated_by(sent, self.mtu);
+        let resumed = first.read().zip(sent.read()).filter(|(whole, part)| {
+            // Without a loss to recover from, it is a new READ of the same memory.
+            whole.rkey == part.rkey
+                && whole.length > part.length
+                && part.address.wrapping_sub(whole.address) < whole.length.into()
+        });
+        match resumed {
+            Some((whole, part)) if !is_repeat => self.findings.add(Rule::ReadResume, at, || {
+                format!(
+                    "{} packets into the READ of {} bytes at {:#x} in frame {}, it asks for {} bytes at {:#x}",
+                    sent.seq - first.seq, whole.length, whole.address, first.frame, part.length, part.address
+                )
+            }),
+            _ if !is_repeat || first.payload_differs(sent) && self.acknowledged > Some(sent.seq) => {
+                self.findings.add(Rule::PsnReuse, at, || first.clash(sent, self.mtu));
+            }
+            _ if first.payload_differs(sent) => {
+                self.findings.add(Rule::PayloadChanged, at, || format!("PSN {} is resent with other data than in frame {}", sent.seq, first.frame));
+                return true;
+            }
+            _ => return true,
+        }
+        false
+    }
+
+    fn resend(
+        &mut self,
+        first: Option<&Sent>,
+        sent: &Sent,
+        request: &Passage,
+        allowance: &mut Allowance,
+    ) -> Mark {
+        if !self.is_reliable || self.is_doubled(sent, request) {
+            self.findings.add(Rule::SeenTwice, At::capture(sent.frame), || {
+                format!("PSN {} is there twice, and counts once", sent.seq)
+            });
+            return Mark::Plain;
+        }
+        let follows_latecomers = self.follows(sent, Mark::Late);
+        if let Some(Latecomers { first, count }) = self.latecomers.take_if(|_| follows_latecomers) {
+            self.begin_round(first, self.likely_cause(first, sent), allowance);
+            (0..count).for_each(|_| self.count_resent(sent.content.payload_len));
+        } else if self.recovery.asked_for() == Some(sent.seq) || !self.continues_round(sent, first)
+        {
+            let back = go_back(sent, first.map(|first| first.time));
+            self.begin_round(back, self.likely_cause(back, sent), allowance);
+        }
+        self.count_resent(sent.content.payload_len);
+        Mark::Resent
+    }
+
+    /// The same packet at once again, with nothing to ask for it: the network's doing.
+    fn is_doubled(&self, sent: &Sent, request: &Passage) -> bool {
+        self.previous.is_some_and(|previous| {
+            (previous.seq, previous.ip_id) == (sent.seq, request.ip_id)
+                && sent.time.saturating_sub(previous.time) < SHORTEST_TIMEOUT
+                && self.recovery.asked_for().is_none()
+                && (sent.read().is_none() || self.last_time == previous.time)
+        })
+    }
+
+    fn follows(&self, sent: &Sent, mark: Mark) -> bool {
+        self.previous.is_some_and(|previous| (previous.mark, previous.end) == (mark, sent.seq))
+    }
+
+    /// A round takes each packet once, though not always in order.
+    fn continues_round(&self, sent: &Sent, first: Option<&Sent>) -> bool {
+        let is_due = match first {
+            Some(first) => first.round != self.recovery.round,
+            None => self
+                .previous
+                .is_some_and(|previous| previous.mark == Mark::Resent && previous.seq < sent.seq),
+        };
+        self.recovery.start.is_some_and(|(start, _)| start <= sent.seq)
+            && self.silence_before(sent.time) < STALL
+            && (is_due || self.follows(sent, Mark::Resent))
+    }
+
+    fn likely_cause(&self, back: GoBack, sent: &Sent) -> Cause {
+        let silence = self.silence_before(back.time);
+        let waited = back.since.map_or(silence, |since| back.time.saturating_sub(since));
+        let is_fetch = matches!(sent.operation.kind(), Kind::Read | Kind::Atomic);
+        if is_fetch && self.acknowledged > Some(back.seq + 1) && silence < STALL {
+            Cause::ImpliedNak
+        } else if waited >= STALL || silence >= SHORTEST_TIMEOUT {
+            Cause::Timeout
+        } else {
+            Cause::Unknown
+        }
+    }
+}
+
+const fn go_back(sent: &Sent, since: Option<Duration>) -> GoBack {
+    GoBack { seq: sent.seq, frame: sent.frame, time: sent.time, since }
+}

@@ -1,0 +1,355 @@
+//! Responses: ACKs, NAKs, and the answers to READs and atomics.
+
+use std::time::Duration;
+
+use softrnic_packet::{Aeth, Kind, Msn, Mtu, Nak, Position, Psn, Syndrome};
+
+use super::history::Sent;
+use super::msn::Reading;
+use super::seq::Seq;
+use super::{Allowance, FAR, Flow, NEAR, STALL};
+use crate::check::Mark;
+use crate::check::findings::At;
+use crate::check::passage::Passage;
+use crate::check::rule::Rule;
+use crate::units;
+
+/// A response to a PSN that the capture has not shown yet.
+#[derive(Clone, Copy)]
+pub(super) struct Ahead {
+    seq: Seq,
+    frame: u64,
+    time: Duration,
+    is_plain_ack: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Early {
+    oldest: Option<Ahead>,
+    furthest: Option<Ahead>,
+    /// Requests have come after their responses before, so the capture's order is loose.
+    has_happened: bool,
+}
+
+impl Flow {
+    pub(in crate::check) fn response(
+        &mut self,
+        response: &Passage,
+        allowance: &mut Allowance,
+    ) -> Mark {
+        let seq = self.unwrap(response.psn());
+        let aeth = response.headers.aeth;
+        let mark = match aeth.map(|aeth| aeth.syndrome) {
+            _ if self.is_far_behind(seq) => self.stray(seq, response),
+            Some(Syndrome::Reserved(_)) => Mark::Plain,
+            Some(refusal @ (Syndrome::Nak(_) | Syndrome::Rnr(_))) => {
+                self.refusal(seq, refusal, response, allowance)
+            }
+            _ => self.answer(seq, response, allowance),
+        };
+        self.has_responses = true;
+        self.count_packet(response);
+        mark
+    }
+
+    /// Takes a response that came before this flow was known to be its own. A NAK has been
+    /// counted where it came, so only the PSN matters here.
+    pub(in crate::check) fn recall(&mut self, response: &Passage) {
+        let seq = self.unwrap(response.psn());
+        let is_nak =
+            response.headers.aeth.is_some_and(|aeth| !matches!(aeth.syndrome, Syndrome::Ack(_)));
+        if self.is_far_behind(seq) {
+            self.stray(seq, response);
+        } else {
+            self.acknowledge(seq - i64::from(is_nak), response);
+        }
+        self.has_responses = true;
+    }
+
+    fn stray(&mut self, seq: Seq, response: &Passage) -> Mark {
+        let next = self.history.end(self.mtu).unwrap_or(seq);
+        self.blame_responder(Rule::AckUnsent, response.frame, || unsent(seq, next));
+        Mark::Plain
+    }
+
+    fn refusal(
+        &mut self,
+        seq: Seq,
+        syndrome: Syndrome,
+        nak: &Passage,
+        allowance: &mut Allowance,
+    ) -> Mark {
+        // One that a later ACK has overtaken is ignored by the requester.
+        let is_stale = self.acknowledged > Some(seq);
+        self.acknowledge(seq - 1, nak);
+        match syndrome {
+            Syndrome::Rnr(_) | Syndrome::Nak(Nak::Sequence) if is_stale => {}
+            Syndrome::Rnr(timer) => self.rnr_nak(seq, nak, timer.duration(), allowance),
+            Syndrome::Nak(Nak::Sequence) => self.sequence_nak(seq, nak, allowance),
+            fatal => self.fatal_nak(seq, fatal, nak.at()),
+        }
+        if matches!(syndrome, Syndrome::Rnr(_)) { Mark::Rnr } else { Mark::Nak }
+    }
+
+    fn fatal_nak(&mut self, seq: Seq, syndrome: Syndrome, at: At) {
+        let (rule, why) = match syndrome {
+            Syndrome::Nak(Nak::InvalidRequest) => (
+                Rule::NakInvalidRequest,
+                "as invalid: too long for its receive, misaligned, malformed, or not allowed on the QP",
+            ),
+            Syndrome::Nak(Nak::RemoteAccess) => (Rule::NakAccess, "for its key, range or rights"),
+            _ => {
+                (Rule::NakOperational, "by the responder's own fault, such as a bad receive buffer")
+            }
+        };
+        let request = self.history.covering(seq, self.mtu).copied();
+        self.findings.add(rule, at, || {
+            let memory = request.and_then(|sent| sent.reth).map(|reth| {
+                format!(
+                    ", {} bytes at {:#x} with rkey {:#x}",
+                    reth.length, reth.address, reth.rkey.0
+                )
+            });
+            let request = request.map(|sent| {
+                format!(
+                    " (the {} of frame {}{})",
+                    sent.opcode,
+                    sent.frame,
+                    memory.unwrap_or_default()
+                )
+            });
+            format!(
+                "PSN {seq}{} is refused {why}. That ends the connection",
+                request.unwrap_or_default()
+            )
+        });
+    }
+
+    fn answer(&mut self, seq: Seq, response: &Passage, allowance: &mut Allowance) -> Mark {
+        let is_plain_ack = response.kind() == Kind::Acknowledge;
+        let is_behind = self.acknowledged > Some(seq);
+        let is_new =
+            if is_plain_ack { !is_behind } else { self.answers.insert(seq, allowance.history) };
+        if let Some(sent) = self.history.covering(seq, self.mtu).copied() {
+            self.judge_answer(&sent, seq, response, is_new);
+            self.record_answer(seq, response, is_new);
+        } else if is_plain_ack && is_new && !self.has_requests() {
+            self.judge_msn_alone(seq, response);
+        }
+        self.acknowledge(seq, response);
+        self.bytes.read += if is_new && response.kind() == Kind::ReadResponse {
+            response.content.payload_len.into()
+        } else {
+            0
+        };
+        if is_plain_ack || !is_behind || self.recovery.start.is_none() {
+            return Mark::Plain;
+        }
+        self.count_resent(response.content.payload_len);
+        Mark::Resent
+    }
+
+    fn judge_answer(&mut self, sent: &Sent, seq: Seq, response: &Passage, is_new: bool) {
+        let opcode = response.headers.bth.opcode;
+        let fault = match (response.kind(), sent.operation.kind()) {
+            (Kind::Acknowledge, _) | (Kind::ReadResponse, Kind::Flush | Kind::AtomicWrite) => None,
+            (Kind::ReadResponse, Kind::Read) => self
+                .read_fault(sent, seq, response, is_new)
+                .map(|fault| (Rule::ReadResponse, fault)),
+            (Kind::AtomicAcknowledge, Kind::Atomic) => sent
+                .atomic_result
+                .zip(response.headers.original)
+                .filter(|(first, now)| first != now)
+                .map(|(first, now)| {
+                    (
+                        Rule::AtomicReplay,
+                        format!("returns {now:#x}, but its first answer was {first:#x}"),
+                    )
+                }),
+            _ => Some((Rule::ResponseKind, "is no answer to it".into())),
+        };
+        if let Some((rule, fault)) = fault {
+            self.blame_responder(rule, response.frame, || {
+                format!(
+                    "{opcode} at PSN {seq}, for the {} of frame {}, {fault}",
+                    sent.opcode, sent.frame
+                )
+            });
+        }
+    }
+
+    fn read_fault(
+        &mut self,
+        read: &Sent,
+        seq: Seq,
+        response: &Passage,
+        is_new: bool,
+    ) -> Option<String> {
+        let (mtu, position) =
+            (self.mtu.unwrap_or(Mtu::B4096).bytes(), response.operation.position());
+        let left = u64::from(read.read()?.length)
+            .saturating_sub((seq - read.seq).unsigned_abs() * u64::from(mtu));
+        let (starts, ends) = (seq == read.seq, left <= mtu.into());
+        if read.is_resent || !is_new {
+            self.note_continuation(read, seq, response);
+            // A READ may be asked for again in pieces, each with a FIRST and a LAST.
+            return (ends && !position.ends()).then(|| "goes on beyond the READ's end".into());
+        }
+        // A request that the sniffer did not see may have resumed the READ here.
+        let may_be_resumed = if starts {
+            !read.came_in_order
+        } else {
+            self.acknowledged != Some(seq) || self.silence_before(response.time) >= STALL
+        };
+        let (expected, length) = (left.min(mtu.into()), response.content.payload_len);
+        if position.ends() != ends || position.starts() != starts && !may_be_resumed {
+            Some(format!(
+                "should be {}: {left} bytes are left",
+                format!("{:?}", Position::new(starts, ends)).to_uppercase()
+            ))
+        } else {
+            (response.content.is_sized && u64::from(length) != expected)
+                .then(|| format!("carries {length} bytes, but should carry {expected}"))
+        }
+    }
+
+    fn note_continuation(&mut self, read: &Sent, seq: Seq, response: &Passage) {
+        let is_resumption =
+            self.recovery.start.is_some_and(|(start, _)| start == seq) && seq > read.seq;
+        if is_resumption
+            && !response.operation.position().starts()
+            && self.acknowledged > Some(seq + 1)
+        {
+            self.findings.add(Rule::ReadContinued, response.at(), || {
+                format!(
+                    "the READ resumed at PSN {seq} is answered with {}, as by Linux's rxe",
+                    response.headers.bth.opcode
+                )
+            });
+        }
+    }
+
+    fn record_answer(&mut self, seq: Seq, response: &Passage, is_new: bool) {
+        let in_flight =
+            self.history.end(self.mtu).map_or(0, |end| (end - seq - 1).clamp(0, FAR) as u32);
+        let Some(sent) = self.history.covering(seq, self.mtu).filter(|_| is_new) else { return };
+        let is_plain_ack = response.kind() == Kind::Acknowledge;
+        // An ACK for a READ's PSN is only a duplicate's answer, and stands in for none of its data.
+        if is_plain_ack && matches!(sent.operation.kind(), Kind::Read | Kind::Atomic) {
+            return;
+        }
+        if sent.answered == 0
+            && seq == sent.seq
+            && !sent.is_resent
+            && (sent.asks_for_ack || !is_plain_ack)
+        {
+            self.latency.record(response.time.saturating_sub(sent.time));
+        }
+        if sent.read().is_some() && seq == sent.seq + sent.answered.into() {
+            sent.time = response.time;
+        }
+        sent.answered += 1;
+        sent.atomic_result = response.headers.original;
+        if let Some(Aeth { msn, .. }) =
+            response.headers.aeth.filter(|_| seq + 1 == sent.end(self.mtu))
+        {
+            sent.msn =
+                Some(Reading { frame: response.frame, msn, in_flight, may_lag: !is_plain_ack });
+        }
+    }
+
+    /// Without the requests, all that can be said is that the count does not fall.
+    fn judge_msn_alone(&mut self, seq: Seq, ack: &Passage) {
+        let Some(Aeth { msn, .. }) = ack.headers.aeth else { return };
+        let as_psn = |msn: Msn| Psn::new(msn.get());
+        let is_same_run = self.silence_before(ack.time) < STALL
+            && self.acknowledged.is_some_and(|before| seq - before < FAR);
+        if let Some(before) = self
+            .last_msn
+            .replace(msn)
+            .filter(|&before| is_same_run && as_psn(msn).since(as_psn(before)) < 0)
+        {
+            self.blame_responder(Rule::Msn, ack.frame, || {
+                format!("the MSN falls from {before} to {msn}, while the PSN rises")
+            });
+        }
+    }
+
+    /// Everything up to and including `seq` has arrived, says the responder.
+    fn acknowledge(&mut self, seq: Seq, response: &Passage) {
+        let Some(end) = self.history.end(self.mtu).filter(|&end| seq >= end) else {
+            return self.advance(seq + 1);
+        };
+        let is_plain_ack = response.kind() == Kind::Acknowledge;
+        let ahead = Ahead { seq, frame: response.frame, time: response.time, is_plain_ack };
+        self.early.oldest.get_or_insert(ahead);
+        self.early.furthest =
+            self.early.furthest.filter(|furthest| furthest.seq >= seq).or(Some(ahead));
+        if seq - end < FAR {
+            self.advance(end);
+        }
+    }
+
+    fn advance(&mut self, acknowledged: Seq) {
+        self.acknowledged = self.acknowledged.max(Some(acknowledged));
+        self.recovery.hear_of_progress(acknowledged);
+    }
+
+    /// Called with each new request, which a response may have named already.
+    pub(super) fn catch_up_with_responses(&mut self, sent: &Sent) {
+        let end = sent.end(self.mtu);
+        if let Some(furthest) = self.early.furthest.filter(|furthest| furthest.seq - end < FAR) {
+            self.advance(end.min(furthest.seq + 1));
+            self.early.furthest.take_if(|furthest| furthest.seq < end);
+        }
+        // If the requests have jumped over it, the sniffer dropped it.
+        let Some(ahead) = self
+            .early
+            .oldest
+            .take_if(|ahead| ahead.seq < end)
+            .filter(|ahead| ahead.seq >= sent.seq)
+        else {
+            return;
+        };
+        let lead = sent.time.saturating_sub(ahead.time);
+        let story = || {
+            format!(
+                "the response to PSN {} comes {} before that request, in frame {}",
+                ahead.seq,
+                units::time(lead),
+                sent.frame
+            )
+        };
+        if lead < STALL {
+            self.early.has_happened = true;
+            self.findings.add(Rule::AckBeforeRequest, At::capture(ahead.frame), || {
+                format!("{}, as it can behind a mirror port", story())
+            });
+        } else {
+            self.blame_responder(Rule::AckUnsent, ahead.frame, story);
+        }
+    }
+
+    /// At the end, a response is still ahead of every request.
+    pub(super) fn settle_early_responses(&mut self) {
+        let Some((ahead, end)) = self
+            .early
+            .furthest
+            .zip(self.history.end(self.mtu))
+            .filter(|(ahead, end)| ahead.seq >= *end)
+        else {
+            return;
+        };
+        let distance = ahead.seq - end + 1;
+        let is_faithful = self.report.missing_packets == 0 && !self.early.has_happened;
+        if distance > FAR || distance > NEAR && ahead.is_plain_ack && is_faithful {
+            self.blame_responder(Rule::AckUnsent, ahead.frame, || unsent(ahead.seq, end));
+        } else {
+            self.miss(end, distance.unsigned_abs(), ahead.frame);
+        }
+    }
+}
+
+fn unsent(seq: Seq, next: Seq) -> String {
+    format!("it answers PSN {seq}, but the requests are at {}", next - 1)
+}

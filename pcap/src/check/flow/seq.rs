@@ -1,0 +1,86 @@
+//! PSNs that do not wrap, and sets of them.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::ops::{Add, Range, Sub};
+
+use softrnic_packet::Psn;
+
+/// A PSN, unwrapped. It displays as the PSN.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(in crate::check) struct Seq(i64);
+
+impl Seq {
+    /// The number for `psn` that is nearest to `near`.
+    pub(super) fn new(psn: Psn, near: Option<Self>) -> Self {
+        near.map_or(Self(psn.get().into()), |near| near + psn.since(near.psn()).into())
+    }
+
+    pub(in crate::check) const fn psn(self) -> Psn {
+        Psn::new(self.0 as u32)
+    }
+}
+
+impl Add<i64> for Seq {
+    type Output = Self;
+
+    fn add(self, packets: i64) -> Self {
+        Self(self.0.wrapping_add(packets))
+    }
+}
+
+impl Sub<i64> for Seq {
+    type Output = Self;
+
+    fn sub(self, packets: i64) -> Self {
+        Self(self.0.wrapping_sub(packets))
+    }
+}
+
+impl Sub for Seq {
+    type Output = i64;
+
+    fn sub(self, earlier: Self) -> i64 {
+        self.0.wrapping_sub(earlier.0)
+    }
+}
+
+impl fmt::Display for Seq {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.psn().fmt(f)
+    }
+}
+
+/// Sorted runs of numbers.
+#[derive(Default)]
+pub(super) struct SeqSet(VecDeque<Range<Seq>>);
+
+impl SeqSet {
+    /// Whether `seq` is new. Beyond `most` runs, the oldest hole is taken as filled.
+    pub(super) fn insert(&mut self, seq: Seq, most: usize) -> bool {
+        let index = self.0.partition_point(|run| run.end < seq);
+        match self.0.get_mut(index) {
+            Some(run) if run.contains(&seq) => return false,
+            Some(run) if run.end == seq => run.end = seq + 1,
+            _ => self.0.insert(index, seq..seq + 1),
+        }
+        if self.0.get(index + 1).is_some_and(|next| next.start == seq + 1) {
+            self.join(index);
+        }
+        self.trim(most);
+        true
+    }
+
+    pub(super) fn trim(&mut self, most: usize) {
+        while self.0.len() > most {
+            self.join(0);
+        }
+        self.0.shrink_to(2 * most);
+    }
+
+    fn join(&mut self, index: usize) {
+        if let Some(next) = self.0.remove(index + 1) {
+            self.0[index].end = next.end;
+        }
+    }
+}

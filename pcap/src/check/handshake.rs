@@ -1,0 +1,159 @@
+//! Following the connection manager, which names both directions and their first PSNs.
+
+use std::collections::{HashMap, HashSet};
+
+use softrnic_packet::cm::{self, CommId, Mad, Message, Rep, Req};
+use softrnic_packet::{Gid, ParseError, Service};
+
+use super::direction::Key;
+use super::findings::Findings;
+use super::passage::Passage;
+use super::report::{Handshake, Pairing};
+use super::rule::Rule;
+use super::table::{MOST_DIRECTIONS, Table};
+use crate::dissect::Roce;
+
+/// An end's own name for a connection.
+type Name = (Gid, CommId);
+
+#[derive(Default)]
+pub(super) struct Handshakes {
+    /// The direction towards the end that chose the name.
+    inbound: HashMap<Name, usize>,
+    /// The messages that are sent again when no answer comes.
+    asked: HashSet<(Name, &'static str, u64)>,
+}
+
+/// The message in a packet to QP 1, if it is the CM's and a peer would take it.
+pub(super) fn inspect(roce: &Roce<'_>, packet: &Passage, findings: &mut Findings) -> Option<Mad> {
+    let (length, qkey) = (packet.content.payload_len, packet.headers.deth?.qkey);
+    let fault = match roce.mad()? {
+        Err(ParseError::OtherProtocol { .. }) => return None,
+        _ if length as usize != Mad::LEN && packet.content.is_sized => {
+            format!("it has {length} bytes, not 256")
+        }
+        _ if qkey != cm::QKEY => format!("its Q_Key is {:#x}, not {:#x}", qkey.0, cm::QKEY.0),
+        Err(ParseError::Truncated { .. }) => return None,
+        Err(error) => error.to_string(),
+        Ok(mad) => return Some(mad),
+    };
+    findings
+        .add(Rule::CmMalformed, packet.at(), || format!("a peer ignores this CM message: {fault}"));
+    None
+}
+
+impl Handshakes {
+    /// Returns the direction that the message belongs to, and whether it travels against it.
+    pub(super) fn follow(
+        &mut self,
+        mad: &Mad,
+        packet: &Passage,
+        table: &mut Table,
+        findings: &mut Findings,
+    ) -> Option<(usize, bool)> {
+        let is_retry = self.is_retry(mad, packet);
+        if is_retry {
+            findings.add(Rule::CmRetry, packet.at(), || {
+                format!("the {} goes again: its answer was lost or late", mad.message.name())
+            });
+        }
+        let own = |id| (packet.source, id);
+        let theirs = |id| (packet.destination, id);
+        let (name, against) = match &mad.message {
+            Message::Req(req) if !is_retry => (self.request(mad, req, packet, table)?, true),
+            Message::Rep(rep) if !is_retry => (self.reply(rep, packet, table)?, true),
+            Message::Req(req) => (own(req.local_id), true),
+            Message::Rep(rep) => (own(rep.local_id), true),
+            Message::Rtu(rtu) => (own(rtu.local_id), true),
+            Message::Dreq(dreq) => (own(dreq.local_id), true),
+            Message::Drep(drep) => (own(drep.local_id), true),
+            Message::Mra(mra) => (theirs(mra.remote_id), false),
+            Message::Rej(rej) => (theirs(rej.remote_id), false),
+            _ => return None,
+        };
+        let index = self.inbound.get(&name).copied();
+        conclude(&mad.message, packet, index, table, findings);
+        table.directions[index?].frames.1 = packet.frame;
+        Some((index?, against))
+    }
+
+    fn is_retry(&mut self, mad: &Mad, packet: &Passage) -> bool {
+        let id = match &mad.message {
+            Message::Req(req) => req.local_id,
+            Message::Rep(rep) => rep.local_id,
+            Message::Dreq(dreq) => dreq.local_id,
+            Message::SidrReq(req) => req.request_id,
+            _ => return false,
+        };
+        if self.asked.len() >= MOST_DIRECTIONS {
+            self.asked.clear();
+        }
+        !self.asked.insert(((packet.source, id), mad.message.name(), mad.transaction))
+    }
+
+    fn request(
+        &mut self,
+        mad: &Mad,
+        req: &Req,
+        packet: &Passage,
+        table: &mut Table,
+    ) -> Option<Name> {
+        let index = table.open(
+            Key::new(packet.destination, packet.source, req.qp),
+            packet.frame,
+            Some(req.starting_psn),
+        )?;
+        let direction = &mut table.directions[index];
+        direction.service = Some(if req.transport == 1 { Service::Uc } else { Service::Rc });
+        direction.mtu.announced = req.mtu();
+        direction.handshake = Some(Box::new(Handshake::new(packet.frame, mad.ip_header())));
+        self.inbound.insert((packet.source, req.local_id), index);
+        Some((packet.source, req.local_id))
+    }
+
+    fn reply(&mut self, rep: &Rep, packet: &Passage, table: &mut Table) -> Option<Name> {
+        let index = table.open(
+            Key::new(packet.destination, packet.source, rep.qp),
+            packet.frame,
+            Some(rep.starting_psn),
+        )?;
+        self.inbound.insert((packet.source, rep.local_id), index);
+        let asking = self.inbound.get(&(packet.destination, rep.remote_id)).copied();
+        if let Some(asking) = asking.filter(|&asking| table.directions[asking].peer.is_none()) {
+            table.directions[index].service = table.directions[asking].service;
+            table.join(index, asking, Pairing::Cm);
+        }
+        Some((packet.source, rep.local_id))
+    }
+}
+
+/// Records a REJ or a DREQ, after which the queue pairs' numbers are free again.
+fn conclude(
+    message: &Message,
+    packet: &Passage,
+    index: Option<usize>,
+    table: &mut Table,
+    findings: &mut Findings,
+) {
+    let rejection = match message {
+        Message::Rej(rej) => Some(rej.reason),
+        Message::Dreq(_) => None,
+        _ => return,
+    };
+    if let Some(reason) = rejection {
+        let findings = index.map_or(findings, |index| &mut table.directions[index].findings);
+        findings.add(Rule::CmReject, packet.at(), || {
+            format!("the connection with {} is refused: {reason}", packet.destination)
+        });
+    }
+    let peer = index.and_then(|index| table.directions[index].peer).map(|(peer, _)| peer);
+    for index in [index, peer].into_iter().flatten() {
+        let direction = &mut table.directions[index];
+        direction.is_managed = false;
+        if let Some(handshake) = &mut direction.handshake {
+            handshake.ended_frame.get_or_insert(packet.frame);
+            handshake.rejected =
+                rejection.map(|reason| reason.to_string()).or(handshake.rejected.take());
+        }
+    }
+}

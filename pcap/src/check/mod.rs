@@ -1,0 +1,222 @@
+//! Judging a capture, in one pass and in bounded memory.
+//!
+//! ```text
+//! Sighting ── echo ── packet ─┬─ handshake ─┐
+//!             seen    its own └─ table ── direction ── flow ── closing ── Report
+//!             twice?  rules      pairing               PSNs
+//! ```
+
+mod closing;
+mod direction;
+mod echo;
+mod findings;
+mod flow;
+mod handshake;
+mod packet;
+mod pairing;
+mod passage;
+mod prose;
+mod report;
+mod rule;
+mod table;
+mod text;
+mod verdict;
+
+use std::time::Duration;
+
+use softrnic_packet::{Headers, Mac, Opcode, ParseError, Pause, cm};
+
+pub use findings::Finding;
+pub use report::{Connection, Report};
+pub use rule::{Rule, Severity};
+pub use text::Text;
+
+use crate::dissect::{Content, Roce, Sighting};
+use direction::Key;
+use echo::{Echoes, Print};
+use findings::{At, Findings};
+use packet::Inspection;
+use passage::Passage;
+use table::Table;
+
+/// What a packet was to its connection. The page's script has the same list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mark {
+    Plain,
+    Resent,
+    /// It stands after later ones, unasked.
+    Late,
+    Nak,
+    Rnr,
+    Corrupt,
+    Cnp,
+    Cm,
+}
+
+/// Where a packet belongs.
+#[derive(Clone, Copy, Debug)]
+pub struct Placement {
+    pub(crate) direction: usize,
+    /// A CM message can travel against the direction that it is about.
+    pub(crate) against: bool,
+    pub(crate) mark: Mark,
+}
+
+impl Placement {
+    const fn along(direction: usize, mark: Mark) -> Self {
+        Self { direction, against: false, mark }
+    }
+}
+
+/// Takes a capture's packets in order, and gives a [`Report`].
+pub struct Checker {
+    frames: u64,
+    packets: u64,
+    pauses: u64,
+    /// The first frame's time, and the earliest and latest of all.
+    times: Option<[Duration; 3]>,
+    echoes: Echoes,
+    handshakes: handshake::Handshakes,
+    table: Table,
+    findings: Findings,
+}
+
+impl Checker {
+    /// The report will list the first `messages` messages one by one.
+    pub fn new(messages: usize) -> Self {
+        Self {
+            frames: 0,
+            packets: 0,
+            pauses: 0,
+            times: None,
+            echoes: Echoes::new(),
+            handshakes: handshake::Handshakes::default(),
+            table: Table::new(messages),
+            findings: Findings::default(),
+        }
+    }
+
+    /// Judges the next packet, and says where it belongs, if anywhere.
+    pub fn see(&mut self, sighting: &Sighting<'_>) -> Option<Placement> {
+        let (time, frame) = (sighting.time, sighting.number.frame);
+        let [start, earliest, latest] = self.times.unwrap_or([time; 3]);
+        self.times = Some([start, earliest.min(time), latest.max(time)]);
+        (self.frames, self.table.allowance.start) = (frame, start);
+        let at = At::capture(frame);
+        match sighting.content {
+            Content::Roce(roce) => return self.roce(sighting, roce),
+            Content::Pause(sender, request, _) => self.pause(at, sender, request),
+            Content::Broken(error) => self.broken(at, error),
+            Content::Unreadable(reason) => {
+                self.findings.add(Rule::Unreadable, at, || reason.to_string())
+            }
+            Content::Foreign(_) => {}
+        }
+        None
+    }
+
+    fn pause(&mut self, at: At, sender: Mac, request: Pause) {
+        self.pauses += 1;
+        let stopped = match request {
+            Pause::Link { quanta } => (quanta > 0).then(|| "the whole link, by PAUSE".to_string()),
+            Pause::Priority { enabled, quanta } => {
+                let priority = (0..quanta.len())
+                    .find(|&priority| enabled >> priority & 1 == 1 && quanta[priority] > 0);
+                priority.map(|priority| format!("priority {priority}, by PFC"))
+            }
+        };
+        if let Some(stopped) = stopped {
+            self.findings.add(Rule::Pause, at, || format!("{sender} stops {stopped}"));
+        }
+    }
+
+    fn broken(&mut self, at: At, error: ParseError) {
+        self.packets += 1;
+        let rule = if matches!(error, ParseError::Truncated { .. }) {
+            Rule::Truncated
+        } else {
+            Rule::Malformed
+        };
+        self.findings.add(rule, at, || error.to_string());
+    }
+
+    fn roce(&mut self, sighting: &Sighting<'_>, roce: &Roce<'_>) -> Option<Placement> {
+        let (frame, print) = (sighting.number.frame, Print::new(sighting, roce));
+        if self.echoes.is_echo(&print) {
+            self.findings.add(Rule::SeenTwice, At::capture(frame), || {
+                "it copies an earlier frame, as a mirror port or tcpdump -i any can, and counts once".into()
+            });
+            return None;
+        }
+        if sighting.number.segment == Some(1) {
+            self.findings.add(Rule::Train, At::capture(frame), || {
+                "one datagram holds several packets, from GSO or GRO; each is checked".into()
+            });
+        }
+        self.packets += 1;
+        let at = At::new(frame, roce.view.network.source());
+        let placement = match (Inspection { roce, at, findings: &mut self.findings }).run() {
+            Some(headers) => self.follow(sighting, roce, headers),
+            None => roce
+                .headers
+                .ok()
+                .and_then(|headers| self.table.find(&key(roce, &headers)))
+                .map(|index| Placement::along(index, Mark::Corrupt)),
+        };
+        self.count_congestion(at, roce, placement);
+        self.echoes.remember(print, placement.map_or(Mark::Plain, |placement| placement.mark));
+        placement
+    }
+
+    fn follow(
+        &mut self,
+        sighting: &Sighting<'_>,
+        roce: &Roce<'_>,
+        headers: Headers,
+    ) -> Option<Placement> {
+        let frame = sighting.number.frame;
+        let followed = if headers.bth.opcode == Opcode::CNP {
+            self.table.find_or_open(key(roce, &headers), frame).map(|index| (index, Mark::Cnp))
+        } else {
+            let packet = Passage::new(sighting, roce, headers)?;
+            if headers.bth.dest_qp == cm::QPN && headers.deth.is_some() {
+                let mad = handshake::inspect(roce, &packet, &mut self.findings)?;
+                let (direction, against) =
+                    self.handshakes.follow(&mad, &packet, &mut self.table, &mut self.findings)?;
+                return Some(Placement { direction, against, mark: Mark::Cm });
+            }
+            self.table.follow(&packet)
+        };
+        if followed.is_none() {
+            self.findings.add(Rule::Limit, At::capture(frame), || {
+                "65,536 connections are followed, and this packet's is not among them".into()
+            });
+        }
+        followed.map(|(index, mark)| Placement::along(index, mark))
+    }
+
+    fn count_congestion(&mut self, at: At, roce: &Roce<'_>, placement: Option<Placement>) {
+        let Some(Placement { direction, mark, .. }) =
+            placement.filter(|one| !matches!(one.mark, Mark::Cm | Mark::Corrupt))
+        else {
+            return;
+        };
+        let direction = &mut self.table.directions[direction];
+        let Key { destination, qp, .. } = direction.key;
+        if mark == Mark::Cnp {
+            direction.cnps += 1;
+            direction.findings.add(Rule::Congestion, at, || {
+                format!("a CNP tells QP {qp} of {destination} to slow down")
+            });
+        } else if roce.is_marked() {
+            direction.ecn_marks += 1;
+            direction.findings.add(Rule::Congestion, at, || {
+                format!("a switch marked the packet to {destination} as having met congestion")
+            });
+        }
+    }
+}
+
+fn key(roce: &Roce<'_>, headers: &Headers) -> Key {
+    Key::new(roce.view.network.source(), roce.view.network.destination(), headers.bth.dest_qp)
+}

@@ -1,0 +1,219 @@
+//! The rules that one packet can break by itself.
+
+use etherparse::checksum::Sum16BitWords;
+use softrnic_packet::{
+    Bth, Headers, IcrcVerdict, Kind, Mtu, Network, Opcode, Operation, ParseError, Position,
+    Service, Syndrome,
+};
+
+use super::findings::{At, Findings};
+use super::rule::Rule;
+use crate::dissect::Roce;
+use crate::icrc::{Covered, Diagnosis, diagnose};
+use crate::layout::syndrome_meaning;
+
+const LONGEST_MESSAGE: u32 = 1 << 31;
+
+pub(super) struct Inspection<'a> {
+    pub(super) roce: &'a Roce<'a>,
+    pub(super) at: At,
+    pub(super) findings: &'a mut Findings,
+}
+
+impl Inspection<'_> {
+    /// Returns the headers, if they can be believed and a queue pair would look at them.
+    pub(super) fn run(&mut self) -> Option<Headers> {
+        self.ip_checksum();
+        self.icrc().then_some(())?;
+        let headers = self.headers()?;
+        self.bth(headers.bth).then_some(())?;
+        match headers.bth.opcode.split() {
+            Some((_, operation)) => {
+                self.pad(headers.bth);
+                self.lengths(&headers, operation);
+                self.syndrome(&headers, operation);
+            }
+            None if headers.bth.opcode == Opcode::CNP => {}
+            None => self.unknown_opcode(headers.bth.opcode),
+        }
+        Some(headers)
+    }
+
+    fn add(&mut self, rule: Rule, message: impl FnOnce() -> String) {
+        self.findings.add(rule, self.at, message);
+    }
+
+    fn ip_checksum(&mut self) {
+        if matches!(self.roce.view.network, Network::Udp(envelope) if envelope.is_ipv4())
+            && let Some(header) = self.roce.network.first_chunk::<20>()
+            && Sum16BitWords::new().add_slice(header).ones_complement() != 0
+        {
+            let stored = u16::from_be_bytes([header[10], header[11]]);
+            self.add(Rule::IpChecksum, || {
+                format!("the IPv4 header checksum {stored:#06x} is wrong")
+            });
+        }
+    }
+
+    /// Whether the bytes can be believed.
+    fn icrc(&mut self) -> bool {
+        match self.roce.icrc {
+            IcrcVerdict::Ok => true,
+            IcrcVerdict::Truncated => self.truncated(),
+            IcrcVerdict::Bad => {
+                let diagnosis = diagnose(self.roce);
+                let is_port = matches!(diagnosis, Diagnosis::SourcePort { .. });
+                let rule = if is_port && self.roce.is_from_its_own_port() {
+                    Rule::IcrcMirrored
+                } else {
+                    Rule::Icrc
+                };
+                self.findings.add_diagnosed(rule, self.at, diagnosis.name(), || {
+                    format!("bad ICRC: {diagnosis}")
+                });
+                !diagnosis.is_corruption()
+            }
+        }
+    }
+
+    fn truncated(&mut self) -> bool {
+        let (there, announced) = (self.roce.view.datagram.len(), self.roce.view.announced_len);
+        let is_whole =
+            self.roce.view.datagram.split_last_chunk().is_some_and(|(packet, stored)| {
+                Covered { network: self.roce.network, packet }.icrc(&[]).to_le_bytes() == *stored
+            });
+        if is_whole {
+            self.add(Rule::Malformed, || {
+                format!("its headers announce {announced} bytes from BTH to ICRC, but it ends with a valid ICRC after {there}")
+            });
+        } else {
+            self.findings.add(Rule::Truncated, At::capture(self.at.frame), || {
+                format!("only {there} of {announced} bytes from BTH to ICRC were kept, so the ICRC is not checked")
+            });
+        }
+        !is_whole
+    }
+
+    fn headers(&mut self) -> Option<Headers> {
+        match (self.roce.headers, self.roce.payload_len()) {
+            (Ok(headers), Some(_)) => return Some(headers),
+            (Ok(_), None) => self.add(Rule::Pad, || {
+                "the pad count is more than the bytes that follow the headers".into()
+            }),
+            (Err(ParseError::Truncated { .. }), _) if self.roce.icrc == IcrcVerdict::Truncated => {}
+            (Err(error), _) => {
+                self.add(Rule::Malformed, || format!("it is too short for its opcode: {error}"))
+            }
+        }
+        None
+    }
+
+    /// Whether a receiver would go on.
+    fn bth(&mut self, bth: Bth) -> bool {
+        if bth.version != 0 {
+            self.add(Rule::BthVersion, || {
+                format!("the transport version is {}, not 0", bth.version)
+            });
+        } else if bth.dest_qp.get() == 0 {
+            self.add(Rule::QpZero, || format!("{} is addressed to QP 0", bth.opcode));
+        } else if let [byte_4, byte_8] = bth.reserved
+            && bth.reserved != [0, 0]
+        {
+            self.add(Rule::ReservedBits, || {
+                format!("reserved bits are set: {byte_4:#04x} in BTH byte 4, {byte_8:#04x} in byte 8; receivers ignore them")
+            });
+        }
+        bth.version == 0 && bth.dest_qp.get() != 0
+    }
+
+    fn unknown_opcode(&mut self, opcode: Opcode) {
+        let service = [Service::Uc, Service::Ud]
+            .into_iter()
+            .find(|&service| opcode.0 & 0xe0 == service as u8);
+        match (service, Opcode(opcode.0 & 0x1f).split()) {
+            (Some(service), Some(_)) => self.add(Rule::OpcodeService, || {
+                format!(
+                    "opcode {:#04x} would be {} on {service}, which has no such operation",
+                    opcode.0,
+                    Opcode(opcode.0 & 0x1f)
+                )
+            }),
+            _ => self.add(Rule::UnknownOpcode, || {
+                let whose = if opcode.0 & 0xe0 == 0x40 {
+                    "in the range that NVIDIA's DC transport uses"
+                } else {
+                    "reserved or a vendor's"
+                };
+                format!("opcode {:#04x} is {whose}; only the ICRC is checked", opcode.0)
+            }),
+        }
+    }
+
+    fn pad(&mut self, bth: Bth) {
+        let payload = self.roce.payload_len().unwrap_or(0);
+        if !(payload + usize::from(bth.pad_count)).is_multiple_of(4) {
+            self.add(Rule::Pad, || {
+                let needed = softrnic_packet::pad_count(payload);
+                format!(
+                    "a payload of {payload} bytes needs {needed} of pad, but has {}",
+                    bth.pad_count
+                )
+            });
+        } else if bth.pad_count > 0
+            && self.roce.view.packet().is_ok_and(|packet| packet.pad.iter().any(|&byte| byte != 0))
+        {
+            self.add(Rule::PadBytes, || "the pad bytes are not zero; receivers ignore them".into());
+        }
+    }
+
+    fn lengths(&mut self, headers: &Headers, operation: Operation) {
+        let Some(payload) = self.roce.payload_len().filter(|_| !self.roce.may_hide_packets())
+        else {
+            return;
+        };
+        let (opcode, payload) = (headers.bth.opcode, payload as u32);
+        if let Some(expected) = payload_fault(operation, payload) {
+            return self.add(Rule::PayloadLength, || {
+                format!("{opcode} carries {payload} bytes, but must carry {expected}")
+            });
+        }
+        let Some(length) = headers.reth.map(|reth| reth.length) else { return };
+        let fault = match (operation.kind(), operation.position()) {
+            _ if length > LONGEST_MESSAGE => "which is above 2 GiB",
+            (Kind::Write | Kind::AtomicWrite, Position::Only) if length != payload => {
+                "which is not what it carries"
+            }
+            (Kind::Write, Position::First) if length <= payload => {
+                "which leaves nothing for a LAST"
+            }
+            _ => return,
+        };
+        self.add(Rule::MessageLength, || {
+            format!("{opcode} with {payload} bytes has a RETH length of {length}, {fault}")
+        });
+    }
+
+    fn syndrome(&mut self, headers: &Headers, operation: Operation) {
+        match headers.aeth.map(|aeth| aeth.syndrome) {
+            None | Some(Syndrome::Ack(_)) => {}
+            Some(Syndrome::Rnr(_) | Syndrome::Nak(_)) if operation == Operation::Acknowledge => {}
+            Some(syndrome) => self.add(Rule::Syndrome, || {
+                format!("{} cannot say: {}", headers.bth.opcode, syndrome_meaning(syndrome))
+            }),
+        }
+    }
+}
+
+/// What the payload should be, if it is not.
+fn payload_fault(operation: Operation, payload: u32) -> Option<&'static str> {
+    let (is_right, expected) = match operation.position() {
+        _ if !operation.has_payload() => (payload == 0, "none"),
+        _ if operation == Operation::AtomicWrite => (payload == 8, "8"),
+        Position::First | Position::Middle => {
+            (Mtu::from_bytes(payload).is_some(), "one path MTU: 256, 512, 1024, 2048 or 4096")
+        }
+        Position::Last => ((1..=Mtu::B4096.bytes()).contains(&payload), "from 1 to 4096"),
+        Position::Only => (payload <= Mtu::B4096.bytes(), "at most 4096"),
+    };
+    (!is_right).then_some(expected)
+}

@@ -1,0 +1,208 @@
+//! Finding the opposite direction, where the capture has no handshake to name it.
+//!
+//! A response has the PSN of its request, and PSNs usually start at random, so one match is proof.
+//! But some programs start every queue pair at 0. Then the UDP source port may decide, since Linux
+//! gives both ends the same. Otherwise the pairing is a guess, and is reported as one.
+
+use std::collections::{BTreeSet, HashMap};
+
+use softrnic_packet::{Gid, Psn, Service};
+
+use super::direction::{Direction, Key};
+use super::flow::NEAR;
+use super::passage::Passage;
+use super::report::Pairing;
+use super::table::Table;
+
+/// How many directions are tried for one response.
+const CANDIDATES: usize = 16;
+/// Flows that start this close together may have been taken for each other.
+const CONFUSABLE: u32 = 1024;
+
+/// Requester, responder, and perhaps the UDP source port.
+type Path = (Gid, Gid, Option<u16>);
+
+#[derive(Default)]
+pub(super) struct Unpaired {
+    /// Directions with requests, by their first PSN: once with their port and once without. The
+    /// index is inverted so that a search downwards meets the oldest first.
+    requesting: BTreeSet<(Path, u32, usize)>,
+    /// Directions that began with a response, by that one's PSN.
+    responding: HashMap<(Gid, Gid, Psn), usize>,
+}
+
+impl Unpaired {
+    fn entries(index: usize, direction: &Direction) -> impl Iterator<Item = (Path, u32, usize)> {
+        let Key { source, destination, .. } = direction.key;
+        let entry = move |port, psn: Psn| ((source, destination, port), psn.get(), !index);
+        direction
+            .flow
+            .first_psn()
+            .into_iter()
+            .flat_map(move |psn| [entry(None, psn), entry(direction.source_port, psn)])
+    }
+
+    pub(super) fn remove(&mut self, index: usize, direction: &Direction) {
+        Self::entries(index, direction).for_each(|entry| _ = self.requesting.remove(&entry));
+    }
+
+    /// Those that start nearest below `psn`, or just above it.
+    fn near(&self, path: Path, psn: Psn) -> impl Iterator<Item = usize> {
+        let top = (path, (psn + NEAR as u32).get(), usize::MAX);
+        let below = self.requesting.range((path, 0, 0)..=top).rev();
+        let wrapped = self.requesting.range(top..=(path, u32::MAX, usize::MAX)).rev();
+        below.chain(wrapped).take(CANDIDATES).map(|&(.., index)| !index)
+    }
+}
+
+impl Table {
+    pub(super) fn join(&mut self, one: usize, other: usize, how: Pairing) {
+        for (index, peer) in [(one, other), (other, one)] {
+            self.unpaired.remove(index, &self.directions[index]);
+            self.directions[index].peer = Some((peer, how));
+        }
+    }
+
+    fn requester_of(&self, response: &Passage) -> Option<usize> {
+        let fitting = |port| {
+            let candidates =
+                self.unpaired.near((response.destination, response.source, port), response.psn());
+            let distances = candidates.filter_map(|index| {
+                Some((self.directions[index].flow.distance_to(response.psn())?, index))
+            });
+            distances
+                .filter(|&(distance, index)| {
+                    distance <= NEAR && self.directions[index].peer.is_none()
+                })
+                .min()
+        };
+        response
+            .source_port
+            .and_then(|port| fitting(Some(port)))
+            .or_else(|| fitting(None))
+            .map(|(_, index)| index)
+    }
+
+    pub(super) fn pair_by_response(&mut self, index: usize, response: &Passage) {
+        match self.requester_of(response) {
+            Some(requester) => self.join(index, requester, Pairing::Psn),
+            None if self.directions[index].orphans.is_none() => {
+                self.unpaired
+                    .responding
+                    .insert((response.destination, response.source, response.psn()), index);
+            }
+            None => {}
+        }
+    }
+
+    /// A mirror port may have put the response first.
+    pub(super) fn pair_by_request(&mut self, index: usize, request: &Passage) {
+        let responder =
+            self.unpaired.responding.remove(&(request.source, request.destination, request.psn()));
+        match responder.filter(|&responder| self.directions[responder].peer.is_none()) {
+            Some(responder) => self.adopt(index, responder, Pairing::Psn),
+            None => {
+                self.unpaired.requesting.extend(Unpaired::entries(index, &self.directions[index]))
+            }
+        }
+    }
+
+    /// Joins two directions, and shows the first response of one to the requests of the other.
+    fn adopt(&mut self, requester: usize, responder: usize, how: Pairing) {
+        self.join(requester, responder, how);
+        if let Some(first) =
+            self.directions[responder].orphans.as_ref().map(|orphans| orphans.first)
+        {
+            self.directions[requester].flow.recall(&first);
+        }
+    }
+
+    /// Whether `response` is for a connection that has taken over the number of this queue pair.
+    pub(super) fn answers_a_newer_flow(&self, direction: &Direction, response: &Passage) -> bool {
+        direction.peer.is_some_and(|(peer, _)| {
+            let old = &self.directions[peer];
+            old.flow.distance_to(response.psn()) != Some(0)
+                && self
+                    .requester_of(response)
+                    .is_some_and(|new| self.directions[new].frames.0 > old.frames.1)
+        })
+    }
+
+    /// At the end: datagrams name both queue pairs, and a lone direction each way must be a pair.
+    pub(super) fn pair_the_rest(&mut self) {
+        let mut between: HashMap<(Gid, Gid, Option<Service>), Vec<usize>> = HashMap::new();
+        for (index, direction) in self.directions.iter().enumerate() {
+            between
+                .entry((direction.key.source, direction.key.destination, direction.service))
+                .or_default()
+                .push(index);
+        }
+        for index in 0..self.directions.len() {
+            let Direction { key: Key { source, destination, qp, source_qp }, service, .. } =
+                self.directions[index];
+            let lone = |source, destination| {
+                between
+                    .get(&(source, destination, service))
+                    .filter(|all| all.len() == 1)
+                    .map(|all| all[0])
+            };
+            let opposite = match source_qp {
+                Some(source_qp) => self
+                    .find(&Key { source_qp: Some(qp), ..Key::new(destination, source, source_qp) }),
+                None => lone(source, destination).and(lone(destination, source)),
+            };
+            if let Some(opposite) =
+                opposite.filter(|&opposite| opposite != index && self.can_pair(index, opposite))
+            {
+                self.adopt(index, opposite, Pairing::Address);
+            }
+        }
+    }
+
+    /// A response from before the first request may belong to a connection that had just ended.
+    fn can_pair(&self, requester: usize, responder: usize) -> bool {
+        let (requester, responder) = (&self.directions[requester], &self.directions[responder]);
+        let answers = responder.orphans.as_ref().is_some_and(|orphans| {
+            requester.flow.has_requests() && orphans.first.frame > requester.frames.0
+        });
+        requester.peer.is_none()
+            && responder.peer.is_none()
+            && (answers || !requester.is_reliable() || responder.packets == 0)
+    }
+
+    pub(super) fn doubt_close_starts(&mut self) {
+        let is_inferred = |direction: &Direction| {
+            direction.is_reliable() && !matches!(direction.peer, Some((_, Pairing::Cm)))
+        };
+        let starts =
+            self.directions.iter().enumerate().filter(|(_, direction)| is_inferred(direction));
+        let mut starts: Vec<_> = starts
+            .filter_map(|(index, one)| {
+                Some((one.key.source, one.key.destination, one.flow.first_psn()?.get(), index))
+            })
+            .collect();
+        starts.sort_unstable();
+        for (&(source, destination, psn, one), &(next_source, next_destination, next_psn, other)) in
+            starts.iter().zip(starts.iter().skip(1))
+        {
+            if (source, destination) == (next_source, next_destination)
+                && next_psn - psn < CONFUSABLE
+            {
+                self.doubt(one, other);
+                self.doubt(other, one);
+            }
+        }
+    }
+
+    fn doubt(&mut self, index: usize, rival: usize) {
+        let (direction, rival) = (&self.directions[index], &self.directions[rival]);
+        let Some((peer, Pairing::Psn)) = direction.peer else { return };
+        let port = direction.source_port;
+        let port_decides = port.is_some()
+            && port == self.directions[peer].source_port
+            && port != rival.source_port;
+        if !port_decides && direction.key.qp != rival.key.qp {
+            self.join(index, peer, Pairing::Guess);
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! What is kept of a packet in order to follow its connection.
+
+use std::time::Duration;
+
+use softrnic_packet::{Bth, Gid, Headers, IcrcVerdict, Kind, Network, Operation, Psn, Service};
+
+use super::findings::At;
+use crate::dissect::{Roce, Sighting};
+
+/// A packet of a known opcode, passing the sniffer.
+#[derive(Clone, Copy)]
+pub(super) struct Passage {
+    pub(super) frame: u64,
+    pub(super) time: Duration,
+    pub(super) source: Gid,
+    pub(super) destination: Gid,
+    /// Unless it is 4791. Then a mirror has overwritten it, or the sender is a UDP socket, whose IP
+    /// IDs count only within a train.
+    pub(super) source_port: Option<u16>,
+    pub(super) ip_id: u16,
+    pub(super) headers: Headers,
+    pub(super) service: Service,
+    pub(super) operation: Operation,
+    pub(super) content: Content,
+}
+
+/// Enough to tell whether two requests are the same.
+#[derive(Clone, Copy)]
+pub(super) struct Content {
+    pub(super) payload_len: u32,
+    /// False if the payload may be that of several packets.
+    pub(super) is_sized: bool,
+    pub(super) extensions_crc: u32,
+    /// Only of a whole request.
+    pub(super) payload_crc: Option<u32>,
+}
+
+impl Passage {
+    pub(super) fn new(sighting: &Sighting<'_>, roce: &Roce<'_>, headers: Headers) -> Option<Self> {
+        let (service, operation) = headers.bth.opcode.split()?;
+        let (source_port, ip_id) = match roce.view.network {
+            Network::Udp(envelope) => (Some(envelope.source_port), envelope.identification),
+            Network::Grh(_) => (None, 0),
+        };
+        let is_whole_request =
+            roce.icrc != IcrcVerdict::Truncated && !operation.kind().is_response();
+        Some(Self {
+            frame: sighting.number.frame,
+            time: sighting.time,
+            source: roce.view.network.source(),
+            destination: roce.view.network.destination(),
+            source_port: source_port.filter(|_| !roce.is_from_its_own_port()),
+            ip_id,
+            headers,
+            service,
+            operation,
+            content: Content {
+                payload_len: roce.payload_len()? as u32,
+                is_sized: !roce.may_hide_packets(),
+                extensions_crc: crc32fast::hash(
+                    roce.view.datagram.get(Bth::LEN..headers.wire_len())?,
+                ),
+                payload_crc: is_whole_request.then(|| crc32fast::hash(roce.payload())),
+            },
+        })
+    }
+
+    pub(super) const fn at(&self) -> At {
+        At::new(self.frame, self.source)
+    }
+
+    pub(super) const fn psn(&self) -> Psn {
+        self.headers.bth.psn
+    }
+
+    pub(super) const fn kind(&self) -> Kind {
+        self.operation.kind()
+    }
+}

@@ -1,0 +1,246 @@
+//! The report's parts in words, for the terminal and the page alike.
+
+use std::time::Duration;
+
+use softrnic_packet::Gid;
+
+use super::findings::Finding;
+use super::report::{
+    Cause, Connection, End, Episode, FlowReport, Message, MessageKind, Pairing, Report, Tally,
+};
+use super::rule::{Rule, Severity};
+use crate::units::{bytes, count, rate, time};
+
+/// A label, and what there is to say under it.
+pub(crate) type Fact = (&'static str, String);
+
+impl Report {
+    pub(crate) fn extent(&self) -> String {
+        let duration = time(Duration::from_secs_f64(self.seconds));
+        let connections = count(self.connections.len() as u64, "connection");
+        format!(
+            "{} in {duration}, {}, {connections}",
+            count(self.frames, "frame"),
+            count(self.packets, "RoCE packet")
+        )
+    }
+
+    pub(crate) fn verdict(&self) -> String {
+        let counts = [Severity::Error, Severity::Warning, Severity::Note]
+            .map(|severity| count(self.count(severity), &severity.to_string()));
+        counts.join(", ")
+    }
+
+    /// The `most` connections that a reader would want to see, in their usual order.
+    pub(crate) fn notable(&self, most: usize) -> Vec<&Connection> {
+        let has_error = |id| {
+            self.findings.iter().any(|finding| {
+                finding.severity == Severity::Error && finding.connections.contains(&id)
+            })
+        };
+        let mut connections: Vec<_> = self.connections.iter().collect();
+        connections.sort_by_cached_key(|one| {
+            std::cmp::Reverse((
+                has_error(one.id),
+                one.totals.loss_episodes + one.totals.rnr_naks,
+                one.totals.bytes,
+            ))
+        });
+        connections.truncate(most);
+        connections.sort_by_key(|connection| connection.id);
+        connections
+    }
+}
+
+impl Finding {
+    pub(crate) fn how_often(&self) -> String {
+        let is_of_packets = matches!(self.rule, Rule::SnifferDrop | Rule::UcGap | Rule::OutOfOrder);
+        count(self.count, if is_of_packets { "packet" } else { "time" })
+    }
+
+    /// How often and where, as in `3 times, at frames 5, 9, 20`.
+    pub(crate) fn places(&self, most: usize) -> String {
+        let frames: Vec<_> = self.frames.iter().take(most).map(u64::to_string).collect();
+        let more = if self.frames.len() > most { ", ..." } else { "" };
+        match (self.count, frames.len()) {
+            (1, _) => format!("frame {}", self.frame),
+            (_, 1) => format!("{}, at frame {}", self.how_often(), self.frame),
+            _ => format!("{}, at frames {}{more}", self.how_often(), frames.join(", ")),
+        }
+    }
+}
+
+impl End {
+    pub(crate) fn name(&self) -> String {
+        self.qp.map_or_else(|| self.address.to_string(), |qp| format!("{} QP {qp}", self.address))
+    }
+}
+
+impl Connection {
+    pub(crate) fn title(&self) -> String {
+        let transport = self.transport.map(|transport| format!("{transport} ")).unwrap_or_default();
+        format!("{transport}{} <-> {}", self.ends[0].name(), self.ends[1].name())
+    }
+
+    pub(crate) fn setting(&self) -> String {
+        let pairing = match self.paired_by {
+            Some(Pairing::Cm) => "paired by the CM",
+            Some(Pairing::Psn) => "paired by PSN",
+            Some(Pairing::Address) => "paired by address",
+            Some(Pairing::Guess) => "paired by a guess",
+            None => "one direction",
+        };
+        self.mtu.map_or(pairing.into(), |mtu| format!("MTU {mtu}, {pairing}"))
+    }
+
+    pub(crate) fn facts(&self) -> Vec<Fact> {
+        let handshake = self.handshake.iter().map(|handshake| {
+            let ports = handshake
+                .client
+                .zip(handshake.listener)
+                .map(|(client, listener)| format!(", {client} to {listener}"));
+            let end = match (&handshake.rejected, handshake.ended_frame) {
+                (Some(reason), _) => format!("; refused: {reason}"),
+                (None, Some(frame)) => format!("; DREQ in frame {frame}"),
+                (None, None) => String::new(),
+            };
+            ("CM", format!("REQ in frame {}{}{end}", handshake.frame, ports.unwrap_or_default()))
+        });
+        let congested = self.ends.iter().filter(|end| end.ecn_marks + end.cnps > 0).map(|end| {
+            (
+                "congestion",
+                format!(
+                    "{} had {} marked, and got {}",
+                    end.address,
+                    count(end.ecn_marks, "packet"),
+                    count(end.cnps, "CNP")
+                ),
+            )
+        });
+        handshake.chain(congested).collect()
+    }
+}
+
+impl FlowReport {
+    pub(crate) fn title(&self) -> String {
+        let messages: Vec<_> =
+            self.messages.iter().map(|(kind, tally)| tally.describe(*kind)).collect();
+        let messages = if messages.is_empty() {
+            format!("{}, no whole message", count(self.packets, "packet"))
+        } else {
+            messages.join("; ")
+        };
+        format!("from {}: {messages}", self.requester)
+    }
+
+    pub(crate) fn facts(&self) -> Vec<Fact> {
+        let duration = time(Duration::from_secs_f64(self.seconds));
+        let floor = if self.missing_packets > 0 { "at least " } else { "" };
+        let goodput = self
+            .gbps
+            .filter(|_| self.bytes > 0)
+            .map(|gbps| format!("{floor}{}: {} in {duration}", rate(gbps), bytes(self.bytes)));
+        let latency = self.ack_latency.as_ref().map(|latency| match latency.samples {
+            1 => time(latency.min),
+            _ => format!(
+                "median {}, from {} to {}",
+                time(latency.p50),
+                time(latency.min),
+                time(latency.max)
+            ),
+        });
+
+        let rnr = format!("{}, {} spent waiting", count(self.rnr_naks, "NAK"), time(self.rnr_wait));
+        let loss =
+            format!("{}, {} lost", count(self.loss_episodes, "episode"), time(self.loss_cost));
+        let facts = [
+            ("goodput", goodput),
+            ("ACK latency", latency),
+            (
+                "not captured",
+                (self.missing_packets > 0).then(|| count(self.missing_packets, "packet")),
+            ),
+            ("resent", (self.retransmits > 0).then(|| count(self.retransmits, "packet"))),
+            ("RNR", (self.rnr_naks > 0).then_some(rnr)),
+            ("loss", (self.loss_episodes > 0).then_some(loss)),
+        ];
+        facts.into_iter().filter_map(|(label, fact)| Some((label, fact?))).collect()
+    }
+}
+
+impl MessageKind {
+    const fn name(self) -> &'static str {
+        match self {
+            Self::Send => "SEND",
+            Self::Write => "WRITE",
+            Self::Read => "READ",
+            Self::Atomic => "atomic",
+            Self::Flush => "FLUSH request",
+            Self::AtomicWrite => "ATOMIC WRITE",
+        }
+    }
+}
+
+impl Tally {
+    fn describe(&self, kind: MessageKind) -> String {
+        let sizes = match self.smallest.zip(self.largest) {
+            Some((smallest, largest)) if smallest == largest => format!(" of {}", bytes(largest)),
+            Some((smallest, largest)) => format!(" of {} to {}", bytes(smallest), bytes(largest)),
+            None => String::new(),
+        };
+        count(self.count, kind.name()) + &sizes
+    }
+}
+
+impl Message {
+    pub(crate) fn describe(&self) -> String {
+        let part = if self.whole { "" } else { "the end of a " };
+        format!(
+            "PSN {}: {part}{} of {} in {}",
+            self.psn,
+            self.kind.name(),
+            bytes(self.bytes),
+            count(self.packets, "packet")
+        )
+    }
+}
+
+impl Episode {
+    pub(crate) fn describe(&self) -> String {
+        let cause = match self.cause {
+            Cause::Nak => "sequence NAK",
+            Cause::ImpliedNak => "hole in the responses",
+            Cause::Timeout => "ACK timeout",
+            Cause::Unknown => "cause not captured",
+        };
+        format!("PSN {}, {cause}: {}", self.psn, self.outcome())
+    }
+
+    fn outcome(&self) -> String {
+        let resent =
+            format!("{} resent, {} lost", count(self.resent_packets, "packet"), time(self.cost));
+        match self.rounds {
+            0 => "no resend is in the capture".into(),
+            1 => resent,
+            rounds => format!("{resent}, in {rounds} tries"),
+        }
+    }
+
+    pub(super) fn story(&self, requester: Gid) -> String {
+        let psn = self.psn;
+        let what = match self.cause {
+            Cause::Nak => format!("PSN {psn} from {requester} did not arrive, and is NAKed"),
+            Cause::ImpliedNak => {
+                format!("the response with PSN {psn} did not arrive, and is asked for again")
+            }
+            Cause::Timeout if self.was_acknowledged => {
+                format!("PSN {psn} was answered, but the answer did not arrive in time")
+            }
+            Cause::Timeout => format!("PSN {psn} got no answer before the ACK timeout"),
+            Cause::Unknown => format!(
+                "the requester goes back to PSN {psn}, for a reason that is not in the capture"
+            ),
+        };
+        format!("{what}: {}", self.outcome())
+    }
+}

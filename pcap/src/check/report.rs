@@ -1,0 +1,338 @@
+//! What `check` finds, as it is printed in JSON.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use serde::{Serialize, Serializer};
+use softrnic_packet::cm::IpHeader;
+use softrnic_packet::{Gid, Kind, Psn, Qpn, Service};
+
+use super::findings::Finding;
+use super::flow::Allowance;
+use super::rule::Severity;
+
+/// The verdict on a capture.
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// All frames.
+    pub frames: u64,
+    /// RoCE packets, each counted once.
+    pub packets: u64,
+    /// From the first frame to the last.
+    pub seconds: f64,
+    /// In the order of their first frames.
+    pub connections: Vec<Connection>,
+    /// Errors first, and then in the order of their first frames.
+    pub findings: Vec<Finding>,
+    /// For each direction, its connection's index and the end that sends it.
+    #[serde(skip)]
+    pub(crate) directions: Vec<(usize, usize)>,
+}
+
+impl Report {
+    /// How many findings have this severity.
+    pub fn count(&self, severity: Severity) -> u64 {
+        self.findings.iter().filter(|finding| finding.severity == severity).count() as u64
+    }
+}
+
+/// Two queue pairs that talk to each other.
+#[derive(Debug, Serialize)]
+pub struct Connection {
+    pub(crate) id: usize,
+    #[serde(serialize_with = "service")]
+    pub(crate) transport: Option<Service>,
+    pub(crate) ends: [End; 2],
+    pub(crate) paired_by: Option<Pairing>,
+    pub(crate) mtu: Option<u32>,
+    pub(crate) first_frame: u64,
+    pub(crate) last_frame: u64,
+    #[serde(rename = "cm")]
+    pub(crate) handshake: Option<Handshake>,
+    #[serde(flatten)]
+    pub(crate) totals: Totals,
+    pub(crate) flows: Vec<FlowReport>,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub(crate) struct Totals {
+    pub(crate) packets: u64,
+    pub(crate) bytes: u64,
+    pub(crate) gbps: f64,
+    pub(crate) retransmits: u64,
+    pub(crate) loss_episodes: u64,
+    pub(crate) rnr_naks: u64,
+    pub(crate) ecn_marks: u64,
+    pub(crate) cnps: u64,
+}
+
+impl Connection {
+    pub(super) fn new(id: usize, ends: [End; 2], (first_frame, last_frame): (u64, u64)) -> Self {
+        let (transport, paired_by, mtu, handshake, totals, flows) = Default::default();
+        Self {
+            id,
+            transport,
+            ends,
+            paired_by,
+            mtu,
+            first_frame,
+            last_frame,
+            handshake,
+            totals,
+            flows,
+        }
+    }
+
+    pub(super) fn add_up(&mut self) {
+        let sum = |of: fn(&FlowReport) -> u64| self.flows.iter().map(of).sum();
+        self.totals = Totals {
+            packets: sum(|flow| flow.packets),
+            bytes: sum(|flow| flow.bytes),
+            gbps: self
+                .flows
+                .iter()
+                .filter_map(|flow| flow.gbps)
+                .fold(0.0, |total, gbps| total + gbps),
+            retransmits: sum(|flow| flow.retransmits),
+            loss_episodes: sum(|flow| flow.loss_episodes),
+            rnr_naks: sum(|flow| flow.rnr_naks),
+            ecn_marks: self.ends.iter().map(|end| end.ecn_marks).sum(),
+            cnps: self.ends.iter().map(|end| end.cnps).sum(),
+        };
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct End {
+    #[serde(serialize_with = "address")]
+    pub(crate) address: Gid,
+    #[serde(serialize_with = "qp")]
+    pub(crate) qp: Option<Qpn>,
+    /// Of the packets that it sent.
+    pub(crate) ecn_marks: u64,
+    /// That it received.
+    pub(crate) cnps: u64,
+}
+
+impl End {
+    pub(super) const fn new(address: Gid) -> Self {
+        Self { address, qp: None, ecn_marks: 0, cnps: 0 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Pairing {
+    Cm,
+    Psn,
+    Address,
+    Guess,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct Handshake {
+    pub(crate) frame: u64,
+    pub(crate) client: Option<SocketAddr>,
+    pub(crate) listener: Option<SocketAddr>,
+    pub(crate) rejected: Option<String>,
+    pub(crate) ended_frame: Option<u64>,
+}
+
+impl Handshake {
+    pub(super) fn new(frame: u64, ip: Option<IpHeader>) -> Self {
+        let (client, listener) = ip.map(|ip| (ip.source, ip.destination)).unzip();
+        Self { frame, client, listener, rejected: None, ended_frame: None }
+    }
+}
+
+#[derive(Debug, Default, Serialize)]
+pub(crate) struct FlowReport {
+    #[serde(serialize_with = "address")]
+    pub(crate) requester: Gid,
+    #[serde(serialize_with = "address")]
+    pub(crate) responder: Gid,
+    pub(crate) packets: u64,
+    pub(crate) messages: BTreeMap<MessageKind, Tally>,
+    pub(crate) bytes: u64,
+    pub(crate) seconds: f64,
+    pub(crate) gbps: Option<f64>,
+    #[serde(rename = "ack_latency_us")]
+    pub(crate) ack_latency: Option<Latency>,
+    pub(crate) retransmits: u64,
+    pub(crate) loss_episodes: u64,
+    #[serde(rename = "loss_cost_us", serialize_with = "micros")]
+    pub(crate) loss_cost: Duration,
+    pub(crate) episodes: Vec<Episode>,
+    pub(crate) rnr_naks: u64,
+    #[serde(rename = "rnr_wait_us", serialize_with = "micros")]
+    pub(crate) rnr_wait: Duration,
+    pub(crate) missing_packets: u64,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) message_list: Vec<Message>,
+}
+
+impl FlowReport {
+    pub(super) fn new(requester: Gid, responder: Gid) -> Self {
+        Self { requester, responder, ..Self::default() }
+    }
+
+    pub(super) fn count_message(&mut self, message: Message, allowance: &mut Allowance) {
+        let tally = self.messages.entry(message.kind).or_default();
+        tally.count += 1;
+        if message.whole {
+            tally.smallest = Some(tally.smallest.unwrap_or(u64::MAX).min(message.bytes));
+            tally.largest = tally.largest.max(Some(message.bytes));
+        }
+        self.message_list.extend(spend(&mut allowance.messages).then_some(message));
+    }
+
+    pub(super) fn count_episode(&mut self, episode: Episode, allowance: &mut Allowance) {
+        self.loss_episodes += 1;
+        self.loss_cost = self.loss_cost.saturating_add(episode.cost);
+        self.episodes.extend(spend(&mut allowance.episodes).then_some(episode));
+    }
+
+    pub(super) fn set_goodput(&mut self, bytes: u64, duration: Duration) {
+        (self.bytes, self.seconds) = (bytes, duration.as_secs_f64());
+        self.gbps = (!duration.is_zero()).then(|| 8.0 * bytes as f64 / duration.as_nanos() as f64);
+    }
+}
+
+fn spend(allowance: &mut usize) -> bool {
+    allowance.checked_sub(1).map(|left| *allowance = left).is_some()
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum MessageKind {
+    Send,
+    Write,
+    Read,
+    Atomic,
+    Flush,
+    AtomicWrite,
+}
+
+impl MessageKind {
+    pub(super) const fn of(request: Kind) -> Self {
+        match request {
+            Kind::Write => Self::Write,
+            Kind::Read => Self::Read,
+            Kind::Atomic => Self::Atomic,
+            Kind::Flush => Self::Flush,
+            Kind::AtomicWrite => Self::AtomicWrite,
+            _ => Self::Send,
+        }
+    }
+}
+
+/// Sizes are of the messages that were captured whole.
+#[derive(Debug, Default, Serialize)]
+pub(crate) struct Tally {
+    pub(crate) count: u64,
+    pub(crate) smallest: Option<u64>,
+    pub(crate) largest: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub(crate) struct Message {
+    pub(crate) kind: MessageKind,
+    pub(crate) frame: u64,
+    pub(crate) psn: u32,
+    pub(crate) packets: u64,
+    pub(crate) bytes: u64,
+    pub(crate) whole: bool,
+}
+
+impl Message {
+    pub(super) const fn new(kind: MessageKind, frame: u64, psn: Psn, whole: bool) -> Self {
+        Self { kind, frame, psn: psn.get(), packets: 0, bytes: 0, whole }
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct Latency {
+    pub(crate) samples: u64,
+    #[serde(serialize_with = "micros")]
+    pub(crate) min: Duration,
+    #[serde(serialize_with = "micros")]
+    pub(crate) p50: Duration,
+    #[serde(serialize_with = "micros")]
+    pub(crate) p99: Duration,
+    #[serde(serialize_with = "micros")]
+    pub(crate) max: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Cause {
+    Nak,
+    /// A response passed over an earlier READ's or atomic's.
+    ImpliedNak,
+    Timeout,
+    /// The capture does not show it.
+    Unknown,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct Episode {
+    pub(crate) frame: u64,
+    pub(crate) time: f64,
+    pub(crate) psn: u32,
+    pub(crate) cause: Cause,
+    pub(crate) rounds: u64,
+    pub(crate) resent_packets: u64,
+    pub(crate) resent_bytes: u64,
+    #[serde(rename = "cost_us", serialize_with = "micros")]
+    pub(crate) cost: Duration,
+    #[serde(skip)]
+    pub(crate) was_acknowledged: bool,
+}
+
+impl Episode {
+    pub(super) fn new(
+        frame: u64,
+        time: f64,
+        psn: Psn,
+        cause: Cause,
+        was_acknowledged: bool,
+    ) -> Self {
+        let (rounds, resent_packets, resent_bytes, cost) = Default::default();
+        Self {
+            frame,
+            time,
+            psn: psn.get(),
+            cause,
+            rounds,
+            resent_packets,
+            resent_bytes,
+            cost,
+            was_acknowledged,
+        }
+    }
+}
+
+fn micros<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_f64(time.as_nanos() as f64 / 1000.0)
+}
+
+fn address<S: Serializer>(address: &Gid, serializer: S) -> Result<S::Ok, S::Error> {
+    address.ip().serialize(serializer)
+}
+
+pub(super) fn optional_address<S: Serializer>(
+    address: &Option<Gid>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    address.map(Gid::ip).serialize(serializer)
+}
+
+fn qp<S: Serializer>(qp: &Option<Qpn>, serializer: S) -> Result<S::Ok, S::Error> {
+    qp.map(Qpn::get).serialize(serializer)
+}
+
+fn service<S: Serializer>(service: &Option<Service>, serializer: S) -> Result<S::Ok, S::Error> {
+    service.map(|service| service.to_string().to_lowercase()).serialize(serializer)
+}

@@ -1,0 +1,167 @@
+//! The directions of a capture, and handing each packet to its flow.
+
+use std::collections::HashMap;
+
+use softrnic_packet::{Psn, Service};
+
+use super::Mark;
+use super::direction::{Direction, Key, Orphans};
+use super::findings::At;
+use super::flow::{Allowance, Flow};
+use super::pairing::Unpaired;
+use super::passage::Passage;
+use super::rule::Rule;
+
+/// Two for each connection.
+pub(super) const MOST_DIRECTIONS: usize = 2 * 65_536;
+/// The requests that all flows remember together, and the bounds for each.
+const ALL_HISTORY: usize = 1 << 17;
+const HISTORY: std::ops::RangeInclusive<usize> = 7..=16_383;
+
+pub(super) struct Table {
+    /// Those of ended connections too, in the order of their first frames.
+    pub(super) directions: Vec<Direction>,
+    current: HashMap<Key, usize>,
+    pub(super) unpaired: Unpaired,
+    pub(super) allowance: Allowance,
+}
+
+impl Table {
+    pub(super) fn new(messages: usize) -> Self {
+        let allowance = Allowance {
+            start: Default::default(),
+            history: *HISTORY.end(),
+            episodes: 10_000,
+            messages,
+        };
+        Self {
+            directions: Vec::new(),
+            current: HashMap::new(),
+            unpaired: Unpaired::default(),
+            allowance,
+        }
+    }
+
+    pub(super) fn find(&self, key: &Key) -> Option<usize> {
+        self.current.get(key).copied()
+    }
+
+    /// Adds a direction, which ends the connection that had its key. None if the table is full.
+    pub(super) fn open(&mut self, key: Key, frame: u64, announced: Option<Psn>) -> Option<usize> {
+        self.find(&key).into_iter().for_each(|old| self.end(old));
+        let index = Some(self.directions.len()).filter(|&index| index < MOST_DIRECTIONS)?;
+        self.directions.push(Direction::new(key, frame, announced));
+        self.current.insert(key, index);
+        if index.is_power_of_two() {
+            self.allowance.history =
+                (ALL_HISTORY / index - 1).clamp(*HISTORY.start(), *HISTORY.end());
+            for direction in &mut self.directions {
+                direction.flow.shrink(&mut self.allowance);
+                direction
+                    .orphans
+                    .iter_mut()
+                    .for_each(|orphans| orphans.flow.shrink(&mut self.allowance));
+            }
+        }
+        Some(index)
+    }
+
+    fn end(&mut self, index: usize) {
+        let peer = self.directions[index].peer.map(|(peer, _)| peer);
+        for index in [Some(index), peer].into_iter().flatten() {
+            let direction = &self.directions[index];
+            if self.current.get(&direction.key) == Some(&index) {
+                self.current.remove(&direction.key);
+            }
+            self.unpaired.remove(index, direction);
+        }
+    }
+
+    pub(super) fn find_or_open(&mut self, key: Key, frame: u64) -> Option<usize> {
+        self.find(&key).or_else(|| self.open(key, frame, None))
+    }
+
+    /// Returns the packet's direction, and what the packet was to its flow.
+    pub(super) fn follow(&mut self, packet: &Passage) -> Option<(usize, Mark)> {
+        let index = self.direction_of(packet)?;
+        self.directions[index].count(packet);
+        let mark = if packet.service == Service::Ud {
+            self.directions[index].flow.datagram(packet, &mut self.allowance);
+            Mark::Plain
+        } else if packet.kind().is_response() {
+            self.response(index, packet)
+        } else {
+            self.request(index, packet)
+        };
+        Some((index, mark))
+    }
+
+    fn direction_of(&mut self, packet: &Passage) -> Option<usize> {
+        let key = Key::of(packet);
+        let known = self.find_or_open(key, packet.frame)?;
+        if !self.is_ended_by(known, packet) {
+            return Some(known);
+        }
+        let index = self.open(key, packet.frame, None)?;
+        self.directions[index].findings.add(Rule::QpReused, At::capture(packet.frame), || {
+            format!(
+                "QP {} of {} starts afresh at PSN {}, which is taken as a new connection",
+                key.qp,
+                key.destination,
+                packet.psn()
+            )
+        });
+        Some(index)
+    }
+
+    fn is_ended_by(&self, index: usize, packet: &Passage) -> bool {
+        let direction = &self.directions[index];
+        if direction.packets > 0 && direction.service != Some(packet.service) {
+            true
+        } else if direction.is_managed {
+            false
+        } else if packet.kind().is_response() {
+            self.answers_a_newer_flow(direction, packet)
+        } else {
+            direction.flow.is_ended_by(packet)
+        }
+    }
+
+    /// The MTU as far as it is known, to the packets of one direction.
+    fn known_mtu(&self, carrier: usize) -> Option<softrnic_packet::Mtu> {
+        let direction = &self.directions[carrier];
+        let opposite = direction.peer.map(|(peer, _)| &self.directions[peer].mtu);
+        direction.mtu.seen().or_else(|| Some(direction.mtu.agreed(opposite)?.0))
+    }
+
+    fn request(&mut self, index: usize, request: &Passage) -> Mark {
+        let mtu = self.known_mtu(index);
+        let direction = &mut self.directions[index];
+        let is_first = !direction.flow.has_requests();
+        direction.flow.mtu = direction.flow.mtu.or(mtu);
+        let mark = direction.flow.request(request, &mut self.allowance);
+        if is_first && direction.peer.is_none() && direction.is_reliable() {
+            self.pair_by_request(index, request);
+        }
+        mark
+    }
+
+    fn response(&mut self, index: usize, response: &Passage) -> Mark {
+        if self.directions[index].peer.is_none() {
+            self.pair_by_response(index, response);
+        }
+        let mtu = self.known_mtu(index);
+        let flow = match self.directions[index].peer {
+            Some((peer, _)) => &mut self.directions[peer].flow,
+            None => {
+                let flow = || Flow::new(response.destination, response.source, None);
+                &mut self.directions[index]
+                    .orphans
+                    .get_or_insert_with(|| Box::new(Orphans { first: *response, flow: flow() }))
+                    .flow
+            }
+        };
+        flow.mtu = flow.mtu.or(mtu);
+        flow.response(response, &mut self.allowance)
+    }
+}

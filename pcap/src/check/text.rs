@@ -1,0 +1,66 @@
+//! The report for a terminal.
+
+use std::fmt::{self, Formatter};
+
+use super::findings::Finding;
+use super::report::{Connection, FlowReport, Report};
+use crate::units;
+
+const CONNECTIONS: usize = 10;
+const EPISODES: usize = 5;
+const FRAMES: usize = 5;
+
+/// Displays a report: the connections, then the findings, then a count of them.
+pub struct Text<'a> {
+    /// The report.
+    pub report: &'a Report,
+    /// Whether to list every connection and episode, and not only the first or worst few.
+    pub all: bool,
+}
+
+impl fmt::Display for Text<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let report = self.report;
+        writeln!(f, "{}", report.extent())?;
+        let shown = report.notable(if self.all { usize::MAX } else { CONNECTIONS });
+        shown.iter().try_for_each(|connection| self.connection(f, connection))?;
+        if let hidden @ 1.. = report.connections.len() - shown.len() {
+            writeln!(f, "\n--all lists {}", units::count(hidden as u64, "more connection"))?;
+        }
+        report.findings.iter().try_for_each(|one| finding(f, one))?;
+        write!(f, "\n{}", report.verdict())
+    }
+}
+
+impl Text<'_> {
+    fn connection(&self, f: &mut Formatter<'_>, connection: &Connection) -> fmt::Result {
+        writeln!(f, "\n#{} {} ({})", connection.id, connection.title(), connection.setting())?;
+        connection.facts().iter().try_for_each(|(label, fact)| writeln!(f, "  {label}: {fact}"))?;
+        connection.flows.iter().try_for_each(|flow| self.flow(f, flow))
+    }
+
+    fn flow(&self, f: &mut Formatter<'_>, flow: &FlowReport) -> fmt::Result {
+        writeln!(f, "  {}", flow.title())?;
+        for message in &flow.message_list {
+            writeln!(f, "      frame {:<6} {}", message.frame, message.describe())?;
+        }
+        flow.facts().iter().try_for_each(|(label, fact)| writeln!(f, "    {label:<14} {fact}"))?;
+        let shown = flow.episodes.len().min(if self.all { usize::MAX } else { EPISODES });
+        for episode in &flow.episodes[..shown] {
+            writeln!(f, "      frame {:<6} {}", episode.frame, episode.describe())?;
+        }
+        match flow.loss_episodes - shown as u64 {
+            0 => Ok(()),
+            hidden => writeln!(f, "      and {hidden} more"),
+        }
+    }
+}
+
+fn finding(f: &mut Formatter<'_>, finding: &Finding) -> fmt::Result {
+    write!(f, "\n{}[{}]", finding.severity, finding.rule.name())?;
+    if finding.frame > 0 {
+        write!(f, " {}", finding.places(FRAMES))?;
+    }
+    finding.sender.map_or(Ok(()), |sender| write!(f, ", from {sender}"))?;
+    writeln!(f, "\n  {}", finding.message)
+}

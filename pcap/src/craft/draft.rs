@@ -1,0 +1,66 @@
+//! A frame under construction, whose fields are set by name.
+
+use softrnic_packet::Gid;
+
+use super::{CraftError, Settings, bad_value};
+use crate::layout::{Header, Place, Value};
+
+#[derive(Default)]
+pub(super) struct Draft {
+    pub(super) bytes: Vec<u8>,
+    /// Each named field, with the offset of its header.
+    fields: Vec<(usize, Place)>,
+}
+
+impl Draft {
+    /// Adds headers, all zeros, and returns the new length.
+    pub(super) fn extend(&mut self, headers: &[&'static Header]) -> usize {
+        for header in headers {
+            let offset = self.bytes.len();
+            let named = header.places().filter(|place| !place.field.key.is_empty());
+            self.fields.extend(named.map(|place| (offset, place)));
+            self.bytes.resize(offset + header.len(), 0);
+        }
+        self.bytes.len()
+    }
+
+    fn find(&self, key: &str) -> Option<(usize, Place)> {
+        self.fields.iter().copied().find(|(_, place)| place.field.key == key)
+    }
+
+    /// Does nothing if the frame has no such field.
+    fn write(&mut self, key: &str, value: Value<'_>) {
+        if let Some((offset, place)) = self.find(key) {
+            place.write(&mut self.bytes[offset..], value);
+        }
+    }
+
+    pub(super) fn set(&mut self, numbers: &[(&str, u64)]) {
+        numbers.iter().for_each(|&(key, number)| self.write(key, Value::Number(number)));
+    }
+
+    pub(super) fn set_bytes(&mut self, key: &str, bytes: &[u8]) {
+        self.write(key, Value::Bytes(bytes));
+    }
+
+    pub(super) fn set_address(&mut self, key: &str, address: Gid) {
+        // It fails only if the frame has no such field.
+        let _ = self.set_text(key, &address.to_string());
+    }
+
+    pub(super) fn set_text(&mut self, key: &str, text: &str) -> Result<(), CraftError> {
+        let field = self.find(key).ok_or_else(|| self.unknown(key))?.1.field;
+        let refuse = |hint| bad_value(key, text, hint);
+        if field.style.is_number() {
+            self.set(&[(key, field.parse_number(text).map_err(refuse)?)]);
+        } else {
+            self.set_bytes(key, &field.parse_bytes(text).map_err(refuse)?);
+        }
+        Ok(())
+    }
+
+    fn unknown(&self, key: &str) -> CraftError {
+        let keys = self.fields.iter().map(|(_, place)| place.field.key).chain(Settings::SHAPING);
+        CraftError::Field { key: key.into(), known: keys.collect::<Vec<_>>().join(", ") }
+    }
+}

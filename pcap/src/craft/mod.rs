@@ -1,0 +1,244 @@
+//! Building a frame from named fields.
+//!
+//! Every field has a default or follows from the others. One that is named is written as it is
+//! given, even if that makes the frame wrong, and the ICRC is computed over the result.
+
+mod draft;
+mod kind;
+mod seal;
+
+use softrnic_packet::{
+    EtherType, Gid, Kind as MessageKind, Opcode, Position, ROCE_V2_PORT, pad_count,
+};
+
+use crate::layout::{self, Header};
+use crate::parse_number;
+use draft::Draft;
+use kind::Kind;
+pub use seal::{Seal, add_fcs};
+
+/// Enough for any IP datagram's.
+const LONGEST_PAYLOAD: usize = 65_000;
+
+/// Why a frame cannot be built.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum CraftError {
+    /// No opcode or CM message has that name.
+    #[error(
+        "{0:?} is no opcode: write a number, or a name such as RC_SEND_ONLY, UD_SEND_ONLY_IMM, RC_ACK, CNP or CM_REQ"
+    )]
+    Opcode(String),
+    /// An argument has no `=`.
+    #[error("write {0:?} as FIELD=VALUE, as in psn=7")]
+    NoValue(String),
+    /// The frame has no such field.
+    #[error("this frame has no field {key:?}. Its fields are: {known}")]
+    Field {
+        /// What was asked for.
+        key: String,
+        /// What there is.
+        known: String,
+    },
+    /// A value does not suit its field.
+    #[error("{key}={value:?}: {hint}")]
+    Value {
+        /// The field.
+        key: String,
+        /// The start of the value.
+        value: String,
+        /// What would suit.
+        hint: String,
+    },
+    /// The mistake that was asked for leaves this frame's ICRC right.
+    #[error("that mistake makes no difference to this frame, so its ICRC would be right")]
+    Harmless,
+}
+
+fn bad_value(key: &str, value: &str, hint: impl Into<String>) -> CraftError {
+    CraftError::Value {
+        key: key.into(),
+        value: value.chars().take(60).collect(),
+        hint: hint.into(),
+    }
+}
+
+/// The `FIELD=VALUE` arguments. The last of a name counts.
+struct Settings<'a>(Vec<(String, &'a str)>);
+
+impl<'a> Settings<'a> {
+    /// These shape the frame, and are no header's fields.
+    const SHAPING: [&'static str; 4] = ["payload", "text", "payload_len", "protocol"];
+
+    fn parse(arguments: &[&'a str]) -> Result<Self, CraftError> {
+        let split = |argument: &&'a str| match argument.split_once('=') {
+            Some((key, value)) => Ok((key.trim().to_ascii_lowercase().replace('-', "_"), value)),
+            None => Err(CraftError::NoValue((*argument).into())),
+        };
+        arguments.iter().map(split).collect::<Result<_, _>>().map(Self)
+    }
+
+    fn get(&self, key: &str) -> Option<&'a str> {
+        self.0.iter().rev().find(|(name, _)| name == key).map(|&(_, value)| value)
+    }
+
+    fn has_prefix(&self, prefix: &str) -> bool {
+        self.0.iter().any(|(name, _)| name.starts_with(prefix))
+    }
+
+    fn addresses(&self) -> Result<[Gid; 2], CraftError> {
+        let parse = |key| {
+            self.get(key)
+                .map(|text| {
+                    text.parse::<Gid>().map_err(|_| bad_value(key, text, "write an IP address"))
+                })
+                .transpose()
+        };
+        let given = [parse("src")?, parse("dst")?];
+        let is_ipv4 = given.iter().flatten().next().is_none_or(|address| address.is_ipv4());
+        // Both are from the ranges that are set aside for documentation.
+        let default = |host: u8| match is_ipv4 {
+            true => std::net::Ipv4Addr::new(192, 0, 2, host).into(),
+            false => Gid((0x2001_0db8_u128 << 96 | u128::from(host)).to_be_bytes()),
+        };
+        let [source, destination] =
+            [given[0].unwrap_or(default(1)), given[1].unwrap_or(default(2))];
+        if source.is_ipv4() != destination.is_ipv4() {
+            return Err(bad_value(
+                "dst",
+                &destination.to_string(),
+                "src is of the other IP version",
+            ));
+        }
+        Ok([source, destination])
+    }
+
+    fn network(
+        &self,
+        is_ipv4: bool,
+    ) -> Result<(EtherType, &'static [&'static Header]), CraftError> {
+        match self.get("protocol").map(str::to_ascii_lowercase).as_deref() {
+            None | Some("rocev2") if is_ipv4 => {
+                Ok((EtherType::IPV4, &[&layout::IPV4, &layout::UDP]))
+            }
+            None | Some("rocev2") => Ok((EtherType::IPV6, &[&layout::IPV6, &layout::UDP])),
+            Some("rocev1") => Ok((EtherType::ROCE_V1, &[&layout::GRH])),
+            Some(other) => Err(bad_value("protocol", other, "write rocev1 or rocev2")),
+        }
+    }
+
+    /// The given bytes, repeated or cut to `payload_len`. Without any, that counts 00, 01, 02.
+    fn payload(&self, default_len: usize) -> Result<Vec<u8>, CraftError> {
+        let given = match (self.get("payload"), self.get("text")) {
+            (Some(_), Some(text)) => {
+                return Err(bad_value("text", text, "give payload or text, not both"));
+            }
+            (Some(hex), None) => Some(
+                crate::hex::parse_plain(hex)
+                    .ok_or_else(|| bad_value("payload", hex, "write bytes in hex, or use text="))?,
+            ),
+            (None, text) => text.map(|text| text.as_bytes().to_vec()),
+        };
+        let natural = given.as_ref().map_or(default_len, Vec::len).to_string();
+        let text = self.get("payload_len").unwrap_or(&natural);
+        let length = parse_number(text).filter(|&length| length <= LONGEST_PAYLOAD as u64);
+        let length = length
+            .ok_or_else(|| bad_value("payload_len", text, "a payload has 0 to 65000 bytes"))?;
+        let pattern =
+            given.filter(|bytes| !bytes.is_empty()).unwrap_or_else(|| (0..=u8::MAX).collect());
+        Ok(pattern.into_iter().cycle().take(length as usize).collect())
+    }
+}
+
+/// Builds an Ethernet frame, without its FCS, from an opcode and `FIELD=VALUE` arguments.
+pub fn craft(opcode: &str, fields: &[&str], seal: &Seal) -> Result<Vec<u8>, CraftError> {
+    let (kind, settings) = (Kind::parse(opcode)?, Settings::parse(fields)?);
+    let addresses = settings.addresses()?;
+    let (ether_type, network) = settings.network(addresses[0].is_ipv4())?;
+    let payload = match kind.opcode {
+        Opcode::CNP if !settings.has_prefix("payload") && !settings.has_prefix("text") => {
+            vec![0; 16]
+        }
+        _ => settings.payload(kind.usual_payload_len())?,
+    };
+    let mut draft = Draft::default();
+    draft.extend(&[&layout::MACS]);
+    let tags = if settings.has_prefix("inner_vlan") {
+        2
+    } else {
+        usize::from(settings.has_prefix("vlan"))
+    };
+    draft.extend(&[&layout::VLAN, &layout::INNER_VLAN][..tags]);
+    let network_offset = draft.extend(&[&layout::ETHER_TYPE]);
+    let bth_offset = draft.extend(network);
+    draft.extend(&kind.headers());
+    draft.bytes.extend(&payload);
+    draft.bytes.extend(&[0; 3][..pad_count(payload.len()).into()]);
+
+    set_network(&mut draft, ether_type, addresses, bth_offset);
+    set_transport(&mut draft, kind.opcode, payload.len());
+    kind.set_management(&mut draft, addresses);
+    for (key, value) in
+        settings.0.iter().filter(|(key, _)| !Settings::SHAPING.contains(&key.as_str()))
+    {
+        draft.set_text(key, value)?;
+    }
+    if ether_type == EtherType::IPV4 && settings.get("ip_checksum").is_none() {
+        let sum = etherparse::checksum::Sum16BitWords::new()
+            .add_slice(&draft.bytes[network_offset..][..layout::IPV4.len()]);
+        draft.set(&[("ip_checksum", sum.ones_complement().to_be().into())]);
+    }
+    seal.append(&mut draft.bytes, network_offset..bth_offset)?;
+    Ok(draft.bytes)
+}
+
+fn set_network(draft: &mut Draft, ether_type: EtherType, addresses: [Gid; 2], bth_offset: usize) {
+    let datagram = (draft.bytes.len() - bth_offset + softrnic_packet::icrc::LEN) as u64;
+    let (version, protocol, counted) = match ether_type {
+        EtherType::IPV4 => (4, 17, 28),
+        EtherType::IPV6 => (6, 17, 8),
+        _ => (6, 27, 0),
+    };
+    draft.set(&[
+        ("vlan_tpid", EtherType::VLAN.0.into()),
+        ("inner_vlan_tpid", EtherType::VLAN.0.into()),
+        ("ether_type", ether_type.0.into()),
+        ("ip_version", version),
+        ("ip_header_len", 5),
+        ("ip_len", counted + datagram),
+        ("dont_fragment", 1),
+        ("ttl", 64),
+        ("ip_protocol", protocol),
+        ("src_port", 0xc000),
+        ("dst_port", ROCE_V2_PORT.into()),
+        ("udp_len", 8 + datagram),
+    ]);
+    for ((ip, mac), address) in [("src", "src_mac"), ("dst", "dst_mac")].into_iter().zip(addresses)
+    {
+        draft.set_address(ip, address);
+        draft.set_bytes(mac, &crate::made_up_mac(address).0);
+    }
+}
+
+fn set_transport(draft: &mut Draft, opcode: Opcode, payload_len: usize) {
+    let operation = opcode.split().map(|(_, operation)| operation);
+    let (kind, position) =
+        operation.map(|operation| (operation.kind(), operation.position())).unzip();
+    let is_reliable = opcode.split().is_some_and(|(service, _)| service.is_reliable());
+    let asks = is_reliable
+        && position.is_some_and(Position::ends)
+        && !kind.is_some_and(MessageKind::is_response);
+    let packets = if position == Some(Position::First) { 2 } else { 1 };
+    draft.set(&[
+        ("opcode", opcode.0.into()),
+        ("migrated", (opcode != Opcode::CNP).into()),
+        ("pad_count", pad_count(payload_len).into()),
+        ("pkey", 0xffff),
+        ("becn", (opcode == Opcode::CNP).into()),
+        ("dest_qp", 0x11),
+        ("ack_request", asks.into()),
+        ("src_qp", 0x11),
+        ("dma_len", packets * payload_len as u64),
+        ("syndrome", 0x1f),
+    ]);
+}

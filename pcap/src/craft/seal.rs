@@ -1,0 +1,73 @@
+//! The ICRC of a crafted frame: right, or wrong in a chosen way.
+
+use std::ops::Range;
+use std::str::FromStr;
+
+use super::CraftError;
+use crate::icrc::{Covered, Mistake};
+use crate::parse_number;
+
+/// Which ICRC a frame gets.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Seal {
+    /// The right one.
+    #[default]
+    Right,
+    /// The right one with its lowest bit flipped.
+    FlippedBit,
+    /// That of a sender who makes these mistakes.
+    Mistaken(Vec<Mistake>),
+    /// This number, stored low byte first.
+    Fixed(u32),
+}
+
+impl Seal {
+    /// Ends `frame`, whose network headers are at `network`.
+    pub(super) fn append(
+        &self,
+        frame: &mut Vec<u8>,
+        network: Range<usize>,
+    ) -> Result<(), CraftError> {
+        let covered = Covered { packet: &frame[network.end..], network: &frame[network] };
+        let right = covered.icrc(&[]);
+        let icrc = match self {
+            Self::Right => right,
+            Self::FlippedBit => right ^ 1,
+            Self::Mistaken(mistakes) => Some(covered.icrc(mistakes))
+                .filter(|&icrc| icrc != right)
+                .ok_or(CraftError::Harmless)?,
+            Self::Fixed(icrc) => *icrc,
+        };
+        frame.extend(icrc.to_le_bytes());
+        Ok(())
+    }
+}
+
+/// Pads a frame to Ethernet's least length, and ends it with its frame check sequence.
+pub fn add_fcs(frame: &mut Vec<u8>) {
+    frame.resize(frame.len().max(60), 0);
+    frame.extend(crc32fast::hash(frame).to_le_bytes());
+}
+
+impl FromStr for Seal {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let text = text.to_ascii_lowercase().replace('_', "-");
+        let named =
+            |name: &str| Mistake::ALL.iter().copied().find(|mistake| mistake.name() == name.trim());
+        match (text.as_str(), parse_number(&text).and_then(|number| u32::try_from(number).ok())) {
+            ("ok", _) => Ok(Self::Right),
+            ("bad" | "flipped-bit", _) => Ok(Self::FlippedBit),
+            ("zero", _) => Ok(Self::Fixed(0)),
+            (_, Some(icrc)) => Ok(Self::Fixed(icrc)),
+            _ => text.split(',').map(named).collect::<Option<_>>().map(Self::Mistaken).ok_or_else(
+                || {
+                    let names: Vec<_> = Mistake::ALL.iter().map(|mistake| mistake.name()).collect();
+                    format!("write ok, bad, zero, a 32-bit number, or any of {}", names.join(", "))
+                },
+            ),
+        }
+    }
+}

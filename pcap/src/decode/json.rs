@@ -1,0 +1,103 @@
+//! A packet as one JSON object, with every field.
+
+use std::time::Duration;
+
+use serde::ser::{Serialize, SerializeMap, Serializer};
+use softrnic_packet::{IcrcVerdict, Network, Pause};
+
+use crate::dissect::{Content, Roce, Sighting};
+use crate::{hex, icrc, layout, units};
+
+/// Serialises a packet as a flat object.
+pub struct Json<'a> {
+    /// The packet.
+    pub sighting: &'a Sighting<'a>,
+    /// When the capture's first frame was seen.
+    pub start: Duration,
+    /// Whether the payload is there too, in hex.
+    pub payload: bool,
+}
+
+impl Serialize for Json<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Sighting { number, time, content, tunnel, .. } = *self.sighting;
+        let mut object = serializer.serialize_map(None)?;
+        object.serialize_entry("frame", &number.frame)?;
+        optional(&mut object, "segment", number.segment)?;
+        object.serialize_entry("time", &units::seconds_between(self.start, time))?;
+        object
+            .serialize_entry("epoch", &format!("{}.{:09}", time.as_secs(), time.subsec_nanos()))?;
+        object.serialize_entry("protocol", protocol(content))?;
+        optional(&mut object, "tunnel", tunnel)?;
+        self.fields(&mut object)?;
+        match content {
+            Content::Roce(roce) => self.derived(&mut object, roce)?,
+            Content::Broken(error) => object.serialize_entry("error", &error.to_string())?,
+            _ => {}
+        }
+        object.end()
+    }
+}
+
+impl Json<'_> {
+    fn fields<M: SerializeMap>(&self, object: &mut M) -> Result<(), M::Error> {
+        let mut promised = vec!["opcode", "dest_qp", "psn"];
+        promised.extend((!matches!(self.sighting.content, Content::Roce(_))).then_some("icrc"));
+        let values = layout::layers(self.sighting).into_iter().flat_map(layout::Layer::values);
+        for (layout::Place { field, .. }, value) in
+            values.filter(|(place, _)| !place.field.key.is_empty())
+        {
+            object.serialize_entry(field.key, &field.json(value))?;
+            promised.retain(|&key| key != field.key);
+        }
+        // Scripts may count on these keys in every line.
+        promised.into_iter().try_for_each(|key| object.serialize_entry(key, &()))
+    }
+
+    fn derived<M: SerializeMap>(&self, object: &mut M, roce: &Roce<'_>) -> Result<(), M::Error> {
+        match roce.headers {
+            Ok(headers) => {
+                object.serialize_entry("opcode_name", &headers.bth.opcode.to_string())?
+            }
+            Err(error) => object.serialize_entry("error", &error.to_string())?,
+        }
+        if let Some(Ok(mad)) = roce.mad() {
+            object.serialize_entry("cm_message", mad.message.name())?;
+            optional(object, "cm_dst_port", mad.ip_header().map(|ip| ip.destination.port()))?;
+        }
+        optional(object, "payload_len", roce.payload_len())?;
+        optional(object, "payload", self.payload.then(|| hex::join(roce.payload(), "")))?;
+        object.serialize_entry(
+            "icrc",
+            match roce.icrc {
+                IcrcVerdict::Ok => "ok",
+                IcrcVerdict::Bad => "bad",
+                IcrcVerdict::Truncated => "truncated",
+            },
+        )?;
+        optional(object, "icrc_value", roce.view.icrc())?;
+        optional(
+            object,
+            "icrc_diagnosis",
+            (roce.icrc == IcrcVerdict::Bad).then(|| icrc::diagnose(roce).name()),
+        )
+    }
+}
+
+fn protocol(content: Content<'_>) -> &'static str {
+    match content {
+        Content::Roce(roce) if matches!(roce.view.network, Network::Grh(_)) => "rocev1",
+        Content::Roce(_) => "rocev2",
+        Content::Pause(_, Pause::Link { .. }, _) => "pause",
+        Content::Pause(..) => "pfc",
+        _ => "malformed",
+    }
+}
+
+fn optional<M: SerializeMap>(
+    object: &mut M,
+    key: &str,
+    value: Option<impl Serialize>,
+) -> Result<(), M::Error> {
+    value.map_or(Ok(()), |value| object.serialize_entry(key, &value))
+}

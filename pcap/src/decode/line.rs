@@ -1,0 +1,175 @@
+//! A packet as one readable line.
+
+use std::fmt::{self, Formatter};
+use std::time::Duration;
+
+use softrnic_packet::cm::{Mad, Message};
+use softrnic_packet::{Headers, IcrcVerdict, Network, Opcode, Operation, Pause, Syndrome};
+
+use crate::dissect::{Content, Roce, Sighting};
+use crate::layout::syndrome_meaning;
+use crate::{hex, icrc, units};
+
+/// Displays a packet on one line.
+pub struct Line<'a> {
+    /// The packet.
+    pub sighting: &'a Sighting<'a>,
+    /// When the capture's first frame was seen.
+    pub start: Duration,
+    /// Whether the payload follows, in hex.
+    pub payload: bool,
+}
+
+impl fmt::Display for Line<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Sighting { number, time, content, tunnel, .. } = *self.sighting;
+        write!(f, "{number:>5} {:>10.6}  ", units::seconds_between(self.start, time))?;
+        match content {
+            Content::Roce(roce) => packet(f, roce)?,
+            Content::Pause(sender, request, _) => write!(f, "{sender}  {}", PauseText(request))?,
+            Content::Broken(error) | Content::Foreign(error) => write!(f, "[{error}]")?,
+            Content::Unreadable(reason) => write!(f, "[{reason}]")?,
+        }
+        tunnel.map_or(Ok(()), |name| write!(f, " [in {name}]"))?;
+        match content {
+            Content::Roce(roce) if self.payload && !roce.payload().is_empty() => {
+                write!(f, " payload={}", hex::join(roce.payload(), ""))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn packet(f: &mut Formatter<'_>, roce: &Roce<'_>) -> fmt::Result {
+    let network = roce.view.network;
+    write!(f, "{} > {}  ", network.source(), network.destination())?;
+    match (roce.mad(), &roce.headers) {
+        (Some(Ok(mad)), _) => management(f, &mad)?,
+        (_, Ok(headers)) => transport(f, headers, roce.payload_len())?,
+        (_, Err(error)) => write!(f, "[{error}]")?,
+    }
+    let flags = [(roce.is_marked(), " ECN-CE"), (matches!(network, Network::Grh(_)), " [RoCEv1]")];
+    flags.iter().filter(|(set, _)| *set).try_for_each(|(_, flag)| f.write_str(flag))?;
+    match roce.icrc {
+        IcrcVerdict::Ok => Ok(()),
+        IcrcVerdict::Bad => write!(f, " [bad ICRC: {}]", icrc::diagnose(roce).name()),
+        IcrcVerdict::Truncated => f.write_str(" [truncated]"),
+    }
+}
+
+fn transport(f: &mut Formatter<'_>, headers: &Headers, payload: Option<usize>) -> fmt::Result {
+    let bth = headers.bth;
+    write!(f, "{:<15} qp={}", bth.opcode.to_string(), bth.dest_qp)?;
+    if bth.opcode == Opcode::CNP {
+        return Ok(());
+    }
+    write!(f, " psn={}", bth.psn)?;
+    let operation = bth.opcode.split().map(|(_, operation)| operation);
+    match payload {
+        Some(0) if !operation.is_some_and(Operation::has_payload) => {}
+        Some(length) => write!(f, " len={length}")?,
+        None => f.write_str(" [too short for its pad]")?,
+    }
+    if bth.pad_count > 0 {
+        write!(f, " pad={}", bth.pad_count)?;
+    }
+    extensions(f, headers, operation)?;
+    let flags = [(bth.ack_request, " ackreq"), (bth.solicited, " solicited")];
+    flags.iter().filter(|(set, _)| *set).try_for_each(|(_, flag)| f.write_str(flag))
+}
+
+fn extensions(
+    f: &mut Formatter<'_>,
+    headers: &Headers,
+    operation: Option<Operation>,
+) -> fmt::Result {
+    if let Some(srq) = headers.xrc_srq {
+        write!(f, " srq={srq:#08x}")?;
+    }
+    if let Some(deth) = headers.deth {
+        write!(f, " src_qp={} qkey={:#x}", deth.source_qp, deth.qkey.0)?;
+    }
+    if let Some(flush) = headers.flush {
+        write!(f, " selectivity={} placement={:#x}", flush >> 4 & 3, flush & 0xf)?;
+    }
+    if let Some(reth) = headers.reth {
+        write!(f, " va={:#x} rkey={:#x} dma_len={}", reth.address, reth.rkey.0, reth.length)?;
+    }
+    if let Some(atomic) = headers.atomic {
+        write!(f, " va={:#x} rkey={:#x}", atomic.address, atomic.rkey.0)?;
+        match operation {
+            Some(Operation::FetchAdd) => write!(f, " add={:#x}", atomic.swap_or_add)?,
+            _ => write!(f, " compare={:#x} swap={:#x}", atomic.compare, atomic.swap_or_add)?,
+        }
+    }
+    if let Some(aeth) = headers.aeth {
+        write!(f, " msn={}", aeth.msn)?;
+        match aeth.syndrome {
+            Syndrome::Ack(credits) => {
+                credits.count().map_or(Ok(()), |count| write!(f, " credits={count}"))?
+            }
+            refusal => write!(f, " {}", syndrome_meaning(refusal))?,
+        }
+    }
+    let words = [
+        ("original", headers.original),
+        ("imm", headers.immediate.map(|data| u32::from(data).into())),
+        ("invalidate", headers.invalidate.map(|rkey| rkey.0.into())),
+    ];
+    words
+        .iter()
+        .try_for_each(|(name, word)| word.map_or(Ok(()), |word| write!(f, " {name}={word:#x}")))
+}
+
+fn management(f: &mut Formatter<'_>, mad: &Mad) -> fmt::Result {
+    write!(f, "CM_{:<12} ", mad.message.name())?;
+    match (mad.ip_header(), mad.message) {
+        (Some(ip), _) => write!(f, "{} to {} ", ip.source, ip.destination)?,
+        (None, Message::Req(req)) => write!(f, "service={:#x} ", req.service_id.0)?,
+        (None, Message::SidrReq(req)) => write!(f, "service={:#x} ", req.service_id.0)?,
+        _ => {}
+    }
+    match mad.message {
+        Message::Req(req) => {
+            write!(f, "id={:#x} qp={} starting_psn={}", req.local_id.0, req.qp, req.starting_psn)?;
+            req.mtu().map_or(Ok(()), |mtu| write!(f, " mtu={mtu}"))
+        }
+        Message::Rep(rep) => {
+            write!(f, "id={:#x} qp={} starting_psn={}", rep.local_id.0, rep.qp, rep.starting_psn)
+        }
+        Message::Mra(mra) => write!(f, "id={:#x}", mra.local_id.0),
+        Message::Rej(rej) => write!(f, "remote_id={:#x} {}", rej.remote_id.0, rej.reason),
+        Message::Rtu(rtu) => write!(f, "id={:#x}", rtu.local_id.0),
+        Message::Dreq(dreq) => write!(f, "id={:#x} remote_qp={}", dreq.local_id.0, dreq.remote_qp),
+        Message::Drep(drep) => write!(f, "id={:#x}", drep.local_id.0),
+        Message::SidrReq(req) => write!(f, "id={:#x}", req.request_id.0),
+        Message::SidrRep(rep) => {
+            write!(
+                f,
+                "id={:#x} status={} qp={} qkey={:#x}",
+                rep.request_id.0, rep.status, rep.qp, rep.qkey.0
+            )
+        }
+        _ => Ok(()),
+    }
+}
+
+struct PauseText(Pause);
+
+impl fmt::Display for PauseText {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let time = |quanta| {
+            if quanta == 0 { "resume".into() } else { format!("stop for {quanta} quanta") }
+        };
+        match self.0 {
+            Pause::Link { quanta } => write!(f, "PAUSE  {}", time(quanta)),
+            Pause::Priority { enabled, quanta } => {
+                let priorities = (0..quanta.len()).filter(|priority| enabled >> priority & 1 == 1);
+                let times: Vec<_> = priorities
+                    .map(|priority| format!("priority {priority}: {}", time(quanta[priority])))
+                    .collect();
+                write!(f, "PFC  {}", times.join(", "))
+            }
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Finding the innermost network header, behind link layers and tunnels.
+
+use std::hash::Hash;
+use std::ops::Range;
+
+use etherparse::{IpNumber, LaxIpSlice};
+use rustc_hash::FxHasher;
+use softrnic_packet::{EtherType, Ethernet};
+
+use crate::{LinkType, Record};
+
+/// A network header, and how the frame led to it.
+#[derive(Clone, Default)]
+pub(super) struct Carrier {
+    pub(super) offset: usize,
+    pub(super) ether_type: Option<EtherType>,
+    /// The Ethernet header right before it, if there is one.
+    pub(super) ethernet: Range<usize>,
+    pub(super) tunnel: Option<&'static str>,
+    /// Of all that tells one point of capture from another.
+    pub(super) vantage: FxHasher,
+}
+
+/// Why a frame has no network header to look at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Unreadable {
+    /// Its link layer is not one of those that are read.
+    #[error("link type {0} is not read; Ethernet, Linux cooked, raw IP and ERF are")]
+    LinkType(u16),
+    /// It is from an InfiniBand fabric.
+    #[error("it is native InfiniBand, not RoCE")]
+    InfiniBand,
+    /// It ends inside its link layer.
+    #[error("it ends inside its link-layer header")]
+    Cut,
+}
+
+impl Carrier {
+    pub(super) fn of(record: &Record<'_>) -> Result<Self, Unreadable> {
+        let (mut carrier, frame) = (Self::default(), record.bytes);
+        record.interface.hash(&mut carrier.vantage);
+        match record.link_type {
+            LinkType::ETHERNET => carrier.ethernet(frame, 0),
+            LinkType::LINUX_COOKED => carrier.cooked(frame, 14, 16),
+            LinkType::LINUX_COOKED_V2 => carrier.cooked(frame, 0, 20),
+            LinkType::ERF => carrier.ethernet(frame, erf_payload(frame)?),
+            // Raw IP has a number of its own on each family of systems, and one for each version.
+            LinkType::RAW_IP | LinkType(12 | 14 | 228 | 229) => carrier.raw_ip(frame, 0),
+            // The loopback of the BSDs.
+            LinkType(0 | 108) => carrier.raw_ip(frame, 4),
+            LinkType(247) => return Err(Unreadable::InfiniBand),
+            LinkType(other) => return Err(Unreadable::LinkType(other)),
+        }
+        .ok_or(Unreadable::Cut)
+    }
+
+    fn ethernet(mut self, frame: &[u8], offset: usize) -> Option<Self> {
+        let (ethernet, ether_type, _) = Ethernet::parse(frame.get(offset..)?).ok()?;
+        self.ethernet = offset..offset + ethernet.wire_len();
+        // Not the source address, in which some mirror ports keep a counter.
+        (ethernet.destination, self.ethernet.len()).hash(&mut self.vantage);
+        Some(Self { offset: self.ethernet.end, ether_type: Some(ether_type), ..self })
+    }
+
+    fn cooked(mut self, frame: &[u8], type_offset: usize, length: usize) -> Option<Self> {
+        // The interface and the direction.
+        frame.get(..length.min(12))?.hash(&mut self.vantage);
+        let (mut ether_type, mut offset) = (EtherType(half_word(frame, type_offset)?), length);
+        while ether_type.is_vlan() {
+            (ether_type, offset) = (EtherType(half_word(frame, offset + 2)?), offset + 4);
+        }
+        Some(Self { offset, ether_type: Some(ether_type), ..self })
+    }
+
+    fn raw_ip(self, frame: &[u8], offset: usize) -> Option<Self> {
+        let is_ipv6 = frame.get(offset)? >> 4 == 6;
+        let ether_type = Some(if is_ipv6 { EtherType::IPV6 } else { EtherType::IPV4 });
+        Some(Self { offset, ether_type, ethernet: 0..0, ..self })
+    }
+
+    /// The IP protocol, and where its header starts.
+    fn transport(&self, frame: &[u8]) -> Option<(IpNumber, usize)> {
+        self.ether_type.filter(|&kind| kind == EtherType::IPV4 || kind == EtherType::IPV6)?;
+        let (ip, _) = LaxIpSlice::from_slice(frame.get(self.offset..)?).ok()?;
+        let is_later_fragment =
+            ip.ipv4().is_some_and(|ip| ip.header().fragments_offset().value() > 0);
+        let payload = ip.payload();
+        let offset = payload.payload.as_ptr().addr() - frame.as_ptr().addr();
+        (!is_later_fragment).then_some((payload.ip_number, offset))
+    }
+
+    /// Whether the frame says that it is RoCE, whatever else is wrong with it.
+    pub(super) fn claims_roce(&self, frame: &[u8], udp_port: u16) -> bool {
+        self.ether_type == Some(EtherType::ROCE_V1)
+            || self.transport(frame).is_some_and(|(protocol, offset)| {
+                protocol == IpNumber::UDP && half_word(frame, offset + 2) == Some(udp_port)
+            })
+    }
+
+    /// What is inside, if this is a tunnel.
+    pub(super) fn enter_tunnel(mut self, frame: &[u8]) -> Option<Self> {
+        const VXLAN_PORTS: [u16; 2] = [4789, 8472];
+        let (protocol, offset) = self.transport(frame)?;
+        protocol.hash(&mut self.vantage);
+        match protocol {
+            IpNumber::UDP if VXLAN_PORTS.contains(&half_word(frame, offset + 2)?) => {
+                Self { tunnel: Some("VXLAN"), ..self }.ethernet(frame, offset + 16)
+            }
+            IpNumber::GRE => self.enter_gre(frame, offset),
+            _ => None,
+        }
+    }
+
+    fn enter_gre(self, frame: &[u8], offset: usize) -> Option<Self> {
+        const CHECKSUM_KEY_SEQUENCE: u16 = 0xb000;
+        const SEQUENCE: u16 = 0x1000;
+        let flags = half_word(frame, offset)?;
+        let inside = offset + 4 + 4 * (flags & CHECKSUM_KEY_SEQUENCE).count_ones() as usize;
+        let (name, header_len) = match half_word(frame, offset + 2)? {
+            // Type I has neither sequence numbers nor a header.
+            0x88be => ("ERSPAN", if flags & SEQUENCE == 0 { 0 } else { 8 }),
+            // The last bit of type III's header announces 8 more bytes.
+            0x22eb => ("ERSPAN", 12 + 8 * usize::from(frame.get(inside + 11)? & 1)),
+            0x6558 => ("GRE", 0),
+            0x0800 | 0x86dd => return Self { tunnel: Some("GRE"), ..self }.raw_ip(frame, inside),
+            _ => return None,
+        };
+        Self { tunnel: Some(name), ..self }.ethernet(frame, inside + header_len)
+    }
+}
+
+/// Where the Ethernet frame starts in an ERF record.
+fn erf_payload(record: &[u8]) -> Result<usize, Unreadable> {
+    const MORE_HEADERS: u8 = 0x80;
+    let byte = |offset: usize| record.get(offset).copied().ok_or(Unreadable::Cut);
+    let (kind, mut offset) = (byte(8)?, 16);
+    let mut previous = kind;
+    while previous & MORE_HEADERS != 0 {
+        (previous, offset) = (byte(offset)?, offset + 8);
+    }
+    let is_known = |ether_type: EtherType| {
+        [EtherType::IPV4, EtherType::IPV6, EtherType::ROCE_V1, EtherType::MAC_CONTROL]
+            .contains(&ether_type)
+            || ether_type.is_vlan()
+    };
+    let starts_at = |offset| half_word(record, offset + 12).map(EtherType).is_some_and(is_known);
+    match kind & !MORE_HEADERS {
+        // ERF pads an Ethernet frame with two bytes, but ibdump's record header has no such pad.
+        2 | 11 | 16 | 20 | 21 if !starts_at(offset + 2) && starts_at(offset) => Ok(offset),
+        2 | 11 | 16 | 20 => Ok(offset + 2),
+        21 => Err(Unreadable::InfiniBand),
+        _ => Err(Unreadable::LinkType(LinkType::ERF.0)),
+    }
+}
+
+fn half_word(frame: &[u8], offset: usize) -> Option<u16> {
+    frame.get(offset..)?.first_chunk().copied().map(u16::from_be_bytes)
+}

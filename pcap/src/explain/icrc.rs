@@ -1,0 +1,67 @@
+//! The ICRC, step by step, with the register after each so that a design can be compared.
+
+use std::fmt::{self, Formatter};
+
+use crate::dissect::Roce;
+use crate::icrc::{Covered, diagnose};
+use crate::{hex, units};
+
+const BYTES_PER_LINE: usize = 20;
+const MOST_BYTES: usize = 2 * BYTES_PER_LINE;
+
+pub(super) fn work(
+    f: &mut Formatter<'_>,
+    roce: &Roce<'_>,
+    packet: &[u8],
+    stored: [u8; 4],
+) -> fmt::Result {
+    f.write_str("\n\nICRC: Ethernet's CRC-32 (reflected, polynomial 0xedb88320), and its register after each step")?;
+    let (steps, rest) = Covered { network: roce.network, packet }.steps(&[]);
+    let mut crc = crc32fast::Hasher::new();
+    line(f, u32::MAX, "start with all ones")?;
+    for step in steps {
+        let masked: Vec<_> = step.masks.iter().map(|(name, ..)| *name).collect();
+        let masks = if masked.is_empty() {
+            String::new()
+        } else {
+            format!(", with ones for {}", masked.join(", "))
+        };
+        feed(f, &mut crc, &format!("{}{masks}", step.name), &step.bytes)?;
+    }
+    if !rest.is_empty() {
+        let title = format!(
+            "the {} from there to the ICRC, as they are",
+            units::count(rest.len() as u64, "byte")
+        );
+        feed(f, &mut crc, &title, rest)?;
+    }
+    let icrc = crc.finalize();
+    line(
+        f,
+        icrc,
+        &format!("invert; low byte first, that is {}", hex::join(&icrc.to_le_bytes(), " ")),
+    )?;
+    write!(f, "\n\nThe frame has {}, which is ", hex::join(&stored, " "))?;
+    match icrc.to_le_bytes() == stored {
+        true => f.write_str("right."),
+        false => write!(f, "wrong: {}.", diagnose(roce)),
+    }
+}
+
+fn feed(
+    f: &mut Formatter<'_>,
+    crc: &mut crc32fast::Hasher,
+    title: &str,
+    bytes: &[u8],
+) -> fmt::Result {
+    crc.update(bytes);
+    line(f, !crc.clone().finalize(), title)?;
+    for chunk in bytes[..bytes.len().min(MOST_BYTES)].chunks(BYTES_PER_LINE) {
+        write!(f, "\n{:16}{}", "", hex::join(chunk, " "))?;
+    }
+    f.write_str(if bytes.len() > MOST_BYTES { " ..." } else { "" })
+}
+
+fn line(f: &mut Formatter<'_>, register: u32, title: &str) -> fmt::Result {
+    write!(f, "\n  {register:#010x}  {title}")
+}

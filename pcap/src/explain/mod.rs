@@ -1,0 +1,102 @@
+//! One packet as an annotated dump.
+
+mod icrc;
+mod row;
+
+use std::fmt::{self, Formatter};
+
+use softrnic_packet::{IcrcVerdict, Opcode, ParseError};
+
+use crate::dissect::{Content, Roce, Sighting};
+use crate::layout::{self, Layer};
+use crate::units;
+use row::Row;
+
+/// Displays each field of a packet, and then works its ICRC.
+pub struct Explanation<'a>(pub &'a Sighting<'a>);
+
+impl fmt::Display for Explanation<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Sighting { number, content, tunnel, ethernet, .. } = *self.0;
+        write!(f, "Frame {number}: {}", summary(content))?;
+        tunnel.map_or(Ok(()), |name| write!(f, ", inside {name}"))?;
+        let layers = layout::layers(self.0);
+        let length = headers(f, &layers)?;
+        let Content::Roce(roce) = content else { return Ok(()) };
+        let bth = ethernet.len() + roce.network.len();
+        body(f, roce, bth, length - bth)?;
+        match (roce.icrc, roce.view.datagram.split_last_chunk()) {
+            (IcrcVerdict::Ok | IcrcVerdict::Bad, Some((packet, &stored))) => {
+                icrc::work(f, roce, packet, stored)
+            }
+            _ => write!(
+                f,
+                "\n\nThe ICRC cannot be checked: the last {} of the packet are not there.",
+                units::count((roce.view.announced_len - roce.view.datagram.len()) as u64, "byte")
+            ),
+        }
+    }
+}
+
+fn summary(content: Content<'_>) -> String {
+    let roce = match content {
+        Content::Roce(roce) => roce,
+        Content::Broken(error) | Content::Foreign(error) => return error.to_string(),
+        Content::Unreadable(reason) => return reason.to_string(),
+        Content::Pause(sender, ..) => return format!("flow control from {sender}"),
+    };
+    let name = match (roce.mad(), roce.headers) {
+        (Some(Ok(mad)), _) => format!("CM_{}", mad.message.name()),
+        (Some(Err(error @ (ParseError::Invalid { .. } | ParseError::Truncated { .. }))), _) => {
+            format!("a management datagram ({error})")
+        }
+        (_, Ok(headers)) => headers.bth.opcode.to_string(),
+        (_, Err(error)) => format!("a short packet ({error})"),
+    };
+    format!("{name} from {} to {}", roce.view.network.source(), roce.view.network.destination())
+}
+
+/// Returns how many bytes they take.
+fn headers(f: &mut Formatter<'_>, layers: &[Layer<'_>]) -> Result<usize, fmt::Error> {
+    let (mut offset, mut previous) = (0, "");
+    for layer in layers {
+        if layer.header.name != previous {
+            write!(f, "\n\n{}: {}", layer.header.name, layer.header.title)?;
+        }
+        layer
+            .values()
+            .try_for_each(|(place, value)| Row::of_field(offset, *layer, place, value).write(f))?;
+        (offset, previous) = (offset + layer.bytes.len(), layer.header.name);
+    }
+    Ok(offset)
+}
+
+/// What follows the `shown` bytes of headers that start at offset `bth`.
+fn body(f: &mut Formatter<'_>, roce: &Roce<'_>, bth: usize, shown: usize) -> fmt::Result {
+    let view = roce.view;
+    let icrc = view.announced_len.saturating_sub(4).max(shown);
+    let pad_count = roce.headers.map_or(0, |headers| headers.bth.pad_count.into());
+    let pad = icrc.saturating_sub(pad_count).max(shown);
+    let payload = match roce.headers.map(|headers| headers.bth.opcode) {
+        Ok(Opcode::CNP) => "reserved",
+        Ok(opcode) if opcode.split().is_some() => "payload",
+        _ => "unknown",
+    };
+    let parts = [
+        (payload, shown..pad, ""),
+        ("pad", pad..icrc, "outside every length that is reported"),
+        ("icrc", icrc..view.announced_len, "worked below"),
+    ];
+    f.write_str("\n\nAfter the headers")?;
+    for (key, range, meaning) in parts.into_iter().filter(|(_, range, _)| !range.is_empty()) {
+        let bytes = view.datagram.get(range.start..range.end.min(view.datagram.len()));
+        Row::of_bytes(bth + range.start, bytes.unwrap_or_default(), range.len(), key, meaning)
+            .write(f)?;
+    }
+    if view.trailer.is_empty() {
+        return Ok(());
+    }
+    let meaning = "Ethernet's pad or FCS, or a tap's trailer";
+    Row::of_bytes(bth + view.announced_len, view.trailer, view.trailer.len(), "trailer", meaning)
+        .write(f)
+}

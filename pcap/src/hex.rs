@@ -1,0 +1,156 @@
+//! Frames as people paste them: from tcpdump, Wireshark, xxd or hexdump, or as plain hex.
+
+use std::fmt::Write;
+
+/// Why text is not a frame in hex.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum HexError {
+    /// There are no bytes in it.
+    #[error("it holds no bytes in hex")]
+    Empty,
+    /// A word is not whole bytes.
+    #[error("line {line}: {word:?} is not whole bytes in hex")]
+    NotHex {
+        /// From 1.
+        line: usize,
+        /// Its start.
+        word: String,
+    },
+    /// A line of a dump is missing or incomplete.
+    #[error("line {line} starts at offset {offset:#x}, but {expected:#x} bytes come before it")]
+    Offset {
+        /// From 1.
+        line: usize,
+        /// What it says.
+        offset: usize,
+        /// What it should say.
+        expected: usize,
+    },
+}
+
+/// The most that `*` in a dump may stand for.
+const LONGEST_FRAME: usize = 1 << 18;
+
+/// Two digits for each byte.
+pub fn join(bytes: &[u8], separator: &str) -> String {
+    let mut text = String::with_capacity(bytes.len() * (2 + separator.len()));
+    for (index, byte) in bytes.iter().enumerate() {
+        let _ = write!(text, "{}{byte:02x}", if index == 0 { "" } else { separator });
+    }
+    text
+}
+
+/// Lines of an offset and 16 bytes.
+pub fn dump(bytes: &[u8]) -> String {
+    let line = |(index, line)| format!("{:04x}  {}", 16 * index, join(line, " "));
+    bytes.chunks(16).enumerate().map(line).collect::<Vec<_>>().join("\n")
+}
+
+/// The frames in `text`. A dump starts a new one at each offset 0; plain hex is one frame.
+pub fn parse(text: &str) -> Result<Vec<Vec<u8>>, HexError> {
+    let text = text.trim_start_matches('\u{feff}');
+    let is_dump = text.lines().any(|line| dump_line(line).is_some_and(|(offset, _)| offset == 0));
+    let frames = if is_dump { parse_dump(text)? } else { vec![parse_lines(text)?] };
+    if frames.iter().all(Vec::is_empty) { Err(HexError::Empty) } else { Ok(frames) }
+}
+
+/// Bytes with any of the usual separators and prefixes: `0a0b`, `0a:0b`, `0x0a, 0x0b`, `\x0a\x0b`.
+pub(crate) fn parse_plain(text: &str) -> Option<Vec<u8>> {
+    words(text).map(bytes_of).collect::<Option<Vec<_>>>().map(|words| words.concat())
+}
+
+fn words(text: &str) -> impl Iterator<Item = &str> {
+    let is_separator = |c: char| c.is_whitespace() || ",:;-_\\\"'{}[]".contains(c);
+    text.split(is_separator).filter(|word| !word.is_empty())
+}
+
+fn bytes_of(word: &str) -> Option<Vec<u8>> {
+    let digits =
+        ["0x", "0X", "x"].iter().find_map(|prefix| word.strip_prefix(prefix)).unwrap_or(word);
+    let digit = |byte: &u8| char::from(*byte).to_digit(16);
+    let byte = |pair: &[u8]| Some((digit(pair.first()?)? << 4 | digit(pair.get(1)?)?) as u8);
+    digits.as_bytes().chunks(2).map(byte).collect()
+}
+
+fn not_hex(line: usize, text: &str) -> HexError {
+    let word = words(text).find(|word| bytes_of(word).is_none()).unwrap_or(text);
+    HexError::NotHex { line, word: word.chars().take(40).collect() }
+}
+
+fn parse_lines(text: &str) -> Result<Vec<u8>, HexError> {
+    let mut bytes = Vec::new();
+    for (number, line) in (1..).zip(text.lines()) {
+        // Wireshark's C arrays have a declaration and comments.
+        let code = ["/*", "//", "#"]
+            .iter()
+            .fold(line, |line, mark| line.split(mark).next().unwrap_or(line));
+        let code = code.split_once('{').map_or(code, |(_, values)| values);
+        bytes.extend(parse_plain(code).ok_or_else(|| not_hex(number, code))?);
+    }
+    Ok(bytes)
+}
+
+/// The offset that opens a line of a dump, and the rest of the line.
+fn dump_line(line: &str) -> Option<(usize, &str)> {
+    let line = line.trim();
+    let (first, rest) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
+    let digits = first.trim_start_matches("0x").trim_end_matches(':');
+    // Without a colon, only the single bytes after it tell an offset from data.
+    let is_marked =
+        first.ends_with(':') || rest.split_whitespace().next().is_some_and(|word| word.len() == 2);
+    let offset = usize::from_str_radix(digits, 16)
+        .ok()
+        .filter(|_| is_marked && (4..=8).contains(&digits.len()))?;
+    Some((offset, rest))
+}
+
+fn parse_dump(text: &str) -> Result<Vec<Vec<u8>>, HexError> {
+    let (mut frames, mut repeats) = (Vec::<Vec<u8>>::new(), false);
+    let mut repeat_budget = LONGEST_FRAME;
+    for (line, content) in (1..).zip(text.lines()) {
+        // Other lines are titles, or `*` for lines like the one before.
+        let Some((offset, rest)) = dump_line(content) else {
+            repeats |= content.trim() == "*";
+            continue;
+        };
+        frames.extend((offset == 0).then(Vec::new));
+        let Some(frame) = frames.last_mut() else { continue };
+        while repeats && (16..offset).contains(&frame.len()) && repeat_budget > 0 {
+            frame.extend_from_within(frame.len() - 16..);
+            repeat_budget -= 16;
+        }
+        if offset != frame.len() {
+            return Err(HexError::Offset { line, offset, expected: frame.len() });
+        }
+        frame.extend(before_text_column(rest).ok_or_else(|| not_hex(line, rest))?);
+        repeats = false;
+    }
+    Ok(frames)
+}
+
+/// The bytes of a line that may end with the same bytes as text, after two spaces or more.
+///
+/// The text can look like hex, and dumps have two spaces in the middle of the bytes as well.
+fn before_text_column(line: &str) -> Option<Vec<u8>> {
+    let (mut bytes, mut rest) = (Vec::new(), line.trim());
+    while !rest.is_empty() && !spells(rest, &bytes) {
+        let (group, after) = rest.split_once("  ").unwrap_or((rest, ""));
+        match group.split_whitespace().map(bytes_of).collect::<Option<Vec<_>>>() {
+            Some(words) => bytes.extend(words.concat()),
+            // The bytes may have been edited, and the text not.
+            None if !bytes.is_empty() => break,
+            None => return None,
+        }
+        rest = after.trim_start();
+    }
+    Some(bytes)
+}
+
+fn spells(text: &str, bytes: &[u8]) -> bool {
+    let spelt = bytes
+        .iter()
+        .filter(|&&byte| byte != b' ')
+        .map(|&byte| if byte.is_ascii_graphic() { byte } else { b'.' });
+    text.bytes().filter(|&byte| byte != b' ').eq(spelt)
+}

@@ -1,0 +1,87 @@
+//! The report as one page that needs nothing else.
+//!
+//! The findings are plain HTML, escaped by the template. The pictures are drawn by the page's
+//! script, which puts text only into text nodes.
+
+mod trace;
+
+use std::io::{self, Write};
+
+use askama::Template;
+use serde_json::{Value, json};
+use softrnic_packet::{Kind, Opcode, Syndrome};
+
+pub use trace::Trace;
+
+use crate::check::{Connection, Report, Severity};
+use crate::layout::{MESSAGES, syndrome_meaning};
+
+/// More would make the page slow to open, and nobody reads them.
+const MOST_CONNECTIONS: usize = 2000;
+
+const STYLE: &str = include_str!("../../templates/style.css");
+const SCRIPT: &str = concat!(
+    "\"use strict\";\n",
+    include_str!("../../templates/packets.js"),
+    include_str!("../../templates/plot.js"),
+    include_str!("../../templates/ladder.js"),
+    include_str!("../../templates/main.js"),
+);
+
+#[derive(Template)]
+#[template(path = "page.html")]
+struct Page<'a> {
+    name: &'a str,
+    report: &'a Report,
+    connections: Vec<&'a Connection>,
+    coverage: (u64, u64),
+    legend: String,
+    packets: String,
+}
+
+/// Writes the page for the capture called `name`.
+pub fn write(
+    output: &mut impl Write,
+    name: &str,
+    report: &Report,
+    trace: &Trace,
+) -> io::Result<()> {
+    let connections = report.notable(MOST_CONNECTIONS);
+    let legend = legend(report, &connections).to_string();
+    Page {
+        name,
+        report,
+        connections,
+        coverage: trace.coverage(),
+        legend,
+        packets: trace.pack(report)?,
+    }
+    .write_into(output)
+}
+
+/// What the script needs beside the packets. `templates/packets.js` has its type.
+fn legend(report: &Report, connections: &[&Connection]) -> Value {
+    let opcode = |opcode: Opcode| {
+        let kind = opcode.split().map(|(_, operation)| operation.kind());
+        let name = opcode.to_string();
+        let short = name
+            .split_once('_')
+            .filter(|_| kind.is_some())
+            .map_or(name.as_str(), |(_, operation)| operation);
+        json!({ "name": short, "isResponse": kind.is_some_and(Kind::is_response), "isAck": kind == Some(Kind::Acknowledge) })
+    };
+    let connection = |connection: &&Connection| {
+        let episodes = connection.flows.iter().flat_map(|flow| &flow.episodes);
+        let episodes: Vec<_> =
+            episodes.map(|episode| json!({ "frame": episode.frame, "psn": episode.psn })).collect();
+        json!({ "id": connection.id, "ends": connection.ends.each_ref().map(|end| end.name()), "episodes": episodes })
+    };
+    let errors = report.findings.iter().filter(|finding| finding.severity == Severity::Error);
+    json!({
+        "opcodes": (0..=u8::MAX).map(Opcode).map(opcode).collect::<Vec<_>>(),
+        "syndromes": (0..=u8::MAX).map(Syndrome::from_byte).map(syndrome_meaning).collect::<Vec<_>>(),
+        "messages": MESSAGES.iter().map(|message| message.header.name).collect::<Vec<_>>(),
+        "connections": connections.iter().map(connection).collect::<Vec<_>>(),
+        "errors": errors.flat_map(|error| error.frames.iter().map(|frame| json!([frame, error.rule]))).collect::<Vec<_>>(),
+    })
+}

@@ -1,0 +1,134 @@
+//! The packets that the page draws, packed small enough for millions.
+
+use std::collections::VecDeque;
+use std::io::{self, Write};
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use flate2::Compression;
+use flate2::write::ZlibEncoder;
+use softrnic_packet::Kind;
+
+use crate::check::{Mark, Placement, Report};
+use crate::dissect::{Content, Sighting};
+use crate::layout::MESSAGES;
+
+/// Every packet is kept up to here. After that only those round trouble are, up to the limit.
+const EVERY_PACKET: usize = 1_500_000;
+const LIMIT: usize = 2_000_000;
+const CONTEXT: usize = 250;
+
+#[derive(Clone, Copy)]
+struct Event {
+    nanos: i64,
+    frame: u32,
+    direction: u32,
+    psn: u32,
+    length: u32,
+    /// For a CM message, its index among the messages.
+    opcode: u8,
+    syndrome: u8,
+    mark: Mark,
+    against: bool,
+    is_marked: bool,
+}
+
+/// What the page needs of each packet.
+#[derive(Default)]
+pub struct Trace {
+    start: Option<Duration>,
+    events: Vec<Event>,
+    /// The latest packets that are not kept, in case trouble follows.
+    recent: VecDeque<Event>,
+    /// How many more to keep after the last trouble.
+    aftermath: usize,
+    seen: u64,
+}
+
+impl Trace {
+    /// Takes the next packet, with what the checker said of it.
+    pub fn record(&mut self, sighting: &Sighting<'_>, placement: Option<Placement>) {
+        let start = *self.start.get_or_insert(sighting.time);
+        let Some(event) = placement.and_then(|placement| Event::new(sighting, placement, start))
+        else {
+            return;
+        };
+        self.seen += 1;
+        self.aftermath =
+            if event.mark == Mark::Plain { self.aftermath.saturating_sub(1) } else { CONTEXT };
+        if self.recent.len() == CONTEXT {
+            self.recent.pop_front();
+        }
+        self.recent.push_back(event);
+        if self.events.len() < if self.aftermath > 0 { LIMIT } else { EVERY_PACKET } {
+            self.events.extend(self.recent.drain(..));
+        }
+    }
+
+    /// How many packets are drawn, and how many there were.
+    pub(super) fn coverage(&self) -> (u64, u64) {
+        (self.events.len() as u64, self.seen)
+    }
+
+    /// Columns of 32-bit differences from the packet before, deflated, in base64.
+    /// `templates/packets.js` reads them.
+    pub(super) fn pack(&self, report: &Report) -> io::Result<String> {
+        let sender = |event: &Event| {
+            let (connection, side) = report.directions[event.direction as usize];
+            2 * connection as u32 + (side as u32 ^ u32::from(event.against))
+        };
+        let columns: [&dyn Fn(&Event) -> u32; 7] = [
+            &|event| event.nanos as u32,
+            &|event| (event.nanos >> 32) as u32,
+            &|event| event.frame,
+            &sender,
+            &|event| event.psn,
+            &|event| event.length,
+            &|event| {
+                u32::from_le_bytes([
+                    event.opcode,
+                    event.syndrome,
+                    event.mark as u8,
+                    event.is_marked.into(),
+                ])
+            },
+        ];
+        let mut packed = ZlibEncoder::new(Vec::new(), Compression::fast());
+        for column in columns {
+            let values = self.events.iter().map(column);
+            let differences = values.scan(0, |previous, value| {
+                Some(value.wrapping_sub(std::mem::replace(previous, value)))
+            });
+            packed.write_all(&differences.flat_map(u32::to_le_bytes).collect::<Vec<_>>())?;
+        }
+        Ok(BASE64_STANDARD.encode(packed.finish()?))
+    }
+}
+
+impl Event {
+    fn new(sighting: &Sighting<'_>, placement: Placement, start: Duration) -> Option<Self> {
+        let Content::Roce(roce) = sighting.content else { return None };
+        let headers = roce.headers.ok()?;
+        let is_read =
+            headers.bth.opcode.split().is_some_and(|(_, operation)| operation.kind() == Kind::Read);
+        let message = roce.mad().and_then(Result::ok).filter(|_| placement.mark == Mark::Cm);
+        let message = message.and_then(|mad| {
+            MESSAGES.iter().position(|message| message.header.name == mad.message.name())
+        });
+        Some(Self {
+            nanos: (sighting.time.as_nanos() as i64).wrapping_sub(start.as_nanos() as i64),
+            frame: u32::try_from(sighting.number.frame).ok()?,
+            direction: placement.direction as u32,
+            psn: headers.bth.psn.get(),
+            length: headers
+                .reth
+                .filter(|_| is_read)
+                .map_or(roce.payload_len().unwrap_or(0) as u32, |reth| reth.length),
+            opcode: message.map_or(headers.bth.opcode.0, |index| index as u8),
+            syndrome: headers.aeth.map_or(0, |aeth| aeth.syndrome.to_byte()),
+            mark: placement.mark,
+            against: placement.against,
+            is_marked: roce.is_marked(),
+        })
+    }
+}

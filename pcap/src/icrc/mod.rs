@@ -1,0 +1,114 @@
+//! The ICRC worked slowly, from raw bytes, and with the mistakes that people make.
+//!
+//! `softrnic_packet::icrc` is the fast way, from parsed headers. This one can show its steps, and
+//! takes headers that would not parse.
+
+mod diagnose;
+mod mistake;
+
+pub(crate) use diagnose::{Diagnosis, diagnose};
+pub use mistake::Mistake;
+
+use softrnic_packet::{Bth, Grh};
+
+const IPV4_LEN: usize = 20;
+
+/// What the ICRC is computed over.
+#[derive(Clone, Copy)]
+pub(crate) struct Covered<'a> {
+    /// IP and UDP, or the GRH.
+    pub(crate) network: &'a [u8],
+    /// From the BTH to the end of the pad.
+    pub(crate) packet: &'a [u8],
+}
+
+/// One stretch of the CRC's input.
+pub(crate) struct Step {
+    pub(crate) name: &'static str,
+    pub(crate) bytes: Vec<u8>,
+    /// The bits that count as ones.
+    pub(crate) masks: Vec<Mask>,
+}
+
+/// A field that the network may change: its name, offset and bits, and the mistake of keeping it.
+pub(crate) type Mask = (&'static str, usize, &'static [u8], Mistake);
+
+const IPV4_MASKS: &[Mask] = &[
+    ("dscp, ecn", 1, &[0xff], Mistake::UnmaskedTos),
+    ("ttl", 8, &[0xff], Mistake::UnmaskedTtl),
+    ("ip_checksum", 10, &[0xff, 0xff], Mistake::UnmaskedIpChecksum),
+];
+const ROUTE_MASKS: &[Mask] = &[
+    ("dscp, ecn", 0, &[0x0f, 0xf0], Mistake::UnmaskedTos),
+    ("flow_label", 1, &[0x0f, 0xff, 0xff], Mistake::UnmaskedFlowLabel),
+    ("ttl", 7, &[0xff], Mistake::UnmaskedTtl),
+];
+const UDP_MASKS: &[Mask] = &[("udp_checksum", 6, &[0xff, 0xff], Mistake::UnmaskedUdpChecksum)];
+const BTH_MASKS: &[Mask] = &[("fecn, becn, reserved4", 4, &[0xff], Mistake::UnmaskedBth)];
+
+impl Step {
+    fn new(name: &'static str, bytes: &[u8], masks: &[Mask], mistakes: &[Mistake]) -> Self {
+        let mut bytes = bytes.to_vec();
+        let masks: Vec<Mask> =
+            masks.iter().copied().filter(|mask| !mistakes.contains(&mask.3)).collect();
+        for &(_, offset, bits, _) in &masks {
+            for (byte, bits) in bytes.iter_mut().skip(offset).zip(bits) {
+                *byte = if mistakes.contains(&Mistake::ZeroMasks) {
+                    *byte & !bits
+                } else {
+                    *byte | bits
+                };
+            }
+        }
+        Self { name, bytes, masks }
+    }
+}
+
+impl<'a> Covered<'a> {
+    /// The headers, masked, and then what follows the BTH.
+    pub(crate) fn steps(self, mistakes: &[Mistake]) -> (Vec<Step>, &'a [u8]) {
+        let makes = |mistake| mistakes.contains(&mistake);
+        let step = |name, bytes, masks| Step::new(name, bytes, masks, mistakes);
+        let mut steps = Vec::new();
+        if !makes(Mistake::NoLeadingOnes) {
+            steps.push(step("eight bytes of ones", &[0xff; 8], &[]));
+        }
+        if !makes(Mistake::NoNetworkHeaders) {
+            let (name, length, masks) = self.ip_header();
+            let (ip, udp) = self.network.split_at(length.min(self.network.len()));
+            steps.push(step(name, ip, masks));
+            steps.extend((!udp.is_empty()).then(|| step("UDP", udp, UDP_MASKS)));
+        }
+        let (bth, rest) = self.packet.split_at(Bth::LEN.min(self.packet.len()));
+        steps.push(step("BTH", bth, BTH_MASKS));
+        let pad = bth.get(1).filter(|_| makes(Mistake::NoPad)).map_or(0, |flags| flags >> 4 & 3);
+        (steps, &rest[..rest.len().saturating_sub(pad.into())])
+    }
+
+    fn ip_header(self) -> (&'static str, usize, &'static [Mask]) {
+        match self.network.len() {
+            ..Grh::LEN => ("IPv4", IPV4_LEN, IPV4_MASKS),
+            Grh::LEN => ("GRH", Grh::LEN, ROUTE_MASKS),
+            _ => ("IPv6", Grh::LEN, ROUTE_MASKS),
+        }
+    }
+
+    /// The ICRC of a sender that makes `mistakes`, as a number to be stored low byte first.
+    pub(crate) fn icrc(self, mistakes: &[Mistake]) -> u32 {
+        let (steps, rest) = self.steps(mistakes);
+        let mut crc = crc32fast::Hasher::new();
+        steps.iter().for_each(|step| crc.update(&step.bytes));
+        crc.update(rest);
+        finish(crc.finalize(), mistakes)
+    }
+}
+
+/// Applies the mistakes that come after the CRC itself.
+fn finish(crc: u32, mistakes: &[Mistake]) -> u32 {
+    mistakes.iter().fold(crc, |crc, mistake| match mistake {
+        Mistake::ByteOrder => crc.swap_bytes(),
+        Mistake::BitOrder => crc.reverse_bits().swap_bytes(),
+        Mistake::NoInversion => !crc,
+        _ => crc,
+    })
+}

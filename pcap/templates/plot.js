@@ -1,0 +1,242 @@
+// PSNs over time. Go-Back-N shows as a sawtooth: the line falls back, and climbs again in orange.
+
+/** @typedef {{from: number, to: number}} Span */
+
+/** Later roles are drawn over earlier ones. */
+const ROLES = /** @type {const} */ (["ack", "sent", "data", "resent", "rnr", "nak"]);
+const MARGIN = { left: 76, right: 14, top: 22, bottom: 26 };
+
+/**
+ * Sizes a canvas to its box, and clears it.
+ * @param {HTMLCanvasElement} canvas
+ * @returns {CanvasRenderingContext2D}
+ */
+function prepare(canvas) {
+  canvas.width = canvas.clientWidth * devicePixelRatio;
+  canvas.height = canvas.clientHeight * devicePixelRatio;
+  const pen = /** @type {CanvasRenderingContext2D} */ (canvas.getContext("2d"));
+  pen.scale(devicePixelRatio, devicePixelRatio);
+  pen.font = "11.5px ui-monospace, monospace";
+  return pen;
+}
+
+/**
+ * @param {string} name
+ * @returns {string}
+ */
+function colour(name) {
+  return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
+}
+
+/**
+ * About `count` round numbers within a span, and the step between them.
+ * @param {Span} span
+ * @param {number} count
+ * @returns {[number[], number]}
+ */
+function ticks({ from, to }, count) {
+  const rough = Math.max(1, (to - from) / count);
+  const power = 10 ** Math.floor(Math.log10(rough));
+  const step = power * ([1, 2, 5].find((factor) => factor * power >= rough) ?? 10);
+  const first = Math.ceil(from / step);
+  return [Array.from({ length: Math.floor(to / step) - first + 1 }, (_, index) => (first + index) * step), step];
+}
+
+/**
+ * @param {Iterable<number>} rows
+ * @param {Float64Array} values
+ * @param {number} least the margin, if 3% is less
+ * @returns {Span}
+ */
+function extent(rows, values, least) {
+  let [from, to] = [Infinity, -Infinity];
+  for (const row of rows) {
+    from = Math.min(from, values[row]);
+    to = Math.max(to, values[row]);
+  }
+  const margin = Math.max(least, 0.03 * (to - from));
+  return from <= to ? { from: from - margin, to: to + margin } : { from: 0, to: least };
+}
+
+class Plot {
+  /** Up to this many packets are drawn large, and joined by a line. */
+  static FEW = 3000;
+
+  /**
+   * @param {HTMLCanvasElement} canvas
+   * @param {Connection} connection
+   * @param {number} flow
+   */
+  constructor(canvas, connection, flow) {
+    this.canvas = canvas;
+    this.connection = connection;
+    this.flow = flow;
+    this.rows = new Uint32Array(connection.count).map((_, row) => row).filter((row) => connection.flows[row] === flow);
+    this.whole = extent(this.rows, connection.times, 500);
+    this.time = this.whole;
+    this.psns = { from: 0, to: 1 };
+    this.visible = this.rows;
+    this.size = { width: 1, height: 1 };
+  }
+
+  /** @type {(time: number, span?: Span) => number} */
+  x = (time, span = this.time) => MARGIN.left + ((time - span.from) / (span.to - span.from)) * this.size.width;
+  /** @type {(psn: number) => number} */
+  y = (psn) => MARGIN.top + ((this.psns.to - psn) / (this.psns.to - this.psns.from)) * this.size.height;
+  /** @type {(x: number, span?: Span) => number} */
+  timeAt = (x, span = this.time) => span.from + ((x - MARGIN.left) / this.size.width) * (span.to - span.from);
+  /** @type {(row: number) => [number, number]} */
+  point = (row) => [this.x(this.connection.times[row]), this.y(this.connection.heights[row])];
+
+  /** @param {Span} span */
+  show({ from, to }) {
+    const { times, heights, roles } = this.connection;
+    const length = Math.min(Math.max(to - from, 100), this.whole.to - this.whole.from);
+    const start = Math.min(Math.max(from, this.whole.from), this.whole.to - length);
+    this.time = { from: start, to: start + length };
+    this.visible = this.rows.filter((row) => times[row] >= start && times[row] <= start + length);
+    // One stray ACK should not flatten everything else.
+    const data = this.visible.filter((row) => roles[row] !== "ack");
+    if (this.visible.length > 0) this.psns = extent(data.length > 0 ? data : this.visible, heights, 1.5);
+  }
+
+  /**
+   * Zooms to a row, and to its whole episode if it tells of one.
+   * @param {number} row
+   */
+  focus(row) {
+    const { episodes, heights, times } = this.connection;
+    const episode = episodes.find(({ told }) => told === row);
+    /** @type {(row: number) => number} */
+    const place = (row) => partition(this.rows.length, (index) => this.rows[index] < row);
+    const [first, resent] = [place(episode && episode.lost >= 0 ? episode.lost : row), place(Math.max(row, episode?.resent ?? 0))];
+    const depth = resent > 0 && resent < this.rows.length ? heights[this.rows[resent - 1]] - heights[this.rows[resent]] : 0;
+    const reach = 12 + Math.max(resent - first, Math.min(depth, Connection.REACH));
+    this.show(extent(this.rows.subarray(Math.max(0, Math.min(first - reach / 2, resent - reach)), resent + 1.5 * reach), times, 100));
+  }
+
+  /**
+   * @param {number} x
+   * @param {number} y
+   * @returns {number} the row, or -1
+   */
+  nearest(x, y) {
+    let [best, least] = [-1, Infinity];
+    for (const row of this.visible) {
+      const distance = (this.x(this.connection.times[row]) - x) ** 2 + (this.y(this.connection.heights[row]) - y) ** 2;
+      if (distance < least) [best, least] = [row, distance];
+    }
+    return best;
+  }
+
+  /** @param {number} chosen a row to ring */
+  draw(chosen) {
+    const { clientWidth, clientHeight } = this.canvas;
+    this.size = { width: Math.max(1, clientWidth - MARGIN.left - MARGIN.right), height: clientHeight - MARGIN.top - MARGIN.bottom };
+    const pen = prepare(this.canvas);
+    this.drawAxes(pen);
+    pen.beginPath();
+    pen.rect(MARGIN.left, MARGIN.top, this.size.width, this.size.height);
+    pen.clip();
+    if (this.visible.length <= Plot.FEW) this.drawPath(pen);
+    this.drawEpisodes(pen);
+    this.drawPackets(pen);
+    if (this.connection.flows[chosen] === this.flow) {
+      pen.strokeStyle = colour("ink");
+      pen.beginPath();
+      pen.arc(...this.point(chosen), 9, 0, 2 * Math.PI);
+      pen.stroke();
+    }
+  }
+
+  /** @param {CanvasRenderingContext2D} pen */
+  drawAxes(pen) {
+    const [[times, step], [psns]] = [ticks(this.time, this.size.width / 110), ticks(this.psns, 8)];
+    const power = Math.min(3, Math.floor(Math.log10(Math.max(1, this.time.to)) / 3));
+    const decimals = Math.max(0, 3 * power - Math.floor(Math.log10(step)));
+    pen.fillStyle = colour("rule");
+    times.forEach((time) => pen.fillRect(Math.round(this.x(time)), MARGIN.top, 1, this.size.height));
+    psns.forEach((psn) => pen.fillRect(MARGIN.left, Math.round(this.y(psn)), this.size.width, 1));
+    pen.fillStyle = colour("faint");
+    pen.textAlign = "center";
+    for (const time of times) {
+      const text = `${(time / 1000 ** power).toFixed(decimals)} ${["ns", "us", "ms", "s"][power]}`;
+      pen.fillText(text, this.x(time), MARGIN.top + this.size.height + 16);
+    }
+    pen.textAlign = "right";
+    pen.fillText("PSN", MARGIN.left - 8, 12);
+    psns.forEach((psn) => pen.fillText(String(psn & 0xffffff), MARGIN.left - 8, this.y(psn) + 4));
+  }
+
+  /** @param {CanvasRenderingContext2D} pen */
+  drawPath(pen) {
+    const { opcode, roles } = this.connection;
+    const data = this.visible.filter((row) => !opcode(row).isAck);
+    // Of READs, it is the responses that carry the data.
+    const responses = data.filter((row) => opcode(row).isResponse);
+    const path = responses.length > data.length / 2 ? responses : data.filter((row) => !opcode(row).isResponse);
+    pen.globalAlpha = 0.45;
+    path.subarray(1).forEach((row, before) => {
+      pen.strokeStyle = colour(roles[row]);
+      pen.beginPath();
+      pen.moveTo(...this.point(path[before]));
+      pen.lineTo(...this.point(row));
+      pen.stroke();
+    });
+    pen.globalAlpha = 1;
+  }
+
+  /** @param {CanvasRenderingContext2D} pen */
+  drawEpisodes(pen) {
+    const { episodes, flows, times } = this.connection;
+    pen.textAlign = "left";
+    for (const { told, lost, resent } of episodes.filter(({ told, resent }) => flows[told] === this.flow && resent >= 0)) {
+      const since = lost >= 0 ? lost : told < resent ? told : Math.max(0, told - 1);
+      const [from, [to, y]] = [this.x(times[since]), this.point(resent)];
+      if (to < MARGIN.left || from > MARGIN.left + this.size.width || to - from < 2) continue;
+      pen.fillStyle = colour("nak");
+      pen.globalAlpha = 0.08;
+      pen.fillRect(from, MARGIN.top, to - from, this.size.height);
+      pen.globalAlpha = 1;
+      for (let x = Math.max(from, MARGIN.left); x < Math.min(to, MARGIN.left + this.size.width); x += 6) pen.fillRect(x, y, 3, 1);
+      const text = `${lost >= 0 ? "lost; " : ""}resent after ${showTime(times[resent] - times[since])}`;
+      if (to - from > 0.6 * pen.measureText(text).width) pen.fillText(text, Math.max(from, MARGIN.left) + 4, y + 20);
+    }
+  }
+
+  /**
+   * Each pixel is painted once for each role, however many packets fall on it.
+   * @param {CanvasRenderingContext2D} pen
+   */
+  drawPackets(pen) {
+    const { roles, times, heights } = this.connection;
+    const [width, isFew] = [this.canvas.clientWidth, this.visible.length <= Plot.FEW];
+    const pixels = Object.fromEntries(ROLES.map((role) => [role, /** @type {Set<number>} */ (new Set())]));
+    for (const row of this.visible) {
+      pixels[roles[row]].add(Math.round(this.y(heights[row])) * width + Math.round(this.x(times[row])));
+    }
+    for (const role of ROLES) {
+      const size = (role === "nak" || role === "rnr" ? 2 : 1) * (isFew ? 4.5 : 2);
+      pen.fillStyle = colour(role);
+      for (const pixel of pixels[role]) pen.fillRect((pixel % width) - size / 2, Math.floor(pixel / width) - size / 2, size, size);
+    }
+  }
+
+  /**
+   * The whole flow as a strip, with a tick for each trouble and a box round what is shown.
+   * @param {HTMLCanvasElement} canvas
+   * @param {number[]} troubles
+   */
+  drawOverview(canvas, troubles) {
+    const [pen, height] = [prepare(canvas), canvas.clientHeight];
+    pen.fillStyle = colour("rule");
+    pen.fillRect(MARGIN.left, 4, this.size.width, height - 8);
+    pen.fillStyle = colour("nak");
+    const own = troubles.filter((row) => this.connection.flows[row] !== 1 - this.flow);
+    new Set(own.map((row) => Math.round(this.x(this.connection.times[row], this.whole)))).forEach((x) => pen.fillRect(x, 4, 1.5, height - 8));
+    const [from, to] = [this.x(this.time.from, this.whole), this.x(this.time.to, this.whole)];
+    pen.strokeStyle = colour("sent");
+    pen.lineWidth = 2;
+    pen.strokeRect(from, 1, Math.max(2, to - from), height - 2);
+  }
+}
