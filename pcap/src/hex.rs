@@ -50,6 +50,8 @@ pub fn dump(bytes: &[u8]) -> String {
 /// The frames in `text`. A dump starts a new one at each offset 0; plain hex is one frame.
 pub fn parse(text: &str) -> Result<Vec<Vec<u8>>, HexError> {
     let text = text.trim_start_matches('\u{feff}');
+    let unjoined = unjoin(text);
+    let text = unjoined.as_deref().unwrap_or(text);
     let is_dump = text.lines().any(|line| dump_line(line).is_some_and(|(offset, _)| offset == 0));
     let frames = if is_dump { parse_dump(text)? } else { vec![parse_lines(text)?] };
     if frames.iter().all(Vec::is_empty) { Err(HexError::Empty) } else { Ok(frames) }
@@ -103,6 +105,44 @@ fn dump_line(line: &str) -> Option<(usize, &str)> {
         .ok()
         .filter(|_| is_marked && (4..=8).contains(&digits.len()))?;
     Some((offset, rest))
+}
+
+/// The lines of a dump that a shell has joined with single spaces, found by their offsets.
+fn unjoin(text: &str) -> Option<String> {
+    let text = Some(text.trim()).filter(|text| !text.contains('\n') && !text.contains("  "))?;
+    let words: Vec<_> = text.split_whitespace().collect();
+    let start = words
+        .windows(2)
+        .position(|pair| dump_line(&pair.join(" ")).is_some_and(|(offset, _)| offset == 0))?;
+    // Words before it are tcpdump's title, unless they are all hex.
+    if start > 0 && words[..start].iter().all(|word| parse_plain(word).is_some()) {
+        return None;
+    }
+    let (mut lines, mut rest, width) = (String::new(), &words[start..], words[start].len());
+    for next in (16..).step_by(16) {
+        let Some((offset, after)) = rest.split_first() else { break };
+        let is_next = |word: &&str| {
+            word.len() == width
+                && dump_line(&format!("{word} 00")).is_some_and(|(offset, _)| offset == next)
+        };
+        let data = data_words(after);
+        let _ = writeln!(lines, "{offset} {}", after[..data].join(" "));
+        rest = &after
+            [after[data..].iter().position(is_next).map_or(after.len(), |text| data + text)..];
+    }
+    // One line needs no help, and may be longer than 16 bytes.
+    Some(lines).filter(|lines| lines.lines().count() > 1)
+}
+
+/// How many of `words` are the 16 bytes of a line, or the fewer of a last line.
+fn data_words(words: &[&str]) -> usize {
+    let mut bytes = Vec::new();
+    let is_data = |&(index, word): &(usize, &&str)| {
+        let is_text = words.len() - index <= 16 && spells(&words[index..].concat(), &bytes);
+        let more = bytes_of(word).filter(|_| bytes.len() < 16 && !is_text);
+        more.map(|more| bytes.extend(more)).is_some()
+    };
+    words.iter().enumerate().take_while(is_data).count()
 }
 
 fn parse_dump(text: &str) -> Result<Vec<Vec<u8>>, HexError> {

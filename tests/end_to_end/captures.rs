@@ -1,10 +1,10 @@
 //! Frames from real devices parse, re-emit to the same bytes, and get the right ICRC verdict.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use softrnic::packet::*;
 
-use crate::frames;
+use crate::{captures_in, frames, public_captures, rxe_captures};
 
 #[derive(Debug, Default, PartialEq)]
 struct Tally {
@@ -43,22 +43,10 @@ fn round_trip(path: &Path) -> Tally {
 
 #[test]
 fn every_rxe_frame_round_trips_with_a_valid_icrc() {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/captures/rxe");
-    let paths: Vec<PathBuf> =
-        folder.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
-    assert_eq!(paths.len(), 13);
-    for path in paths {
+    for path in captures_in(&rxe_captures()) {
         let tally = round_trip(&path);
         assert!(tally.roce > 0 && tally.valid == tally.roce, "{}: {tally:?}", path.display());
     }
-}
-
-fn public_captures() -> Option<PathBuf> {
-    let folder = std::env::var_os("SOFTRNIC_CAPTURES").map(PathBuf::from);
-    if folder.is_none() {
-        softrnic_testkit::skip("SOFTRNIC_CAPTURES does not name a folder of hardware captures");
-    }
-    folder
 }
 
 /// How many frames have a valid ICRC with one of `ports` as their UDP source port.
@@ -104,6 +92,29 @@ fn hardware_frames_round_trip_and_their_icrcs_agree_with_the_index() {
         assert_eq!(found, verdict, "{name}");
         assert!(tally.roce + tally.pauses > 0, "{name}");
     }
+}
+
+#[test]
+fn cm_messages_survive_being_written_and_read() {
+    let mut names = std::collections::BTreeSet::new();
+    for bytes in captures_in(&rxe_captures()).iter().flat_map(|path| frames(path)) {
+        let packet = Frame::parse(&bytes).unwrap().packet;
+        if packet.headers.bth.dest_qp == cm::QPN {
+            let (mad, theirs) = (cm::Mad::parse(packet.payload).unwrap(), packet.payload);
+            // Only the fields that are not held may differ, by being zero.
+            let differing = mad
+                .to_bytes()
+                .into_iter()
+                .zip(theirs)
+                .filter(|(ours, theirs)| ours & **theirs != *ours);
+            assert_eq!((differing.count(), cm::Mad::parse(&mad.to_bytes())), (0, Ok(mad)));
+            names.insert(mad.message.name());
+        }
+    }
+    assert_eq!(
+        Vec::from_iter(names),
+        ["DREP", "DREQ", "REJ", "REP", "REQ", "RTU", "SIDR_REP", "SIDR_REQ"]
+    );
 }
 
 #[test]

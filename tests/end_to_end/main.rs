@@ -1,18 +1,23 @@
 //! The command and the library as users meet them, checked against what we did not write.
 
+mod capture_commands;
 mod captures;
+mod page;
 mod perf;
 mod pingpong;
 mod rxe_pingpong;
 mod rxe_verbs;
+mod tour;
 mod tshark;
+mod verdicts;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use pcap_file::pcap::PcapReader;
 use pcap_file::pcapng::PcapNgReader;
+use serde_json::Value;
 use softrnic_testkit::Process;
 
 /// Starts the command with these arguments, which are split at spaces.
@@ -20,6 +25,69 @@ fn softrnic(arguments: &str) -> Process {
     Process::spawn(
         Command::new(env!("CARGO_BIN_EXE_softrnic")).env_clear().args(arguments.split_whitespace()),
     )
+}
+
+/// Starts a bash script in the checkout, with the command on its path and `$T` a scratch folder.
+fn shell(script: &str, scratch: &Path) -> Process {
+    let folder = Path::new(env!("CARGO_BIN_EXE_softrnic")).parent().unwrap();
+    let path = format!("{}:{}", folder.display(), std::env::var("PATH").unwrap());
+    let mut bash = Command::new("bash");
+    bash.args(["-eo", "pipefail", "-c", script]).env("PATH", path).env("T", scratch);
+    Process::spawn(bash.current_dir(env!("CARGO_MANIFEST_DIR")))
+}
+
+/// The report on a capture. The exit status has to agree with it.
+fn check(path: &Path) -> Value {
+    let finished = softrnic(&format!("check --json {}", path.display())).finish();
+    let report = serde_json::from_str(&finished.stdout).expect(&finished.stderr);
+    assert_eq!(finished.status, Some(i32::from(!rules(&report, "error").is_empty())));
+    report
+}
+
+/// The rules that a report names with this severity, in order and once each.
+fn rules<'a>(report: &'a Value, severity: &str) -> Vec<&'a str> {
+    let findings = report["findings"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|finding| finding["severity"] == severity);
+    let names: std::collections::BTreeSet<_> =
+        findings.map(|finding| finding["rule"].as_str().unwrap()).collect();
+    names.into_iter().collect()
+}
+
+/// Nobody broke the protocol, though the network may have corrupted frames.
+#[track_caller]
+fn assert_legal(path: &Path, is_corrupted: bool) -> Value {
+    let report = check(path);
+    let errors = rules(&report, "error");
+    assert!(errors.is_empty() || is_corrupted && errors == ["icrc"], "{:#}", report["findings"]);
+    assert!(report["packets"].as_u64() > Some(0));
+    report
+}
+
+fn decode(path: &Path) -> Vec<Value> {
+    let lines = softrnic(&format!("decode --json {}", path.display())).succeed();
+    lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn captures_in(folder: &Path) -> Vec<PathBuf> {
+    let paths = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let paths: Vec<_> = paths.filter(|path| path.to_string_lossy().contains(".pcap")).collect();
+    assert!(paths.len() >= 13);
+    paths
+}
+
+fn rxe_captures() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/captures/rxe")
+}
+
+fn public_captures() -> Option<PathBuf> {
+    let folder = std::env::var_os("SOFTRNIC_CAPTURES").map(PathBuf::from);
+    if folder.is_none() {
+        softrnic_testkit::skip("SOFTRNIC_CAPTURES does not name a folder of hardware captures");
+    }
+    folder
 }
 
 /// Starts a server on a loopback address of its own, and returns it with where it listens.

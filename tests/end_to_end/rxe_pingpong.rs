@@ -2,7 +2,7 @@
 
 use softrnic_testkit::{Lab, has_programs};
 
-use crate::{softrnic, tshark};
+use crate::{assert_legal, softrnic, tshark};
 
 /// One game. `both` are options for both ends, and `ours` only for softrnic.
 #[derive(Clone, Copy)]
@@ -61,6 +61,7 @@ fn rc_uc_and_ud_in_both_roles_over_ipv4_and_ipv6() {
             game.as_server(&lab);
             // The IPv4 IDs of rxe's packets were solved for, and must show in the capture.
             tshark::assert_agrees(&capture);
+            assert_legal(&capture, false);
         }
     }
 }

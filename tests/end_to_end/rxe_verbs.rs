@@ -6,6 +6,8 @@ use std::time::Duration;
 use softrnic::*;
 use softrnic_testkit::{Job, Lab};
 
+use crate::{assert_legal, rules};
+
 const REGION: usize = 1 << 20;
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -57,7 +59,9 @@ fn numbers<const N: usize>(line: &str) -> [u64; N] {
 
 impl<'a> Connection<'a> {
     fn new(lab: &'a Lab, options: &DeviceOptions) -> Self {
-        let device = Device::open(options).unwrap();
+        let mut options = options.clone();
+        options.link.pcap = Some(lab.folder().join("wire.pcap"));
+        let device = Device::open(&options).unwrap();
         let (pd, cq) = (device.alloc_pd().unwrap(), device.create_cq(64).unwrap());
         let (qp, region) = (
             pd.create_qp(QpType::Rc, &cq, &cq).unwrap(),
@@ -184,6 +188,16 @@ impl<'a> Connection<'a> {
         );
     }
 
+    /// What `check` warns of, which must find no fault with either end.
+    fn warnings(self, is_corrupted: bool) -> Vec<String> {
+        let capture = self.lab.folder().join("wire.pcap");
+        drop(self);
+        rules(&assert_legal(&capture, is_corrupted), "warning")
+            .into_iter()
+            .map(String::from)
+            .collect()
+    }
+
     /// Every operation from `from`, at sizes round the MTU, each on bytes of its own.
     fn exercise(&mut self, from: End) {
         let mtu = self.device.port().mtu.bytes() as usize;
@@ -260,6 +274,7 @@ fn every_operation_in_both_roles() {
             (counters.drops.get(DropReason::BadIcrc), connection.device.warnings()),
             (0, vec![])
         );
+        assert!(connection.warnings(false).contains(&"rnr".into()));
     }
 }
 
@@ -277,6 +292,7 @@ fn every_operation_in_both_roles_under_faults() {
         connection.exercise(End::Rxe);
         let counters = connection.device.counters();
         assert!(counters.retransmits > 0 && counters.duplicate_requests > 0, "{counters:?}");
+        assert!(connection.warnings(true).contains(&"loss".into()));
     }
 }
 
@@ -298,5 +314,6 @@ fn a_write_beyond_the_region_is_refused_by_either_end() {
             }
         }
         connection.assert_memory();
+        assert!(connection.warnings(false).contains(&"nak-access".into()));
     }
 }

@@ -1,93 +1,162 @@
-//! tshark reads the same fields from our frames as we do.
+//! tshark reads the same fields from a frame as `softrnic decode` does.
 
-use std::collections::BTreeSet;
-use std::fs::File;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::process::Command;
-use std::time::Duration;
 
-use softrnic::packet::*;
+use serde_json::Value;
+use softrnic::packet::{Ethernet, Gid, Pause};
 use softrnic_testkit::{Process, has_programs};
 
-use crate::{frames, softrnic};
+use crate::{captures_in, decode, public_captures, rxe_captures, shell, softrnic};
 
-/// Each frame's values of `fields`, joined by tabs.
-fn tshark(path: &Path, fields: &[&str]) -> Vec<String> {
+/// Our keys, each with tshark's fields for it. `@` stands for `infiniband.`.
+const FIELDS: &str = "
+    epoch frame.time_epoch; src_mac eth.src; dst_mac eth.dst
+    vlan vlan.id; vlan_priority vlan.priority; vlan_dei vlan.dei
+    src ip.src ipv6.src @grh.sgid; dst ip.dst ipv6.dst @grh.dgid; ttl ip.ttl ipv6.hlim @grh.hoplmt
+    ip_len ip.len ipv6.plen @grh.paylen; flow_label ipv6.flow @grh.flowlabel
+    dscp ip.dsfield.dscp ipv6.tclass.dscp; ecn ip.dsfield.ecn ipv6.tclass.ecn
+    ip_id ip.id; dont_fragment ip.flags.df; ip_checksum ip.checksum
+    src_port udp.srcport; dst_port udp.dstport; udp_len udp.length; udp_checksum udp.checksum
+    opcode @bth.opcode; solicited @bth.se; migrated @bth.m; pad_count @bth.padcnt; version @bth.tver
+    pkey @bth.p_key; dest_qp @bth.destqp; ack_request @bth.a; reserved8 @bth.reserved7; psn @bth.psn
+    va @reth.va; rkey @reth.r_key; dma_len @reth.dmalen; qkey @deth.q_key; src_qp @deth.srcqp
+    swap_or_add @atomiceth.swapdt; compare @atomiceth.cmpdt; original @atomicacketh.origremdt
+    syndrome @aeth.syndrome; msn @aeth.msn; immediate @immdt; invalidate_rkey @ieth
+    icrc_value @invariant.crc
+    quanta macc.pause_time; priorities macc.cbfc.enbv; quanta3 macc.cbfc.pause_time.c3; quanta7 macc.cbfc.pause_time.c7
+    mad_version @mad.baseversion; mad_class @mad.mgmtclass; mad_class_version @mad.classversion
+    mad_method @mad.method; mad_status @mad.status; mad_transaction @mad.transactionid
+    mad_attribute @mad.attributeid; mad_modifier @mad.attributemodifier
+    cm_local_id @cm.req @cm.rep @cm.rtu.localcommid @cm.rej.localcommid @cm.dreq.localcommid @cm.drsp.localcommid
+    cm_remote_id @cm.rep.remotecommid @cm.rtu.remotecommid @cm.rej.remotecommid @cm.dreq.remotecommid @cm.drsp.remotecommid
+    cm_guid @cm.req.localcaguid @cm.rep.localcaguid; cm_qp @cm.req.localqpn @cm.rep.localqpn
+    cm_responder_resources @cm.req.responderres @cm.rep.respres; cm_initiator_depth @cm.req.initdepth @cm.rep.initdepth
+    cm_starting_psn @cm.req.startpsn @cm.rep.startpsn; cm_flow_control @cm.req.e2eflowctrl @cm.rep.e2eflowctrl
+    cm_rnr_retry_count @cm.req.rnrretrcount @cm.rep.rnrretrcount; cm_srq @cm.req.srq @cm.rep.srq
+    cm_remote_response_timeout @cm.req.remoteresptout; cm_local_response_timeout @cm.req.localresptout
+    cm_transport @cm.req.transpsvctype; cm_retry_count @cm.req.retrcount; cm_pkey @cm.req.pkey
+    cm_mtu_code @cm.req.pppmtu; cm_max_retries @cm.req.maxcmretr
+    cm_local_gid @cm.req.prim_localgid @cm.req.prim_localgid_ipv4; cm_remote_gid @cm.req.prim_remotegid @cm.req.prim_remotegid_ipv4
+    cm_traffic_class @cm.req.prim_tfcclass; cm_hop_limit @cm.req.prim_hoplim
+    cm_service_level @cm.req.prim_sl; cm_subnet_local @cm.req.prim_subnetlocal; cm_ack_timeout @cm.req.prim_localacktout
+    cm_ack_delay @cm.rep.tgtackdelay; cm_failover @cm.rep.failoveracc; cm_remote_qp @cm.req.remoteqpneecn
+    cm_about @cm.rej.msgrej; cm_reason @cm.rej.reason; cm_dst_port @cm.req.serviceid.dport
+    cm_ip_version @cm.req.ip_cm.ipv; cm_src_port @cm.req.ip_cm.sport
+    cm_src @cm.req.ip_cm.sip4 @cm.req.ip_cm.sip6; cm_dst @cm.req.ip_cm.dip4 @cm.req.ip_cm.dip6";
+
+/// Pairs of our key and tshark's field.
+fn fields() -> Vec<(&'static str, String)> {
+    let entries = FIELDS.split([';', '\n']).filter_map(|entry| entry.trim().split_once(' '));
+    entries
+        .flat_map(|(key, names)| {
+            names.split(' ').map(move |name| (key, name.replace('@', "infiniband.")))
+        })
+        .collect()
+}
+
+/// Each frame's values of `fields`. tshark goes by the lower port, and so takes 69 for TFTP.
+fn tshark<'a>(path: &Path, fields: impl Iterator<Item = &'a str>) -> Vec<Vec<String>> {
     let mut command = Command::new("tshark");
-    command.arg("-nr").arg(path).args(["-T", "fields", "-E", "occurrence=f"]);
+    command.arg("-nr").arg(path).args([
+        "-T",
+        "fields",
+        "-E",
+        "occurrence=f",
+        "--disable-protocol",
+        "tftp",
+    ]);
     command.args(["-o", "ip.check_checksum:TRUE", "-o", "udp.check_checksum:TRUE"]);
-    command.args(fields.iter().flat_map(|field| ["-e", field]));
-    Process::spawn(&mut command).succeed().lines().map(String::from).collect()
+    command.args(fields.flat_map(|field| ["-e", field]));
+    let output = Process::spawn(&mut command).succeed();
+    output.lines().map(|line| line.split('\t').map(String::from).collect()).collect()
 }
-
-fn decimal(number: impl Into<u64>) -> String {
-    number.into().to_string()
-}
-
-type Reading = fn(&FrameView<'_>, &Headers) -> Option<String>;
-
-/// tshark's fields, and how to get each from our own parse.
-#[rustfmt::skip]
-const FIELDS: &[(&str, Reading)] = &[
-    ("_ws.malformed", |_, _| None),
-    ("_ws.expert", |_, _| None),
-    ("_ws.col.Source", |view, _| Some(view.network.source().to_string())),
-    ("_ws.col.Destination", |view, _| Some(view.network.destination().to_string())),
-    ("vlan.id", |view, _| view.ethernet.vlans[0].map(|vlan| decimal(vlan.id))),
-    ("vlan.priority", |view, _| view.ethernet.vlans[0].map(|vlan| decimal(vlan.priority))),
-    ("infiniband.bth.opcode", |_, h| Some(decimal(h.bth.opcode.0))),
-    ("infiniband.bth.se", |_, h| Some(decimal(h.bth.solicited))),
-    ("infiniband.bth.m", |_, h| Some(decimal(h.bth.migrated))),
-    ("infiniband.bth.padcnt", |_, h| Some(decimal(h.bth.pad_count))),
-    ("infiniband.bth.p_key", |_, h| Some(decimal(h.bth.pkey.0))),
-    ("infiniband.bth.destqp", |_, h| Some(decimal(h.bth.dest_qp.get()))),
-    ("infiniband.bth.a", |_, h| Some(decimal(h.bth.ack_request))),
-    ("infiniband.bth.psn", |_, h| Some(decimal(h.bth.psn.get()))),
-    ("infiniband.reth.va", |_, h| h.reth.map(|reth| reth.address).or(h.atomic.map(|atomic| atomic.address)).map(decimal)),
-    ("infiniband.reth.r_key", |_, h| h.reth.map(|reth| reth.rkey.0).or(h.atomic.map(|atomic| atomic.rkey.0)).map(decimal)),
-    ("infiniband.reth.dmalen", |_, h| h.reth.map(|reth| decimal(reth.length))),
-    ("infiniband.atomiceth.swapdt", |_, h| h.atomic.map(|atomic| decimal(atomic.swap_or_add))),
-    ("infiniband.atomiceth.cmpdt", |_, h| h.atomic.map(|atomic| decimal(atomic.compare))),
-    ("infiniband.atomicacketh.origremdt", |_, h| h.original.map(decimal)),
-    ("infiniband.aeth.syndrome", |_, h| h.aeth.map(|aeth| decimal(aeth.syndrome.to_byte()))),
-    ("infiniband.aeth.msn", |_, h| h.aeth.map(|aeth| decimal(aeth.msn.get()))),
-    ("infiniband.deth.q_key", |_, h| h.deth.map(|deth| decimal(deth.qkey.0))),
-    ("infiniband.deth.srcqp", |_, h| h.deth.map(|deth| decimal(deth.source_qp.get()))),
-    ("infiniband.immdt", |_, h| h.immediate.map(|data| format!("{:08x}", u32::from(data)))),
-    ("infiniband.ieth", |_, h| h.invalidate.map(|rkey| format!("{:08x}", rkey.0))),
-    ("infiniband.invariant.crc", |view, _| view.icrc().map(|icrc| decimal(icrc.swap_bytes()))),
-];
 
 /// Versions of tshark differ in which numbers they print in hex, and in how they print flags.
 fn normalised(value: &str) -> String {
-    match (value, value.strip_prefix("0x")) {
-        (_, Some(hex)) => decimal(u64::from_str_radix(hex, 16).unwrap()),
-        ("True" | "False", _) => decimal(value == "True"),
-        _ => value.trim_start_matches("GID: ").into(),
+    match (value, value.strip_prefix("0x"), value.parse::<Gid>()) {
+        (_, Some(hex), _) => u64::from_str_radix(hex, 16).unwrap().to_string(),
+        (.., Ok(address)) => address.to_string(),
+        ("True" | "true", ..) => "1".into(),
+        ("False" | "false", ..) => "0".into(),
+        _ => value.into(),
     }
 }
 
-/// Compares every frame, and returns the opcodes that were among them.
-pub fn assert_agrees(path: &Path) -> BTreeSet<Opcode> {
-    let names: Vec<&str> = FIELDS.iter().map(|&(name, _)| name).collect();
-    let (frames, rows) = (frames(path), tshark(path, &names));
-    assert!(!frames.is_empty() && frames.len() == rows.len());
-    let compare = |(index, (bytes, row)): (usize, (&Vec<u8>, &String))| {
-        let view = FrameView::parse(bytes).unwrap();
-        let headers = view.headers().unwrap();
-        assert_eq!((view.check_icrc(), row.split('\t').count()), (IcrcVerdict::Ok, FIELDS.len()));
-        for ((name, ours), theirs) in FIELDS.iter().zip(row.split('\t')) {
-            assert_eq!(
-                ours(&view, &headers).unwrap_or_default(),
-                normalised(theirs),
-                "{name} of frame {}, {}",
-                index + 1,
-                headers.bth.opcode
-            );
+fn as_tshark_has_it(key: &str, value: &Value) -> String {
+    match (key, value.as_u64()) {
+        ("immediate" | "invalidate_rkey", Some(word)) => format!("{word:08x}"),
+        ("icrc_value", Some(icrc)) => (icrc as u32).swap_bytes().to_string(),
+        _ => normalised(&value.as_str().map_or_else(|| value.to_string(), String::from)),
+    }
+}
+
+/// Compares each field that tshark has for a frame, and returns how often each key was compared.
+fn compare(path: &Path, lines: &[Value]) -> BTreeMap<&'static str, usize> {
+    let (fields, mut compared) = (fields(), BTreeMap::new());
+    let rows = tshark(path, fields.iter().map(|(_, name)| name.as_str()));
+    for line in lines {
+        let row = &rows[line["frame"].as_u64().unwrap() as usize - 1];
+        // tshark reads DC as RD, and takes the last bytes of a truncated frame for its ICRC.
+        let is_odd = line["icrc"] == "truncated"
+            || line["opcode_name"].as_str().is_some_and(|name| name.contains("0x"));
+        for ((key, name), theirs) in fields.iter().zip(row).filter(|(_, theirs)| !theirs.is_empty())
+        {
+            if !(is_odd && line[key].is_null()) {
+                assert_eq!(
+                    as_tshark_has_it(key, &line[key]),
+                    normalised(theirs),
+                    "{name} in {}: {line}",
+                    path.display()
+                );
+                *compared.entry(*key).or_default() += 1;
+            }
         }
-        headers.bth.opcode
-    };
-    frames.iter().zip(&rows).enumerate().map(compare).collect()
+    }
+    compared
+}
+
+/// For frames that we made: tshark has every transport field too, and no complaint. Returns the
+/// opcodes that were among them.
+pub fn assert_agrees(path: &Path) -> BTreeSet<u64> {
+    let (lines, complaints) =
+        (decode(path), tshark(path, ["_ws.malformed", "_ws.expert"].into_iter()));
+    assert!(!lines.is_empty() && lines.iter().all(|line| line["icrc"] == "ok"));
+    assert_eq!(complaints, vec![vec![""; 2]; lines.len()]);
+    let compared = compare(path, &lines);
+    for (key, _) in
+        fields().iter().filter(|(_, name)| name.starts_with("infiniband") && !name.contains("grh"))
+    {
+        let ours = lines.iter().filter(|line| !line[key].is_null()).count();
+        assert_eq!(compared.get(key).copied().unwrap_or(0), ours, "{key}");
+    }
+    lines.iter().map(|line| line["opcode"].as_u64().unwrap()).collect()
+}
+
+#[test]
+fn captures_of_rxe_and_of_hardware() {
+    if !has_programs(&["tshark"]) {
+        return;
+    }
+    for path in [Some(rxe_captures()), public_captures()]
+        .iter()
+        .flatten()
+        .flat_map(|folder| captures_in(folder))
+    {
+        let lines = decode(&path);
+        let with_bth = tshark(&path, ["infiniband.bth.psn"].into_iter())
+            .iter()
+            .filter(|row| row[..] != [""])
+            .count();
+        assert_eq!(
+            lines.iter().filter(|line| line["psn"].is_u64()).count(),
+            with_bth,
+            "{}",
+            path.display()
+        );
+        assert_eq!(compare(&path, &lines)["epoch"], lines.len());
+    }
 }
 
 #[test]
@@ -118,48 +187,58 @@ fn our_captures_of_every_operation() {
     assert_eq!(opcodes.len(), 24, "{opcodes:?}");
 }
 
-/// Writes frames that no queue pair sends yet to a capture.
-fn capture_of(frames: &[Vec<u8>]) -> tempfile::NamedTempFile {
-    let capture = tempfile::NamedTempFile::new().unwrap();
-    let mut writer =
-        pcap_file::pcap::PcapWriter::new(File::create(capture.path()).unwrap()).unwrap();
-    for frame in frames {
-        writer
-            .write_packet(
-                &pcap_file::pcap::PcapPacket::new(Duration::ZERO, frame.len() as u32, frame)
-                    .unwrap(),
-            )
-            .unwrap();
-    }
-    capture
+/// tshark 4.0 reads the word with the flow label and the packet rate one byte early, so those two
+/// are not compared with it. Linux derives the source port from the label, which shows who is right.
+#[test]
+fn the_flow_label_in_a_req_gives_rxe_s_source_port() {
+    let lines = decode(&rxe_captures().join("cm-rping.pcap"));
+    let label = lines[0]["cm_flow_label"].as_u64().unwrap();
+    assert_eq!(lines[3]["src_port"], 0xc000 | (label & 0x3fff ^ label >> 14));
 }
 
 #[test]
-fn frames_built_by_hand() {
+fn crafted_frames() {
     if !has_programs(&["tshark"]) {
         return;
     }
-    let (source, destination) = ("fd00::1".parse().unwrap(), "fd00::2".parse().unwrap());
-    let vlan = Vlan { tpid: EtherType::VLAN, priority: 3, drop_eligible: false, id: 100 };
-    let ethernet = Ethernet { vlans: [Some(vlan), None], ..Ethernet::default() };
-    let bth =
-        Bth::new(Opcode::new(Service::Rc, Operation::SendOnlyInv), Qpn::new(0x123456), Psn::MAX);
-    let mut headers = Headers::new(Bth { solicited: true, pkey: Pkey(0x8123), ..bth });
-    headers.invalidate = Some(Rkey(0x0102_0304));
-    let grh = Network::Grh(Grh { source, destination, ..Grh::default() });
-    let frame = Frame::new(ethernet, grh, Packet::new(headers, &[0x55; 101]));
-    let mut bytes = vec![0; frame.wire_len()];
-    frame.emit(&mut bytes).unwrap();
-    assert_agrees(capture_of(&[bytes]).path());
+    let scratch = tempfile::tempdir().unwrap();
+    let script = "
+        craft() { softrnic craft --pcap $T/made.pcap --append \"$@\"; }
+        craft SEND_ONLY_INV protocol=rocev1 src=fd00::1 vlan=100 vlan_priority=3 flow_label=0x12345 psn=0xffffff \\
+            solicited=1 pkey=0x8123 invalidate_rkey=0x01020304 payload=55 payload_len=101
+        craft COMPARE_SWAP dscp=26 ecn=2 va=0x1122334455667788 rkey=9 swap_or_add=1 compare=2 --fcs
+        craft CM_REQ cm_local_id=1 cm_guid=2 cm_qp=3 cm_responder_resources=4 cm_initiator_depth=5 cm_transport=1 \\
+            cm_remote_response_timeout=6 cm_flow_control=1 cm_starting_psn=7 cm_local_response_timeout=8 cm_retry_count=5 \\
+            cm_rnr_retry_count=6 cm_max_retries=9 cm_srq=1 cm_traffic_class=12 \\
+            cm_hop_limit=13 cm_service_level=14 cm_subnet_local=1 cm_ack_timeout=15 cm_src_port=16
+        craft CM_REP cm_remote_id=1 cm_ack_delay=21 cm_failover=2 cm_flow_control=1 cm_rnr_retry_count=5 cm_srq=1
+        craft CM_REJ cm_about=1 cm_reason=28";
+    shell(script, scratch.path()).succeed();
+    assert_eq!(assert_agrees(&scratch.path().join("made.pcap")).len(), 3);
+}
 
+#[test]
+fn pfc() {
+    if !has_programs(&["tshark"]) {
+        return;
+    }
     let pfc = Pause::Priority { enabled: 0x88, quanta: [0, 0, 0, 300, 0, 0, 0, 65_535] };
     let (ethernet, mut bytes) = (
         Ethernet { destination: Pause::DESTINATION, ..Ethernet::default() },
-        vec![0; Pause::FRAME_LEN],
+        [0; Pause::FRAME_LEN],
     );
     pfc.emit(&ethernet, &mut bytes).unwrap();
     assert_eq!(Pause::parse(&bytes), Ok((ethernet, pfc)));
-    let fields =
-        ["macc.cbfc.enbv", "macc.cbfc.pause_time.c3", "macc.cbfc.pause_time.c7", "_ws.expert"];
-    assert_eq!(tshark(capture_of(&[bytes]).path(), &fields), ["0x0088\t300\t65535\t"]);
+    let capture = tempfile::NamedTempFile::new().unwrap();
+    softrnic_pcap::Writer::new(capture.as_file())
+        .unwrap()
+        .write(Default::default(), &bytes)
+        .unwrap();
+    let compared = compare(capture.path(), &decode(capture.path()));
+    assert_eq!(["priorities", "quanta3", "quanta7"].map(|key| compared[key]), [1; 3]);
+    let line = softrnic(&format!("decode {}", capture.path().display())).succeed();
+    assert!(
+        line.ends_with("PFC  priority 3: stop for 300 quanta, priority 7: stop for 65535 quanta\n"),
+        "{line}"
+    );
 }

@@ -83,6 +83,15 @@ impl Findings {
         self.group(rule, at.sender, Some(diagnosis)).record(&[at.frame], 1, message);
     }
 
+    /// How many ICRCs have had this diagnosis.
+    pub(super) fn diagnosed(&self, diagnosis: &str) -> u64 {
+        self.0
+            .iter()
+            .filter(|group| group.diagnosis.as_deref() == Some(diagnosis))
+            .map(|group| group.count)
+            .sum()
+    }
+
     pub(super) fn merge(&mut self, finding: Finding, connection: Option<usize>) {
         let group = self.group(finding.rule, finding.sender, finding.diagnosis);
         group.record(&finding.frames, finding.count, || finding.message);

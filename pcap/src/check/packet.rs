@@ -61,7 +61,7 @@ impl Inspection<'_> {
             IcrcVerdict::Ok => true,
             IcrcVerdict::Truncated => self.truncated(),
             IcrcVerdict::Bad => {
-                let diagnosis = diagnose(self.roce);
+                let diagnosis = self.diagnose();
                 let is_port = matches!(diagnosis, Diagnosis::SourcePort { .. });
                 let rule = if is_port && self.roce.is_from_its_own_port() {
                     Rule::IcrcMirrored
@@ -74,6 +74,16 @@ impl Inspection<'_> {
                 !diagnosis.is_corruption()
             }
         }
+    }
+
+    /// Among many corrupt frames a few fit some other ID or port by chance.
+    fn diagnose(&self) -> Diagnosis {
+        let diagnosis = diagnose(self.roce);
+        let is_rewrite =
+            matches!(diagnosis, Diagnosis::SourcePort { .. } | Diagnosis::Identification { .. });
+        let [fitting, corrupt] =
+            [&diagnosis, &Diagnosis::Unknown].map(|one| self.findings.diagnosed(&one.name()));
+        if is_rewrite && corrupt > 10 * (fitting + 1) { Diagnosis::Unknown } else { diagnosis }
     }
 
     fn truncated(&mut self) -> bool {

@@ -6,19 +6,15 @@
 mod draft;
 mod kind;
 mod seal;
+mod settings;
 
-use softrnic_packet::{
-    EtherType, Gid, Kind as MessageKind, Opcode, Position, ROCE_V2_PORT, pad_count,
-};
+use softrnic_packet::{EtherType, Gid, Kind as MessageKind, Opcode, Position, ROCE_V2_PORT};
 
-use crate::layout::{self, Header};
-use crate::parse_number;
+use crate::layout;
 use draft::Draft;
 use kind::Kind;
 pub use seal::{Seal, add_fcs};
-
-/// Enough for any IP datagram's.
-const LONGEST_PAYLOAD: usize = 65_000;
+use settings::Settings;
 
 /// Why a frame cannot be built.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -63,93 +59,6 @@ fn bad_value(key: &str, value: &str, hint: impl Into<String>) -> CraftError {
     }
 }
 
-/// The `FIELD=VALUE` arguments. The last of a name counts.
-struct Settings<'a>(Vec<(String, &'a str)>);
-
-impl<'a> Settings<'a> {
-    /// These shape the frame, and are no header's fields.
-    const SHAPING: [&'static str; 4] = ["payload", "text", "payload_len", "protocol"];
-
-    fn parse(arguments: &[&'a str]) -> Result<Self, CraftError> {
-        let split = |argument: &&'a str| match argument.split_once('=') {
-            Some((key, value)) => Ok((key.trim().to_ascii_lowercase().replace('-', "_"), value)),
-            None => Err(CraftError::NoValue((*argument).into())),
-        };
-        arguments.iter().map(split).collect::<Result<_, _>>().map(Self)
-    }
-
-    fn get(&self, key: &str) -> Option<&'a str> {
-        self.0.iter().rev().find(|(name, _)| name == key).map(|&(_, value)| value)
-    }
-
-    fn has_prefix(&self, prefix: &str) -> bool {
-        self.0.iter().any(|(name, _)| name.starts_with(prefix))
-    }
-
-    fn addresses(&self) -> Result<[Gid; 2], CraftError> {
-        let parse = |key| {
-            self.get(key)
-                .map(|text| {
-                    text.parse::<Gid>().map_err(|_| bad_value(key, text, "write an IP address"))
-                })
-                .transpose()
-        };
-        let given = [parse("src")?, parse("dst")?];
-        let is_ipv4 = given.iter().flatten().next().is_none_or(|address| address.is_ipv4());
-        // Both are from the ranges that are set aside for documentation.
-        let default = |host: u8| match is_ipv4 {
-            true => std::net::Ipv4Addr::new(192, 0, 2, host).into(),
-            false => Gid((0x2001_0db8_u128 << 96 | u128::from(host)).to_be_bytes()),
-        };
-        let [source, destination] =
-            [given[0].unwrap_or(default(1)), given[1].unwrap_or(default(2))];
-        if source.is_ipv4() != destination.is_ipv4() {
-            return Err(bad_value(
-                "dst",
-                &destination.to_string(),
-                "src is of the other IP version",
-            ));
-        }
-        Ok([source, destination])
-    }
-
-    fn network(
-        &self,
-        is_ipv4: bool,
-    ) -> Result<(EtherType, &'static [&'static Header]), CraftError> {
-        match self.get("protocol").map(str::to_ascii_lowercase).as_deref() {
-            None | Some("rocev2") if is_ipv4 => {
-                Ok((EtherType::IPV4, &[&layout::IPV4, &layout::UDP]))
-            }
-            None | Some("rocev2") => Ok((EtherType::IPV6, &[&layout::IPV6, &layout::UDP])),
-            Some("rocev1") => Ok((EtherType::ROCE_V1, &[&layout::GRH])),
-            Some(other) => Err(bad_value("protocol", other, "write rocev1 or rocev2")),
-        }
-    }
-
-    /// The given bytes, repeated or cut to `payload_len`. Without any, that counts 00, 01, 02.
-    fn payload(&self, default_len: usize) -> Result<Vec<u8>, CraftError> {
-        let given = match (self.get("payload"), self.get("text")) {
-            (Some(_), Some(text)) => {
-                return Err(bad_value("text", text, "give payload or text, not both"));
-            }
-            (Some(hex), None) => Some(
-                crate::hex::parse_plain(hex)
-                    .ok_or_else(|| bad_value("payload", hex, "write bytes in hex, or use text="))?,
-            ),
-            (None, text) => text.map(|text| text.as_bytes().to_vec()),
-        };
-        let natural = given.as_ref().map_or(default_len, Vec::len).to_string();
-        let text = self.get("payload_len").unwrap_or(&natural);
-        let length = parse_number(text).filter(|&length| length <= LONGEST_PAYLOAD as u64);
-        let length = length
-            .ok_or_else(|| bad_value("payload_len", text, "a payload has 0 to 65000 bytes"))?;
-        let pattern =
-            given.filter(|bytes| !bytes.is_empty()).unwrap_or_else(|| (0..=u8::MAX).collect());
-        Ok(pattern.into_iter().cycle().take(length as usize).collect())
-    }
-}
-
 /// Builds an Ethernet frame, without its FCS, from an opcode and `FIELD=VALUE` arguments.
 pub fn craft(opcode: &str, fields: &[&str], seal: &Seal) -> Result<Vec<u8>, CraftError> {
     let (kind, settings) = (Kind::parse(opcode)?, Settings::parse(fields)?);
@@ -161,6 +70,7 @@ pub fn craft(opcode: &str, fields: &[&str], seal: &Seal) -> Result<Vec<u8>, Craf
         }
         _ => settings.payload(kind.usual_payload_len())?,
     };
+    let pad = settings.pad(payload.len())?;
     let mut draft = Draft::default();
     draft.extend(&[&layout::MACS]);
     let tags = if settings.has_prefix("inner_vlan") {
@@ -173,10 +83,10 @@ pub fn craft(opcode: &str, fields: &[&str], seal: &Seal) -> Result<Vec<u8>, Craf
     let bth_offset = draft.extend(network);
     draft.extend(&kind.headers());
     draft.bytes.extend(&payload);
-    draft.bytes.extend(&[0; 3][..pad_count(payload.len()).into()]);
+    draft.bytes.extend(&pad);
 
     set_network(&mut draft, ether_type, addresses, bth_offset);
-    set_transport(&mut draft, kind.opcode, payload.len());
+    set_transport(&mut draft, kind.opcode, payload.len(), pad.len());
     kind.set_management(&mut draft, addresses);
     for (key, value) in
         settings.0.iter().filter(|(key, _)| !Settings::SHAPING.contains(&key.as_str()))
@@ -220,7 +130,7 @@ fn set_network(draft: &mut Draft, ether_type: EtherType, addresses: [Gid; 2], bt
     }
 }
 
-fn set_transport(draft: &mut Draft, opcode: Opcode, payload_len: usize) {
+fn set_transport(draft: &mut Draft, opcode: Opcode, payload_len: usize, pad_len: usize) {
     let operation = opcode.split().map(|(_, operation)| operation);
     let (kind, position) =
         operation.map(|operation| (operation.kind(), operation.position())).unzip();
@@ -232,7 +142,7 @@ fn set_transport(draft: &mut Draft, opcode: Opcode, payload_len: usize) {
     draft.set(&[
         ("opcode", opcode.0.into()),
         ("migrated", (opcode != Opcode::CNP).into()),
-        ("pad_count", pad_count(payload_len).into()),
+        ("pad_count", pad_len as u64),
         ("pkey", 0xffff),
         ("becn", (opcode == Opcode::CNP).into()),
         ("dest_qp", 0x11),

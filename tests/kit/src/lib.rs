@@ -4,6 +4,7 @@ mod lab;
 mod namespace;
 mod process;
 mod skip;
+pub mod traffic;
 
 pub use lab::{Job, Lab};
 pub use namespace::enter_namespace;

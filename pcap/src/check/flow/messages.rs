@@ -61,12 +61,9 @@ impl Flow {
 
     fn gap(&mut self, from: Seq, next: &Sent) {
         (self.assembly.open, self.assembly.count) = Default::default();
-        // What a NAK still asks for was lost by the network, and has its episode.
-        if self
-            .recovery
-            .asked_for()
-            .is_none_or(|lost| next.seq <= lost || Some(next.seq) <= self.acknowledged)
-        {
+        // A loss that was not made good has its episode, and is not the sniffer's.
+        let is_delivered = Some(next.seq) <= self.acknowledged;
+        if is_delivered || !self.recovery.explains(from..next.seq) {
             self.miss(from, (next.seq - from).unsigned_abs(), next.frame);
         }
     }

@@ -84,6 +84,8 @@ pub(super) struct Flow {
     latency: latency::Histogram,
     report: FlowReport,
     findings: Findings,
+    /// Errors that loss, duplicates or disorder could mimic. They stand only if there was none.
+    suspicions: Findings,
 }
 
 impl Flow {
@@ -113,6 +115,7 @@ impl Flow {
             latency: latency::Histogram::default(),
             report: FlowReport::new(requester, responder),
             findings: Findings::default(),
+            suspicions: Findings::default(),
         }
     }
 
@@ -222,6 +225,7 @@ impl Flow {
         let held = std::mem::take(&mut self.history.sent);
         held.iter().for_each(|sent| self.retire(sent, allowance));
         self.history.sent = held;
+        self.settle_suspicions();
         self.settle_early_responses();
         self.close_episode(allowance);
         self.judge_start();
@@ -236,6 +240,16 @@ impl Flow {
         self.report.set_goodput(self.bytes.sent + read - undelivered, duration);
         self.report.ack_latency = self.latency.summary();
         (self.report, self.findings)
+    }
+
+    fn settle_suspicions(&mut self) {
+        let is_disorder =
+            |rule| matches!(rule, Rule::SnifferDrop | Rule::OutOfOrder | Rule::SeenTwice);
+        let is_orderly = self.recovery.is_calm()
+            && !self.findings.0.iter().any(|finding| is_disorder(finding.rule));
+        for suspicion in self.suspicions.0.drain(..).filter(|_| is_orderly && !self.is_confused) {
+            self.findings.merge(suspicion, None);
+        }
     }
 
     /// A program may set PSNs of its own after the handshake, and then its requests are accepted.

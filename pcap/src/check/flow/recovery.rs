@@ -4,6 +4,7 @@
 //! to get past it. Its cost is the time from each sending of the lost packet to the next, which is
 //! how long Go-Back-N held up everything behind it.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use super::seq::Seq;
@@ -39,7 +40,6 @@ pub(super) struct Recovery {
     episode: Option<(Seq, Episode)>,
     not_ready_for: Option<Seq>,
     has_seen_loss: bool,
-    early_retries: u32,
 }
 
 /// The first packet of a round.
@@ -59,6 +59,12 @@ impl Recovery {
 
     pub(super) fn is_about(&self, seq: Seq) -> bool {
         self.asked_for() == Some(seq) || self.episode.as_ref().is_some_and(|(lost, _)| *lost == seq)
+    }
+
+    /// Whether a NAK still asks for `hole`, or the latest episode is about it.
+    pub(super) fn explains(&self, hole: Range<Seq>) -> bool {
+        self.asked_for().is_some_and(|asked| asked < hole.end)
+            || self.episode.as_ref().is_some_and(|(lost, _)| hole.contains(lost))
     }
 
     pub(super) fn is_calm(&self) -> bool {
@@ -133,11 +139,14 @@ impl Flow {
         self.recovery.round = self.recovery.round.wrapping_add(1);
         let summons = self.recovery.summons.take();
         match summons {
-            Some(rnr @ Summons { wait: Some(wait), .. }) => {
+            // Going further back, and at once, is for a READ that the RNR NAK passed over.
+            Some(rnr @ Summons { wait: Some(wait), .. })
+                if back.seq >= rnr.seq || back.time.saturating_sub(rnr.time) >= wait =>
+            {
                 return self.end_rnr_wait(rnr, wait, back);
             }
-            Some(nak) => self.judge_skip(nak, back),
-            None => self.open_episode(back.seq, (back.frame, back.time), cause, allowance),
+            Some(nak @ Summons { wait: None, .. }) => self.judge_skip(nak, back),
+            _ => self.open_episode(back.seq, (back.frame, back.time), cause, allowance),
         }
         let since = back
             .since
@@ -153,15 +162,11 @@ impl Flow {
     fn end_rnr_wait(&mut self, rnr: Summons, wait: Duration, back: GoBack) {
         let waited = back.time.saturating_sub(rnr.time);
         self.report.rnr_wait = self.report.rnr_wait.saturating_add(waited);
-        // An ACK timeout, a sequence NAK or a resend in flight can each cut a wait short.
         let may_be_timeout = back
             .since
             .is_none_or(|since| back.time.saturating_sub(since) >= super::SHORTEST_TIMEOUT);
-        let is_early = waited < wait / 2 && rnr.repeats == 0 && !may_be_timeout;
-        self.recovery.early_retries =
-            if is_early { self.recovery.early_retries.saturating_add(1) } else { 0 };
-        if is_early && (self.recovery.is_calm() || self.recovery.early_retries >= 3) {
-            self.findings.add(Rule::RnrEarly, self.by_requester(back.frame), || {
+        if back.seq == rnr.seq && waited < wait / 2 && rnr.repeats == 0 && !may_be_timeout {
+            self.suspicions.add(Rule::RnrEarly, self.by_requester(back.frame), || {
                 let (waited, wait) = (units::time(waited), units::time(wait));
                 format!("PSN {} goes again after {waited}, but the RNR NAK of frame {} asked for {wait}", back.seq, rnr.frame)
             });

@@ -150,66 +150,58 @@ impl Flow {
     }
 
     fn judge_answer(&mut self, sent: &Sent, seq: Seq, response: &Passage, is_new: bool) {
-        let opcode = response.headers.bth.opcode;
-        let fault = match (response.kind(), sent.operation.kind()) {
-            (Kind::Acknowledge, _) | (Kind::ReadResponse, Kind::Flush | Kind::AtomicWrite) => None,
-            (Kind::ReadResponse, Kind::Read) => self
-                .read_fault(sent, seq, response, is_new)
-                .map(|fault| (Rule::ReadResponse, fault)),
-            (Kind::AtomicAcknowledge, Kind::Atomic) => sent
-                .atomic_result
-                .zip(response.headers.original)
-                .filter(|(first, now)| first != now)
-                .map(|(first, now)| {
-                    (
-                        Rule::AtomicReplay,
-                        format!("returns {now:#x}, but its first answer was {first:#x}"),
-                    )
-                }),
-            _ => Some((Rule::ResponseKind, "is no answer to it".into())),
+        let results = sent.atomic_result.zip(response.headers.original);
+        let (rule, fault) = match (response.kind(), sent.operation.kind(), results) {
+            (Kind::ReadResponse, Kind::Read, _) => {
+                return self.judge_read(sent, seq, response, is_new);
+            }
+            (Kind::AtomicAcknowledge, Kind::Atomic, Some((first, now))) if first != now => (
+                Rule::AtomicReplay,
+                format!("returns {now:#x}, but its first answer was {first:#x}"),
+            ),
+            (Kind::Acknowledge, ..)
+            | (Kind::AtomicAcknowledge, Kind::Atomic, _)
+            | (Kind::ReadResponse, Kind::Flush | Kind::AtomicWrite, _) => return,
+            _ => (Rule::ResponseKind, "is no answer to it".into()),
         };
-        if let Some((rule, fault)) = fault {
-            self.blame_responder(rule, response.frame, || {
-                format!(
-                    "{opcode} at PSN {seq}, for the {} of frame {}, {fault}",
-                    sent.opcode, sent.frame
-                )
-            });
-        }
+        self.blame_responder(rule, response.frame, || answer_fault(sent, response, &fault));
     }
 
-    fn read_fault(
-        &mut self,
-        read: &Sent,
-        seq: Seq,
-        response: &Passage,
-        is_new: bool,
-    ) -> Option<String> {
+    fn judge_read(&mut self, read: &Sent, seq: Seq, response: &Passage, is_new: bool) {
         let (mtu, position) =
-            (self.mtu.unwrap_or(Mtu::B4096).bytes(), response.operation.position());
-        let left = u64::from(read.read()?.length)
-            .saturating_sub((seq - read.seq).unsigned_abs() * u64::from(mtu));
-        let (starts, ends) = (seq == read.seq, left <= mtu.into());
-        if read.is_resent || !is_new {
-            self.note_continuation(read, seq, response);
-            // A READ may be asked for again in pieces, each with a FIRST and a LAST.
-            return (ends && !position.ends()).then(|| "goes on beyond the READ's end".into());
-        }
-        // A request that the sniffer did not see may have resumed the READ here.
-        let may_be_resumed = if starts {
-            !read.came_in_order
-        } else {
-            self.acknowledged != Some(seq) || self.silence_before(response.time) >= STALL
+            (u64::from(self.mtu.unwrap_or(Mtu::B4096).bytes()), response.operation.position());
+        let left =
+            super::messages::size(read).saturating_sub((seq - read.seq).unsigned_abs() * mtu);
+        let (due, length) =
+            (Position::new(seq == read.seq, left <= mtu), u64::from(response.content.payload_len));
+        let misplaced = || {
+            answer_fault(
+                read,
+                response,
+                &format!("should be {}: {left} bytes are left", format!("{due:?}").to_uppercase()),
+            )
         };
-        let (expected, length) = (left.min(mtu.into()), response.content.payload_len);
-        if position.ends() != ends || position.starts() != starts && !may_be_resumed {
-            Some(format!(
-                "should be {}: {left} bytes are left",
-                format!("{:?}", Position::new(starts, ends)).to_uppercase()
-            ))
-        } else {
-            (response.content.is_sized && u64::from(length) != expected)
-                .then(|| format!("carries {length} bytes, but should carry {expected}"))
+        // A READ may be asked for again in pieces, each with a FIRST and a LAST.
+        let is_first_pass = is_new && !read.is_resent;
+        if due.ends() && !position.ends() || is_first_pass && position.ends() && !due.ends() {
+            self.blame_responder(Rule::ReadResponse, response.frame, misplaced);
+        } else if !is_first_pass {
+            self.note_continuation(read, seq, response);
+        } else if response.content.is_sized && length != left.min(mtu) {
+            let fault = || {
+                answer_fault(
+                    read,
+                    response,
+                    &format!("carries {length} bytes, but should carry {}", left.min(mtu)),
+                )
+            };
+            self.blame_responder(Rule::ReadResponse, response.frame, fault);
+        } else if position != due
+            && (read.came_in_order || !due.starts())
+            && self.silence_before(response.time) < STALL
+        {
+            // A request that the sniffer missed may have resumed the READ here.
+            self.suspicions.add(Rule::ReadResponse, response.at(), misplaced);
         }
     }
 
@@ -326,7 +318,8 @@ impl Flow {
                 format!("{}, as it can behind a mirror port", story())
             });
         } else {
-            self.blame_responder(Rule::AckUnsent, ahead.frame, story);
+            // The sniffer may have missed the request, and this be its resend.
+            self.suspicions.add(Rule::AckUnsent, At::new(ahead.frame, self.responder), story);
         }
     }
 
@@ -344,10 +337,15 @@ impl Flow {
         let is_faithful = self.report.missing_packets == 0 && !self.early.has_happened;
         if distance > FAR || distance > NEAR && ahead.is_plain_ack && is_faithful {
             self.blame_responder(Rule::AckUnsent, ahead.frame, || unsent(ahead.seq, end));
-        } else {
+        } else if !self.is_confused {
             self.miss(end, distance.unsigned_abs(), ahead.frame);
         }
     }
+}
+
+fn answer_fault(request: &Sent, response: &Passage, fault: &str) -> String {
+    let (opcode, psn) = (response.headers.bth.opcode, response.psn());
+    format!("{opcode} at PSN {psn}, for the {} of frame {}, {fault}", request.opcode, request.frame)
 }
 
 fn unsent(seq: Seq, next: Seq) -> String {

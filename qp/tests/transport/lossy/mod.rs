@@ -5,6 +5,7 @@
 mod forged;
 mod network;
 mod rc;
+mod sniffer;
 mod uc;
 
 use fastrand::Rng;

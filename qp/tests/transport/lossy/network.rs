@@ -7,6 +7,7 @@ use fastrand::Rng;
 use softrnic_packet::{Envelope, Network, icrc};
 use softrnic_qp::Time;
 
+use super::sniffer::Sniffer;
 use crate::node::Node;
 
 /// The chance of each fault, for each packet.
@@ -42,11 +43,30 @@ pub struct Wire {
     /// By arrival time and serial number: the receiving node, and the bytes from BTH to ICRC.
     in_flight: BTreeMap<(Time, u64), (usize, Vec<u8>)>,
     serial: u64,
+    sniffer: Sniffer,
+}
+
+/// Whatever else a test is about, what the engines sent must pass `softrnic check`.
+impl Drop for Wire {
+    fn drop(&mut self) {
+        if self.weather.forgery == 0.0 && !std::thread::panicking() {
+            self.sniffer.assert_no_errors();
+        }
+    }
 }
 
 impl Wire {
-    pub fn new(nodes: [Node; 2], weather: Weather, random: Rng) -> Self {
-        Self { nodes, weather, now: Time::ZERO, random, in_flight: BTreeMap::new(), serial: 0 }
+    pub fn new(nodes: [Node; 2], weather: Weather, mut random: Rng) -> Self {
+        let sniffer = Sniffer::new(random.fork());
+        Self {
+            nodes,
+            weather,
+            now: Time::ZERO,
+            random,
+            in_flight: BTreeMap::new(),
+            serial: 0,
+            sniffer,
+        }
     }
 
     /// Transmits, then jumps to the next arrival or timer. Returns false when nothing is left.
@@ -86,6 +106,7 @@ impl Wire {
         }
         datagram.extend([0; icrc::LEN]);
         icrc::seal(&Network::Udp(self.envelope(to)), &mut datagram);
+        self.sniff(1 - to, to, &datagram);
         let Weather { loss, duplication, reordering, corruption, .. } = self.weather;
         let copies =
             usize::from(self.random.f64() >= loss) + usize::from(self.random.f64() < duplication);
@@ -102,7 +123,14 @@ impl Wire {
         }
     }
 
+    fn sniff(&mut self, at: usize, to: usize, datagram: &[u8]) {
+        if at == self.sniffer.node {
+            self.sniffer.see(self.now.since_start(), to, self.envelope(to), datagram);
+        }
+    }
+
     fn land(&mut self, to: usize, datagram: &[u8]) {
+        self.sniff(to, to, datagram);
         let envelope = self.envelope(to);
         if icrc::verify(&Network::Udp(envelope), datagram) {
             self.nodes[to].engine.handle_packet(

@@ -1,0 +1,104 @@
+//! The `FIELD=VALUE` arguments, and the few of them that decide a frame's shape.
+
+use softrnic_packet::{EtherType, Gid, pad_count};
+
+use super::{CraftError, bad_value};
+use crate::layout::{self, Header};
+use crate::parse_number;
+
+/// Enough for any IP datagram's.
+const LONGEST_PAYLOAD: usize = 65_000;
+
+/// The last of a name counts.
+pub(super) struct Settings<'a>(pub(super) Vec<(String, &'a str)>);
+
+impl<'a> Settings<'a> {
+    /// These shape the frame, and are no header's fields.
+    pub(super) const SHAPING: [&'static str; 5] =
+        ["payload", "text", "payload_len", "pad", "protocol"];
+
+    pub(super) fn parse(arguments: &[&'a str]) -> Result<Self, CraftError> {
+        let split = |argument: &&'a str| match argument.split_once('=') {
+            Some((key, value)) => Ok((key.trim().to_ascii_lowercase().replace('-', "_"), value)),
+            None => Err(CraftError::NoValue((*argument).into())),
+        };
+        arguments.iter().map(split).collect::<Result<_, _>>().map(Self)
+    }
+
+    pub(super) fn get(&self, key: &str) -> Option<&'a str> {
+        self.0.iter().rev().find(|(name, _)| name == key).map(|&(_, value)| value)
+    }
+
+    pub(super) fn has_prefix(&self, prefix: &str) -> bool {
+        self.0.iter().any(|(name, _)| name.starts_with(prefix))
+    }
+
+    pub(super) fn addresses(&self) -> Result<[Gid; 2], CraftError> {
+        let parse = |key| {
+            self.get(key)
+                .map(|text| {
+                    text.parse::<Gid>().map_err(|_| bad_value(key, text, "write an IP address"))
+                })
+                .transpose()
+        };
+        let given = [parse("src")?, parse("dst")?];
+        let is_ipv4 = given.iter().flatten().next().is_none_or(|address| address.is_ipv4());
+        // Both are from the ranges that are set aside for documentation.
+        let default = |host: u8| match is_ipv4 {
+            true => std::net::Ipv4Addr::new(192, 0, 2, host).into(),
+            false => Gid((0x2001_0db8_u128 << 96 | u128::from(host)).to_be_bytes()),
+        };
+        let [source, destination] =
+            [given[0].unwrap_or(default(1)), given[1].unwrap_or(default(2))];
+        if source.is_ipv4() != destination.is_ipv4() {
+            return Err(bad_value(
+                "dst",
+                &destination.to_string(),
+                "src is of the other IP version",
+            ));
+        }
+        Ok([source, destination])
+    }
+
+    pub(super) fn network(
+        &self,
+        is_ipv4: bool,
+    ) -> Result<(EtherType, &'static [&'static Header]), CraftError> {
+        match self.get("protocol").map(str::to_ascii_lowercase).as_deref() {
+            None | Some("rocev2") if is_ipv4 => {
+                Ok((EtherType::IPV4, &[&layout::IPV4, &layout::UDP]))
+            }
+            None | Some("rocev2") => Ok((EtherType::IPV6, &[&layout::IPV6, &layout::UDP])),
+            Some("rocev1") => Ok((EtherType::ROCE_V1, &[&layout::GRH])),
+            Some(other) => Err(bad_value("protocol", other, "write rocev1 or rocev2")),
+        }
+    }
+
+    pub(super) fn pad(&self, payload_len: usize) -> Result<Vec<u8>, CraftError> {
+        let Some(hex) = self.get("pad") else { return Ok(vec![0; pad_count(payload_len).into()]) };
+        let pad = crate::hex::parse_plain(hex).filter(|pad| pad.len() < 4);
+        pad.ok_or_else(|| bad_value("pad", hex, "write up to 3 bytes in hex"))
+    }
+
+    /// The given bytes, repeated or cut to `payload_len`. Without any, that counts 00, 01, 02.
+    pub(super) fn payload(&self, default_len: usize) -> Result<Vec<u8>, CraftError> {
+        let given = match (self.get("payload"), self.get("text")) {
+            (Some(_), Some(text)) => {
+                return Err(bad_value("text", text, "give payload or text, not both"));
+            }
+            (Some(hex), None) => Some(
+                crate::hex::parse_plain(hex)
+                    .ok_or_else(|| bad_value("payload", hex, "write bytes in hex, or use text="))?,
+            ),
+            (None, text) => text.map(|text| text.as_bytes().to_vec()),
+        };
+        let natural = given.as_ref().map_or(default_len, Vec::len).to_string();
+        let text = self.get("payload_len").unwrap_or(&natural);
+        let length = parse_number(text).filter(|&length| length <= LONGEST_PAYLOAD as u64);
+        let length = length
+            .ok_or_else(|| bad_value("payload_len", text, "a payload has 0 to 65000 bytes"))?;
+        let pattern =
+            given.filter(|bytes| !bytes.is_empty()).unwrap_or_else(|| (0..=u8::MAX).collect());
+        Ok(pattern.into_iter().cycle().take(length as usize).collect())
+    }
+}

@@ -1,0 +1,124 @@
+//! Each wrong ICRC is named. The wrong ones are worked here from the rule, not by the product.
+
+use softrnic_pcap::{CraftError, Explanation, Mistake, Seal, craft};
+
+use crate::script::{file, frame, frames};
+use crate::{check, decode, read, rules_of};
+
+const PACKET: &str = "SEND_ONLY text=hello dscp=26 udp_checksum=0x1234 fecn=1";
+const IP: usize = 14;
+const UDP: usize = IP + 20;
+const BTH: usize = UDP + 8;
+const MASKED: [usize; 7] = [IP + 1, IP + 8, IP + 10, IP + 11, UDP + 6, UDP + 7, BTH + 4];
+
+/// CRC-32, a bit at a time.
+fn crc(bytes: &[u8]) -> u32 {
+    let shift = |register: u32, _| (register >> 1) ^ (0xedb8_8320 * (register & 1));
+    !bytes.iter().fold(!0, |register, &byte| (0..8).fold(register ^ u32::from(byte), shift))
+}
+
+/// Eight ones and the frame from its IP header to its ICRC, with all but `kept` masked.
+fn input(frame: &[u8], kept: &[usize], mask: u8) -> Vec<u8> {
+    let masked = (IP..frame.len() - 4)
+        .map(|at| if MASKED.contains(&at) && !kept.contains(&at) { mask } else { frame[at] });
+    [0xff; 8].into_iter().chain(masked).collect()
+}
+
+fn diagnosis(frame: &[u8]) -> String {
+    let line = &decode(&file([(Default::default(), frame.to_vec())]))[0];
+    line["icrc_diagnosis"].as_str().unwrap_or("ok").into()
+}
+
+#[test]
+fn each_mistake_is_named_and_can_be_crafted() {
+    let good = frame(PACKET);
+    let (right, unmasked) = (input(&good, &[], 0xff), |kept| crc(&input(&good, kept, 0xff)));
+    let cases = [
+        ("ok", crc(&right)),
+        ("zero", 0),
+        ("byte-order", crc(&right).swap_bytes()),
+        ("bit-order", u32::from_le_bytes(crc(&right).to_le_bytes().map(u8::reverse_bits))),
+        ("no-inversion", !crc(&right)),
+        ("no-leading-ones", crc(&right[8..])),
+        ("no-leading-ones,no-network-headers", crc(&right[8 + 28..])),
+        ("no-pad", crc(&right[..right.len() - 3])),
+        ("no-pad,byte-order,no-inversion", !crc(&right[..right.len() - 3]).swap_bytes()),
+        ("zero-masks", crc(&input(&good, &[], 0))),
+        ("unmasked-tos", unmasked(&[IP + 1])),
+        ("unmasked-ttl", unmasked(&[IP + 8])),
+        ("unmasked-ip-checksum", unmasked(&[IP + 10, IP + 11])),
+        ("unmasked-udp-checksum", unmasked(&[UDP + 6, UDP + 7])),
+        ("unmasked-ttl,unmasked-bth", unmasked(&[IP + 8, BTH + 4])),
+    ];
+    for (name, icrc) in cases {
+        let wrong = [&good[..good.len() - 4], &icrc.to_le_bytes()].concat();
+        assert_eq!(diagnosis(&wrong), name);
+        assert_eq!(frame(&format!("{PACKET} icrc={name}")), wrong, "{name}");
+    }
+}
+
+#[test]
+fn mistakes_are_named_on_ipv6_and_rocev1_too() {
+    for network in ["src=fd00::1", "protocol=rocev1"] {
+        let fields = ["text=hello", "flow_label=5", network];
+        for &mistake in Mistake::ALL {
+            let has_no_such_field = mistake == Mistake::UnmaskedIpChecksum
+                || mistake == Mistake::UnmaskedUdpChecksum && network.contains("v1");
+            let expected = if has_no_such_field {
+                Err(CraftError::Harmless)
+            } else {
+                Ok(mistake.name().into())
+            };
+            assert_eq!(
+                craft("SEND_ONLY", &fields, &Seal::Mistaken(vec![mistake]))
+                    .map(|frame| diagnosis(&frame)),
+                expected
+            );
+        }
+    }
+}
+
+fn explanation(frame: Vec<u8>) -> String {
+    let mut text = String::new();
+    read(&file([(Default::default(), frame)])[..], |sighting| {
+        text = Explanation(sighting).to_string()
+    });
+    text
+}
+
+#[test]
+fn a_rewritten_field_or_a_flipped_bit_is_found() {
+    let spoilt = |at: usize, change: &[u8]| {
+        let mut frame = frame(&format!("{PACKET} ip_id=0x1234"));
+        frame[at..].iter_mut().zip(change).for_each(|(byte, change)| *byte ^= change);
+        explanation(frame)
+    };
+    assert!(
+        spoilt(IP + 4, &[0x0f, 0x01])
+            .contains("it fits IP ID 0x1234, which was rewritten to 0x1d35")
+    );
+    assert!(
+        spoilt(UDP, &[0, 3])
+            .contains("it fits UDP source port 49152 (0xc000), which was rewritten to 49155")
+    );
+    assert!(spoilt(BTH + 13, &[0x20]).contains("bit 5 of byte 41"));
+    assert!(spoilt(BTH + 22, &[0x01]).contains("bit 0 of byte 50"));
+    assert!(spoilt(BTH + 13, &[0x21, 7]).contains("no usual mistake fits"));
+    // The register after the eight leading bytes is a published check value.
+    assert!(
+        spoilt(0, &[]).contains("0xdebb20e3  eight bytes of ones")
+            && spoilt(0, &[]).ends_with("which is right.")
+    );
+}
+
+#[test]
+fn a_rewritten_port_is_an_error_unless_the_receiver_took_the_packet() {
+    for (script, expected) in [
+        ("> SEND_ONLY", &["icrc", "one-direction"][..]),
+        ("> SEND_ONLY; < ACK", &["icrc-mirrored"]),
+    ] {
+        let mut frames = frames(script);
+        frames[0].1[UDP] = 0x20;
+        assert_eq!(rules_of(&check(&file(frames))), expected);
+    }
+}

@@ -1,0 +1,50 @@
+//! Captures made for the purpose: one for each rule, each file format and each kind of hex dump.
+
+mod connections;
+mod files;
+mod hex;
+mod icrc;
+mod links;
+mod mangled;
+mod rules;
+mod script;
+
+use std::io::Read;
+
+use serde_json::Value;
+use softrnic_packet::ROCE_V2_PORT;
+use softrnic_pcap::check::{Checker, Report};
+use softrnic_pcap::decode::Json;
+use softrnic_pcap::{ReadError, Reader, Sighting, dissect};
+
+fn read(file: impl Read, mut see: impl FnMut(&Sighting<'_>)) -> Option<ReadError> {
+    let mut reader = Reader::new(file).unwrap();
+    loop {
+        match reader.next_record() {
+            Ok(record) => dissect(&record?, ROCE_V2_PORT, &mut see),
+            Err(error) => return Some(error),
+        }
+    }
+}
+
+fn check(file: &[u8]) -> Report {
+    let mut checker = Checker::new(100);
+    let ending = read(file, |sighting| _ = checker.see(sighting));
+    checker.finish(ending.as_ref())
+}
+
+fn rules_of(report: &Report) -> Vec<&'static str> {
+    let mut names: Vec<_> = report.findings.iter().map(|finding| finding.rule.name()).collect();
+    names.dedup();
+    names
+}
+
+/// What `decode --json --payload` prints.
+fn decode(file: &[u8]) -> Vec<Value> {
+    let mut lines = Vec::new();
+    read(file, |sighting| {
+        let json = Json { sighting, start: Default::default(), payload: true };
+        lines.extend(sighting.content.is_roce().then(|| serde_json::to_value(json).unwrap()));
+    });
+    lines
+}

@@ -1,0 +1,74 @@
+//! `softrnic check`, watching the wire. It shares no code with the engine, so each tests the other.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use softrnic_packet::{Envelope, Ethernet, Network, ROCE_V2_PORT};
+use softrnic_pcap::check::{Checker, Rule, Severity, Text};
+use softrnic_pcap::decode::Line;
+use softrnic_pcap::{LinkType, Record, dissect};
+
+/// A capture at one node's port, often as imperfect as real ones are.
+pub struct Sniffer {
+    pub node: usize,
+    /// It starts this many frames late, and then drops frames with this chance.
+    missed: u64,
+    loss: f64,
+    /// It sees only what this node receives, if it sees only one direction.
+    only_to: Option<usize>,
+    random: Rng,
+    frames: Vec<(Duration, Vec<u8>)>,
+}
+
+impl Sniffer {
+    pub fn new(mut random: Rng) -> Self {
+        let [is_late, is_lossy, is_one_way] = [(); 3].map(|()| random.u8(..4) == 0);
+        Self {
+            node: random.usize(..2),
+            missed: if is_late { random.u64(..100) } else { 0 },
+            loss: if is_lossy { random.f64() / 2.0 } else { 0.0 },
+            only_to: is_one_way.then(|| random.usize(..2)),
+            random,
+            frames: Vec::new(),
+        }
+    }
+
+    pub fn see(&mut self, time: Duration, to: usize, envelope: Envelope, datagram: &[u8]) {
+        self.missed = self.missed.saturating_sub(1);
+        if self.missed > 0 || self.random.f64() < self.loss || self.only_to == Some(1 - to) {
+            return;
+        }
+        let mut frame = vec![0; 14 + envelope.wire_len()];
+        Network::Udp(envelope).emit(&Ethernet::default(), datagram.len(), &mut frame).unwrap();
+        frame.extend(datagram);
+        self.frames.push((time, frame));
+    }
+
+    fn replay(&self, mut see: impl FnMut(&softrnic_pcap::Sighting<'_>)) {
+        for (number, &(time, ref bytes)) in (1..).zip(&self.frames) {
+            let record =
+                Record { number, time, interface: 0, link_type: LinkType::ETHERNET, bytes };
+            dissect(&record, ROCE_V2_PORT, &mut see);
+        }
+    }
+
+    /// Corrupt frames are the only errors that a faulty network can cause.
+    pub fn assert_no_errors(&self) {
+        let mut checker = Checker::new(0);
+        self.replay(|sighting| _ = checker.see(sighting));
+        let report = checker.finish(None);
+        let mut errors =
+            report.findings.iter().filter(|finding| finding.severity == Severity::Error);
+        if errors.any(|error| error.rule != Rule::Icrc) {
+            self.replay(|sighting| {
+                println!("{}", Line { sighting, start: Duration::ZERO, payload: false })
+            });
+            panic!(
+                "at node {}, dropping {}: {}",
+                self.node,
+                self.loss,
+                Text { report: &report, all: false }
+            );
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! What `check` says of real traffic: rxe's, hardware's and our own.
+
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::Value;
+use softrnic_testkit::{Process, enter_namespace, has_programs};
+
+use crate::{
+    assert_legal, captures_in, check, decode, public_captures, rules, rxe_captures, server,
+    softrnic,
+};
+
+fn episodes(report: &Value) -> Vec<(u64, u64, &str)> {
+    let episodes = report["connections"][0]["flows"][0]["episodes"].as_array().unwrap().iter();
+    episodes
+        .map(|one| {
+            (
+                one["frame"].as_u64().unwrap(),
+                one["psn"].as_u64().unwrap(),
+                one["cause"].as_str().unwrap(),
+            )
+        })
+        .collect()
+}
+
+#[test]
+fn rxe_is_healthy_and_each_of_its_losses_is_found() {
+    for path in captures_in(&rxe_captures()) {
+        let report = assert_legal(&path, false);
+        let warnings = rules(&report, "warning");
+        // Every 41st large packet was dropped, which is three in each.
+        match path.file_stem().unwrap().to_str().unwrap() {
+            "loss-write" => assert_eq!(
+                episodes(&report),
+                [(25, 11_205_713, "nak"), (75, 11_205_739, "nak"), (122, 11_205_772, "timeout")]
+            ),
+            "loss-read" => assert_eq!(
+                episodes(&report),
+                [
+                    (32, 8_171_133, "implied-nak"),
+                    (78, 8_171_159, "implied-nak"),
+                    (124, 8_171_195, "timeout")
+                ]
+            ),
+            "cm-reject" => assert_eq!(warnings, ["cm-reject"]),
+            name => assert_eq!((warnings, rules(&report, "note")), (vec![], vec![]), "{name}"),
+        }
+        assert_eq!(report["connections"].as_array().unwrap().len(), 1);
+    }
+}
+
+#[test]
+fn of_the_public_captures_only_the_one_with_a_bug_has_an_error() {
+    let Some(folder) = public_captures() else { return };
+    for path in captures_in(&folder) {
+        let (report, name) = (check(&path), path.file_name().unwrap().to_str().unwrap());
+        let (errors, warnings, notes) =
+            (rules(&report, "error"), rules(&report, "warning"), rules(&report, "note"));
+        assert_eq!(
+            errors,
+            Vec::from_iter(name.contains("psn-reuse").then_some("psn-reuse")),
+            "{name}"
+        );
+        assert_eq!(warnings.is_empty(), !name.contains("cnp") && !name.contains("pause"), "{name}");
+        assert_eq!(notes.contains(&"icrc-mirrored"), name.contains("mirrored"), "{name}");
+        if name.contains("16qp") {
+            let connections = report["connections"].as_array().unwrap();
+            assert_eq!((notes, connections.len()), (vec!["sniffer-drop"], 16));
+            assert!(connections.iter().all(|one| one["paired_by"] == "psn" && one["mtu"] == 1024));
+        }
+    }
+    let mirrored = check(&folder.join("mlx5-mirrored-write-ack-coalescing.pcap"));
+    assert!(
+        mirrored["findings"][0]["message"].as_str().unwrap().contains("source port 53427 (0xd0b3)")
+    );
+}
+
+const FAULTS: &str = "loss=2%,dup=2%,reorder=2%";
+
+#[test]
+fn our_own_traffic_under_faults_is_legal_at_both_ends() {
+    let scratch = tempfile::tempdir().unwrap();
+    let [near, far] = ["client", "server"].map(|end| scratch.path().join(end));
+    let tests = [
+        "write --verify --iters 30",
+        "read --size 300K --socket-buffer 64K --iters 5",
+        "send --qps 5 --iters 30",
+        "atomic --qps 3 --iters 1000",
+        "send --transport uc --size 3K --iters 500",
+        "send --transport ud --iters 1000",
+    ];
+    for (seed, test) in tests.into_iter().enumerate() {
+        for corruption in ["", ",corrupt=1%"] {
+            println!("{test} with seed {seed}{corruption}");
+            let operation = test.split(' ').next().unwrap();
+            let (server, address) =
+                server(&format!("perf {operation} --listen --pcap {}", far.display()));
+            let client = format!("perf {test} --connect {address} --mtu 1024 --timeout 12 --json");
+            let result = softrnic(&format!(
+                "{client} --fault {FAULTS}{corruption} --seed {seed} --pcap {}",
+                near.display()
+            ))
+            .succeed();
+            server.succeed();
+            let reports = [&near, &far].map(|path| assert_legal(path, !corruption.is_empty()));
+            assert_eq!(
+                reports.iter().any(|report| rules(report, "error") == ["icrc"]),
+                !corruption.is_empty()
+            );
+            if !test.contains("transport") {
+                assert_figures_agree(
+                    &serde_json::from_str(&result).unwrap(),
+                    &reports[0],
+                    operation,
+                );
+            }
+        }
+    }
+}
+
+/// `perf` counts what its engine did, and `check` what the capture shows.
+fn assert_figures_agree(perf: &Value, report: &Value, operation: &str) {
+    let connections = report["connections"].as_array().unwrap();
+    let total = |of: &dyn Fn(&Value) -> &Value| {
+        connections.iter().map(|one| of(one).as_u64().unwrap()).sum::<u64>()
+    };
+    assert_eq!(Some(connections.len() as u64), perf["qps"].as_u64());
+    assert_eq!(
+        total(&|one| &one["bytes"]),
+        perf["delivered"].as_u64().unwrap() * perf["size"].as_u64().unwrap()
+    );
+    assert!(total(&|one| &one["loss_episodes"]) > 0);
+    if matches!(operation, "write" | "send") {
+        assert_eq!(total(&|one| &one["retransmits"]), perf["retransmits"]);
+    }
+}
+
+fn tcpdump(options: &str, path: &Path) -> Process {
+    let mut command = Command::new("tcpdump");
+    command
+        .args(options.split(' '))
+        .args(["-Z", "root", "-B", "65536", "--immediate-mode", "-U", "-w"])
+        .arg(path);
+    let mut tcpdump = Process::spawn(&mut command);
+    tcpdump.await_log("tcpdump: listening on ");
+    tcpdump
+}
+
+#[test]
+fn tcpdump_s_captures_of_trains_are_legal() {
+    if !(has_programs(&["tcpdump"]) && enter_namespace()) {
+        return;
+    }
+    let scratch = tempfile::tempdir().unwrap();
+    let ways = ["-i lo", "-i any -y LINUX_SLL", "-i any -y LINUX_SLL2", "-i lo -s 128"];
+    let paths = [0, 1, 2, 3].map(|index| scratch.path().join(index.to_string()));
+    let sniffers: Vec<_> = ways.iter().zip(&paths).map(|(way, path)| tcpdump(way, path)).collect();
+    for test in
+        ["write --size 20K --fault loss=1%", "read --size 20K --addr ::1", "send --size 100"]
+    {
+        softrnic(&format!("perf {test} --mtu 1024 --iters 50")).succeed();
+    }
+    softrnic("perf atomic --iters 1").succeed();
+    for (mut sniffer, path) in sniffers.into_iter().zip(&paths) {
+        sniffer.await_condition("the last packet", || {
+            decode(path).iter().any(|line| line["opcode_name"] == "RC_ATOMIC_ACK")
+        });
+        let report = assert_legal(path, false);
+        if path != &paths[3] {
+            let bytes = report["connections"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|one| one["bytes"].as_u64().unwrap());
+            assert_eq!(bytes.collect::<Vec<_>>(), [50 * 20_480, 50 * 20_480, 5000, 8]);
+            assert!(rules(&report, "note").contains(&"train"));
+        }
+    }
+}
