@@ -10,7 +10,7 @@ use softrnic_pcap::Writer;
 use softrnic_testkit::traffic::lossy_writes;
 
 const BYTES: u64 = 1 << 30;
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 5;
 const SOFTRNIC: &str = env!("CARGO_BIN_EXE_softrnic");
 
 /// The payloads alone come to `bytes`, with a sixteenth to spare for the ACKs among the frames.

@@ -20,7 +20,7 @@ impl fmt::Display for Mac {
 }
 
 /// What follows an Ethernet header or a VLAN tag.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct EtherType(pub u16);
 
 impl EtherType {

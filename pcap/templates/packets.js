@@ -171,7 +171,10 @@ class Connection {
     };
     // After a timeout, either the packet or its answer may have been lost.
     const lost = this.roles[told] === "nak" ? search(told - 1, -1, ["sent", "resent"]) : -1;
-    return [{ told, lost, resent: search(told, 1, ["resent"]) }];
+    // What a READ has lost comes again in answer to its new request.
+    const asked = search(told, 1, ["resent"]);
+    const answered = asked < 0 ? -1 : search(asked + 1, 1, ["resent"]);
+    return [{ told, lost, resent: answered >= 0 && this.opcode(answered).isResponse ? answered : asked }];
   }
 
   /** @returns {number[]} the rows that tell of a loss, an error, or the start of other trouble */

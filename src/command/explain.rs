@@ -112,6 +112,7 @@ impl Search<'_> {
                 interface: 0,
                 link_type,
                 bytes,
+                is_snapped: true,
             });
             let record = records.iter().find(|record| self.is_roce(record)).unwrap_or(&records[0]);
             self.frame(record, frames.len() == 1)

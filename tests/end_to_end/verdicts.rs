@@ -4,6 +4,9 @@ use std::path::Path;
 use std::process::Command;
 
 use serde_json::Value;
+use softrnic::packet::ROCE_V2_PORT;
+use softrnic_pcap::check::{Checker, Report, Severity};
+use softrnic_pcap::{Reader, dissect};
 use softrnic_testkit::{Process, enter_namespace, has_programs};
 
 use crate::{
@@ -74,6 +77,45 @@ fn of_the_public_captures_only_the_one_with_a_bug_has_an_error() {
     assert!(
         mirrored["findings"][0]["message"].as_str().unwrap().contains("source port 53427 (0xd0b3)")
     );
+}
+
+/// A sniffer starts late, stops early and drops frames. None of that is the senders' fault.
+#[test]
+fn no_part_of_a_healthy_capture_has_an_error() {
+    let seed = std::env::var("SOFTRNIC_TEST_SEED").map_or(4791, |seed| seed.parse().unwrap());
+    println!("SOFTRNIC_TEST_SEED={seed}");
+    let mut random = fastrand::Rng::with_seed(seed);
+    let paths = [Some(rxe_captures()), public_captures()]
+        .into_iter()
+        .flatten()
+        .flat_map(|folder| captures_in(&folder));
+    for path in paths.filter(|path| !path.to_string_lossy().contains("psn-reuse")) {
+        let file = std::fs::read(&path).unwrap();
+        let count = crate::frames(&path).len() as u64;
+        for _ in 0..300 {
+            let (first, kept) =
+                (random.u64(..=count) * u64::from(random.bool()), (2.0 * random.f64()).min(1.0));
+            let range = first..=random.u64(first..=count);
+            let report = check_part(&file, |frame| range.contains(&frame) && random.f64() < kept);
+            assert_eq!(
+                report.count(Severity::Error),
+                0,
+                "{} {range:?}: {:#?}",
+                path.display(),
+                report.findings
+            );
+        }
+    }
+}
+
+fn check_part(file: &[u8], mut keeps: impl FnMut(u64) -> bool) -> Report {
+    let (mut reader, mut checker) = (Reader::new(file).unwrap(), Checker::new(0));
+    while let Some(record) = reader.next_record().unwrap() {
+        if keeps(record.number) {
+            dissect(&record, ROCE_V2_PORT, |sighting| _ = checker.see(sighting));
+        }
+    }
+    checker.finish(None)
 }
 
 const FAULTS: &str = "loss=2%,dup=2%,reorder=2%";

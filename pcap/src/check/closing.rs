@@ -19,9 +19,9 @@ pub(super) fn close(
     let mut directions: Vec<_> = table.directions.into_iter().map(Some).collect();
     let mut connections = Vec::new();
     for index in 0..directions.len() {
-        let Some(first) = directions[index].take() else { continue };
+        let Some(first) = directions[index].take().map(|first| *first) else { continue };
         let peer = first.peer.map(|(peer, _)| peer);
-        let second = peer.and_then(|peer| directions[peer].take());
+        let second = peer.and_then(|peer| directions[peer].take()).map(|second| *second);
         // The first end is the one that sent the REQ, or else a request.
         let side = usize::from(
             first.handshake.is_some() || !first.flow.has_requests() && first.orphans.is_some(),
@@ -75,7 +75,7 @@ impl Closing<'_> {
         let (at, key) = (At::capture(direction.frames.0), direction.key);
         match direction.peer {
             None if direction.is_reliable() && direction.packets > 0 => self.found.add(Rule::OneDirection, at, || {
-                format!("nothing travels against the packets from {} to QP {} of {}, so fewer rules are applied", key.source, key.qp, key.destination)
+                format!("no opposite direction was found for the packets from {} to QP {} of {}, so fewer rules are applied", key.source, key.qp, key.destination)
             }),
             Some((_, Pairing::Guess)) => self.found.add(Rule::PairingGuessed, at, || {
                 format!("connections between {} and {} use nearly the same PSNs, so no error rests on how they are paired", key.source, key.destination)

@@ -13,7 +13,8 @@ use softrnic_packet::{Bth, IcrcVerdict, Kind, Network};
 use super::Mark;
 use crate::dissect::{Roce, Sighting};
 
-const SLOTS: usize = 1 << 14;
+const REMEMBERED: usize = 1 << 13;
+const SLOTS: usize = 4 * REMEMBERED;
 /// Shorter than any ACK timeout in use.
 const SOON: Duration = Duration::from_millis(1);
 /// Clocks of two sniffers may be this far apart.
@@ -50,6 +51,10 @@ impl Print {
     fn slot(&self) -> usize {
         self.identity as usize % SLOTS
     }
+
+    fn tag(&self) -> u16 {
+        (self.identity >> 48) as u16
+    }
 }
 
 /// How many reasons to send something again the capture has shown.
@@ -68,7 +73,10 @@ struct Original {
 }
 
 pub(super) struct Echoes {
+    /// A ring of the latest packets.
     recent: Vec<Original>,
+    /// A tag and a place in the ring. Unlike the ring, this stays in the cache.
+    slots: Vec<(u16, u16)>,
     reasons: Reasons,
     originals: u64,
     pub(super) count: u64,
@@ -77,7 +85,8 @@ pub(super) struct Echoes {
 impl Echoes {
     pub(super) fn new() -> Self {
         Self {
-            recent: vec![Original::default(); SLOTS],
+            recent: vec![Original::default(); REMEMBERED],
+            slots: vec![(0, 0); SLOTS],
             reasons: Reasons::default(),
             originals: 0,
             count: 0,
@@ -85,8 +94,12 @@ impl Echoes {
     }
 
     pub(super) fn is_echo(&mut self, print: &Print) -> bool {
+        let (tag, place) = self.slots[print.slot()];
+        if tag != print.tag() {
+            return false;
+        }
         let is_doubling = self.count >= 8 && 4 * self.count >= 3 * self.originals;
-        let original = &mut self.recent[print.slot()];
+        let original = &mut self.recent[usize::from(place)];
         let age = print.time.abs_diff(original.print.time);
         let is_copy = original.print.identity == print.identity
             && original.print.icrc.zip(print.icrc).is_none_or(|(first, second)| first == second)
@@ -107,6 +120,8 @@ impl Echoes {
         self.reasons.for_any += u64::from(matches!(mark, Mark::Nak | Mark::Rnr | Mark::Resent));
         self.reasons.for_reads += u64::from(print.kind == Some(Kind::ReadResponse));
         self.originals += 1;
-        self.recent[print.slot()] = Original { print, reasons: self.reasons, echoed: false };
+        let place = self.originals as usize % REMEMBERED;
+        self.slots[print.slot()] = (print.tag(), place as u16);
+        self.recent[place] = Original { print, reasons: self.reasons, echoed: false };
     }
 }

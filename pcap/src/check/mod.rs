@@ -32,6 +32,7 @@ pub use rule::{Rule, Severity};
 pub use text::Text;
 
 use crate::dissect::{Content, Roce, Sighting};
+use crate::icrc::Diagnoser;
 use direction::Key;
 use echo::{Echoes, Print};
 use findings::{At, Findings};
@@ -76,6 +77,7 @@ pub struct Checker {
     /// The first frame's time, and the earliest and latest of all.
     times: Option<[Duration; 3]>,
     echoes: Echoes,
+    diagnoses: Diagnoser,
     handshakes: handshake::Handshakes,
     table: Table,
     findings: Findings,
@@ -90,6 +92,7 @@ impl Checker {
             pauses: 0,
             times: None,
             echoes: Echoes::new(),
+            diagnoses: Diagnoser::default(),
             handshakes: handshake::Handshakes::default(),
             table: Table::new(messages),
             findings: Findings::default(),
@@ -106,7 +109,7 @@ impl Checker {
         match sighting.content {
             Content::Roce(roce) => return self.roce(sighting, roce),
             Content::Pause(sender, request, _) => self.pause(at, sender, request),
-            Content::Broken(error) => self.broken(at, error),
+            Content::Broken(error, ..) => self.broken(at, error),
             Content::Unreadable(reason) => {
                 self.findings.add(Rule::Unreadable, at, || reason.to_string())
             }
@@ -155,7 +158,15 @@ impl Checker {
         }
         self.packets += 1;
         let at = At::new(frame, roce.view.network.source());
-        let placement = match (Inspection { roce, at, findings: &mut self.findings }).run() {
+        let placement = match (Inspection {
+            roce,
+            at,
+            is_snapped: sighting.is_snapped,
+            diagnoses: &mut self.diagnoses,
+            findings: &mut self.findings,
+        })
+        .run()
+        {
             Some(headers) => self.follow(sighting, roce, headers),
             None => roce
                 .headers

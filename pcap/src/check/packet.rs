@@ -3,13 +3,13 @@
 use etherparse::checksum::Sum16BitWords;
 use softrnic_packet::{
     Bth, Headers, IcrcVerdict, Kind, Mtu, Network, Opcode, Operation, ParseError, Position,
-    Service, Syndrome,
+    Service, Syndrome, icrc,
 };
 
 use super::findings::{At, Findings};
 use super::rule::Rule;
 use crate::dissect::Roce;
-use crate::icrc::{Covered, Diagnosis, diagnose};
+use crate::icrc::{Covered, Diagnoser, Diagnosis};
 use crate::layout::syndrome_meaning;
 
 const LONGEST_MESSAGE: u32 = 1 << 31;
@@ -17,6 +17,8 @@ const LONGEST_MESSAGE: u32 = 1 << 31;
 pub(super) struct Inspection<'a> {
     pub(super) roce: &'a Roce<'a>,
     pub(super) at: At,
+    pub(super) is_snapped: bool,
+    pub(super) diagnoses: &'a mut Diagnoser,
     pub(super) findings: &'a mut Findings,
 }
 
@@ -77,8 +79,8 @@ impl Inspection<'_> {
     }
 
     /// Among many corrupt frames a few fit some other ID or port by chance.
-    fn diagnose(&self) -> Diagnosis {
-        let diagnosis = diagnose(self.roce);
+    fn diagnose(&mut self) -> Diagnosis {
+        let diagnosis = self.diagnoses.diagnose(self.roce);
         let is_rewrite =
             matches!(diagnosis, Diagnosis::SourcePort { .. } | Diagnosis::Identification { .. });
         let [fitting, corrupt] =
@@ -92,16 +94,21 @@ impl Inspection<'_> {
             self.roce.view.datagram.split_last_chunk().is_some_and(|(packet, stored)| {
                 Covered { network: self.roce.network, packet }.icrc(&[]).to_le_bytes() == *stored
             });
-        if is_whole {
-            self.add(Rule::Malformed, || {
-                format!("its headers announce {announced} bytes from BTH to ICRC, but it ends with a valid ICRC after {there}")
-            });
-        } else {
-            self.findings.add(Rule::Truncated, At::capture(self.at.frame), || {
-                format!("only {there} of {announced} bytes from BTH to ICRC were kept, so the ICRC is not checked")
-            });
+        let lacks_icrc = !self.is_snapped && there + icrc::LEN == announced;
+        if is_whole || lacks_icrc {
+            let fault = if is_whole { "ends with a valid ICRC" } else { "has no ICRC, and ends" };
+            self.add(Rule::Malformed, || format!("its headers announce {announced} bytes from BTH to ICRC, but it {fault} after {there}"));
+            return false;
         }
-        !is_whole
+        let cause = if self.is_snapped {
+            "by the snap length"
+        } else {
+            "by a mirror port, unless its lengths are wrong"
+        };
+        self.findings.add(Rule::Truncated, At::capture(self.at.frame), || {
+            format!("it is cut to {there} of {announced} bytes from BTH to ICRC, {cause}; the ICRC is not checked")
+        });
+        true
     }
 
     fn headers(&mut self) -> Option<Headers> {

@@ -12,6 +12,7 @@ use super::direction::{Direction, Key};
 use super::flow::NEAR;
 use super::passage::Passage;
 use super::report::Pairing;
+use super::rule::Rule;
 use super::table::Table;
 
 /// How many directions are tried for one response.
@@ -139,7 +140,7 @@ impl Table {
         }
         for index in 0..self.directions.len() {
             let Direction { key: Key { source, destination, qp, source_qp }, service, .. } =
-                self.directions[index];
+                *self.directions[index];
             let lone = |source, destination| {
                 between
                     .get(&(source, destination, service))
@@ -151,23 +152,33 @@ impl Table {
                     .find(&Key { source_qp: Some(qp), ..Key::new(destination, source, source_qp) }),
                 None => lone(source, destination).and(lone(destination, source)),
             };
-            if let Some(opposite) =
-                opposite.filter(|&opposite| opposite != index && self.can_pair(index, opposite))
-            {
-                self.adopt(index, opposite, Pairing::Address);
-            }
+            opposite
+                .into_iter()
+                .filter(|&opposite| opposite != index)
+                .for_each(|opposite| self.pair_by_address(index, opposite));
         }
     }
 
-    /// A response from before the first request may belong to a connection that had just ended.
-    fn can_pair(&self, requester: usize, responder: usize) -> bool {
-        let (requester, responder) = (&self.directions[requester], &self.directions[responder]);
-        let answers = responder.orphans.as_ref().is_some_and(|orphans| {
-            requester.flow.has_requests() && orphans.first.frame > requester.frames.0
-        });
-        requester.peer.is_none()
-            && responder.peer.is_none()
-            && (answers || !requester.is_reliable() || responder.packets == 0)
+    fn pair_by_address(&mut self, one: usize, other: usize) {
+        let (requester, responder) = (&self.directions[one], &self.directions[other]);
+        if requester.peer.is_some() || responder.peer.is_some() {
+            return;
+        }
+        // A response from before the first request may be the last of another connection.
+        let first = responder.orphans.as_ref().map(|orphans| orphans.first);
+        let answer =
+            first.filter(|first| requester.flow.has_requests() && first.frame > requester.frames.0);
+        // Timeouts show that the requester did not take these responses for its own either.
+        if !requester.is_reliable()
+            || responder.packets == 0
+            || answer.is_some() && requester.flow.has_timed_out()
+        {
+            self.adopt(one, other, Pairing::Address);
+        } else if let Some((answer, psn)) = answer.zip(requester.flow.first_psn()) {
+            self.directions[other].findings.add(Rule::Unmatched, answer.at(), || {
+                format!("it answers PSN {}, but the requests to it start at {psn}. Its PSN is wrong, or it is of another connection", answer.psn())
+            });
+        }
     }
 
     pub(super) fn doubt_close_starts(&mut self) {

@@ -1,7 +1,9 @@
 //! What is kept of a packet in order to follow its connection.
 
+use std::hash::BuildHasher;
 use std::time::Duration;
 
+use rustc_hash::FxBuildHasher;
 use softrnic_packet::{Bth, Gid, Headers, IcrcVerdict, Kind, Network, Operation, Psn, Service};
 
 use super::findings::At;
@@ -30,7 +32,7 @@ pub(super) struct Content {
     pub(super) payload_len: u32,
     /// False if the payload may be that of several packets.
     pub(super) is_sized: bool,
-    pub(super) extensions_crc: u32,
+    pub(super) extensions_hash: u64,
     /// Only of a whole request.
     pub(super) payload_crc: Option<u32>,
 }
@@ -57,9 +59,8 @@ impl Passage {
             content: Content {
                 payload_len: roce.payload_len()? as u32,
                 is_sized: !roce.may_hide_packets(),
-                extensions_crc: crc32fast::hash(
-                    roce.view.datagram.get(Bth::LEN..headers.wire_len())?,
-                ),
+                extensions_hash: FxBuildHasher
+                    .hash_one(roce.view.datagram.get(Bth::LEN..headers.wire_len())?),
                 payload_crc: is_whole_request.then(|| crc32fast::hash(roce.payload())),
             },
         })

@@ -1,6 +1,5 @@
 //! What `check` finds, as it is printed in JSON.
 
-use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -86,6 +85,7 @@ impl Connection {
     }
 
     pub(super) fn add_up(&mut self) {
+        self.flows.shrink_to_fit();
         let sum = |of: fn(&FlowReport) -> u64| self.flows.iter().map(of).sum();
         self.totals = Totals {
             packets: sum(|flow| flow.packets),
@@ -154,7 +154,8 @@ pub(crate) struct FlowReport {
     #[serde(serialize_with = "address")]
     pub(crate) responder: Gid,
     pub(crate) packets: u64,
-    pub(crate) messages: BTreeMap<MessageKind, Tally>,
+    #[serde(serialize_with = "by_kind")]
+    pub(crate) messages: Vec<(MessageKind, Tally)>,
     pub(crate) bytes: u64,
     pub(crate) seconds: f64,
     pub(crate) gbps: Option<f64>,
@@ -179,7 +180,15 @@ impl FlowReport {
     }
 
     pub(super) fn count_message(&mut self, message: Message, allowance: &mut Allowance) {
-        let tally = self.messages.entry(message.kind).or_default();
+        let index = self
+            .messages
+            .binary_search_by_key(&message.kind, |&(kind, _)| kind)
+            .unwrap_or_else(|index| {
+                self.messages.reserve_exact(1);
+                self.messages.insert(index, (message.kind, Tally::default()));
+                index
+            });
+        let (_, tally) = &mut self.messages[index];
         tally.count += 1;
         if message.whole {
             tally.smallest = Some(tally.smallest.unwrap_or(u64::MAX).min(message.bytes));
@@ -312,6 +321,13 @@ impl Episode {
             was_acknowledged,
         }
     }
+}
+
+fn by_kind<S: Serializer>(
+    tallies: &[(MessageKind, Tally)],
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(tallies.iter().map(|(kind, tally)| (kind, tally)))
 }
 
 fn micros<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {

@@ -20,8 +20,11 @@ const HISTORY: std::ops::RangeInclusive<usize> = 7..=16_383;
 
 pub(super) struct Table {
     /// Those of ended connections too, in the order of their first frames.
-    pub(super) directions: Vec<Direction>,
+    #[expect(clippy::vec_box, reason = "each is freed as its connection is reported")]
+    pub(super) directions: Vec<Box<Direction>>,
     current: HashMap<Key, usize>,
+    /// Packets come in bursts, and the map's hash is slow, since a capture chooses its keys.
+    latest: Option<(Key, usize)>,
     pub(super) unpaired: Unpaired,
     pub(super) allowance: Allowance,
 }
@@ -37,20 +40,24 @@ impl Table {
         Self {
             directions: Vec::new(),
             current: HashMap::new(),
+            latest: None,
             unpaired: Unpaired::default(),
             allowance,
         }
     }
 
     pub(super) fn find(&self, key: &Key) -> Option<usize> {
-        self.current.get(key).copied()
+        self.latest
+            .filter(|(latest, _)| latest == key)
+            .map(|(_, index)| index)
+            .or_else(|| self.current.get(key).copied())
     }
 
     /// Adds a direction, which ends the connection that had its key. None if the table is full.
     pub(super) fn open(&mut self, key: Key, frame: u64, announced: Option<Psn>) -> Option<usize> {
         self.find(&key).into_iter().for_each(|old| self.end(old));
         let index = Some(self.directions.len()).filter(|&index| index < MOST_DIRECTIONS)?;
-        self.directions.push(Direction::new(key, frame, announced));
+        self.directions.push(Box::new(Direction::new(key, frame, announced)));
         self.current.insert(key, index);
         if index.is_power_of_two() {
             self.allowance.history =
@@ -67,6 +74,7 @@ impl Table {
     }
 
     fn end(&mut self, index: usize) {
+        self.latest = None;
         let peer = self.directions[index].peer.map(|(peer, _)| peer);
         for index in [Some(index), peer].into_iter().flatten() {
             let direction = &self.directions[index];
@@ -78,7 +86,9 @@ impl Table {
     }
 
     pub(super) fn find_or_open(&mut self, key: Key, frame: u64) -> Option<usize> {
-        self.find(&key).or_else(|| self.open(key, frame, None))
+        let index = self.find(&key).or_else(|| self.open(key, frame, None))?;
+        self.latest = Some((key, index));
+        Some(index)
     }
 
     /// Returns the packet's direction, and what the packet was to its flow.
@@ -102,6 +112,7 @@ impl Table {
         if !self.is_ended_by(known, packet) {
             return Some(known);
         }
+        self.directions[known].flow.forget_rerun();
         let index = self.open(key, packet.frame, None)?;
         self.directions[index].findings.add(Rule::QpReused, At::capture(packet.frame), || {
             format!(

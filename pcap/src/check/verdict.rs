@@ -1,8 +1,13 @@
 //! What can be said only of the capture as a whole.
 
+use std::collections::HashSet;
+
+use softrnic_packet::Gid;
+
 use super::findings::{At, Findings};
 use super::report::Report;
 use super::rule::Rule;
+use super::table::Table;
 use super::{Checker, closing};
 use crate::ReadError;
 
@@ -10,9 +15,7 @@ impl Checker {
     /// `ending` is why the capture was not read to its end, if it was not.
     pub fn finish(mut self, ending: Option<&ReadError>) -> Report {
         self.note_extent(ending);
-        if self.table.directions.iter().any(|direction| direction.flow.has_progressed()) {
-            self.findings = excuse_rewritten_ports(self.findings);
-        }
+        self.findings = excuse_rewritten_ports(self.findings, &heard(&self.table));
         let (connections, directions) =
             closing::close(self.table, self.echoes.count == 0, &mut self.findings);
         let mut findings = self.findings.0;
@@ -46,11 +49,24 @@ impl Checker {
     }
 }
 
-/// Behind a NAT no request gets through. If some did, only the sniffer's copies were rewritten.
-fn excuse_rewritten_ports(findings: Findings) -> Findings {
+/// The hosts whose packets a peer has acted on.
+fn heard(table: &Table) -> HashSet<Gid> {
+    let progressed = table.directions.iter().filter(|direction| direction.flow.has_progressed());
+    progressed
+        .flat_map(|one| {
+            [Some(one.key.source), Some(one.key.destination).filter(|_| !one.flow.has_timed_out())]
+        })
+        .flatten()
+        .collect()
+}
+
+/// From behind a NAT nothing is accepted. If it was, only the sniffer's copies were rewritten.
+fn excuse_rewritten_ports(findings: Findings, heard: &HashSet<Gid>) -> Findings {
     let mut excused = Findings::default();
     for mut finding in findings.0 {
-        if finding.diagnosis.as_deref() == Some("source-port") {
+        if finding.diagnosis.as_deref() == Some("source-port")
+            && finding.sender.is_some_and(|sender| heard.contains(&sender))
+        {
             finding.rule = Rule::IcrcMirrored;
         }
         excused.merge(finding, None);

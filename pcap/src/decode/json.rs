@@ -32,7 +32,7 @@ impl Serialize for Json<'_> {
         self.fields(&mut object)?;
         match content {
             Content::Roce(roce) => self.derived(&mut object, roce)?,
-            Content::Broken(error) => object.serialize_entry("error", &error.to_string())?,
+            Content::Broken(error, ..) => object.serialize_entry("error", &error.to_string())?,
             _ => {}
         }
         object.end()

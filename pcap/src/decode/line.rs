@@ -27,7 +27,7 @@ impl fmt::Display for Line<'_> {
         match content {
             Content::Roce(roce) => packet(f, roce)?,
             Content::Pause(sender, request, _) => write!(f, "{sender}  {}", PauseText(request))?,
-            Content::Broken(error) | Content::Foreign(error) => write!(f, "[{error}]")?,
+            Content::Broken(error, ..) | Content::Foreign(error) => write!(f, "[{error}]")?,
             Content::Unreadable(reason) => write!(f, "[{reason}]")?,
         }
         tunnel.map_or(Ok(()), |name| write!(f, " [in {name}]"))?;

@@ -35,6 +35,7 @@ pub struct Sighting<'a> {
     pub ethernet: &'a [u8],
     /// What it is.
     pub content: Content<'a>,
+    pub(crate) is_snapped: bool,
     /// Differs between points of capture, as far as a frame shows them.
     pub(crate) vantage: u64,
 }
@@ -65,8 +66,8 @@ pub enum Content<'a> {
     Roce(&'a Roce<'a>),
     /// PAUSE or PFC, with its sender and its bytes after the Ethernet header.
     Pause(Mac, Pause, &'a [u8]),
-    /// It claims to be RoCE, but its network headers are wrong or cut short.
-    Broken(ParseError),
+    /// It claims to be RoCE, but its network headers, which open these bytes, are wrong or cut.
+    Broken(ParseError, EtherType, &'a [u8]),
     /// Another protocol, and the field that says so.
     Foreign(ParseError),
     /// Nothing can be said.
@@ -76,7 +77,7 @@ pub enum Content<'a> {
 impl Content<'_> {
     /// Whether it is RoCE, however broken, or the flow control that RoCE relies on.
     pub const fn is_roce(self) -> bool {
-        matches!(self, Self::Roce(_) | Self::Pause(..) | Self::Broken(_))
+        matches!(self, Self::Roce(_) | Self::Pause(..) | Self::Broken(..))
     }
 }
 
@@ -156,6 +157,7 @@ pub fn dissect(record: &Record<'_>, udp_port: u16, mut see: impl FnMut(&Sighting
             tunnel: carrier.tunnel,
             ethernet: &record.bytes[carrier.ethernet.clone()],
             content,
+            is_snapped: record.is_snapped,
             vantage: carrier.vantage.finish(),
         });
     };
@@ -185,8 +187,7 @@ fn innermost(
 ) -> (Carrier, Result<FrameView<'_>, ParseError>) {
     let mut tunnels = 0..DEEPEST_TUNNEL;
     loop {
-        let ether_type = carrier.ether_type.unwrap_or(EtherType(0));
-        let view = FrameView::parse_at(frame, carrier.offset, ether_type, udp_port);
+        let view = FrameView::parse_at(frame, carrier.offset, carrier.ether_type, udp_port);
         let inner = (view.is_err() && tunnels.next().is_some())
             .then(|| carrier.clone().enter_tunnel(frame));
         match inner.flatten() {
@@ -223,7 +224,9 @@ fn not_roce<'a>(
         Ok((ethernet, pause)) if !carrier.ethernet.is_empty() => {
             Content::Pause(ethernet.source, pause, &frame[carrier.offset..])
         }
-        _ if carrier.claims_roce(frame, udp_port) => Content::Broken(error),
+        _ if carrier.claims_roce(frame, udp_port) => {
+            Content::Broken(error, carrier.ether_type, &frame[carrier.offset..])
+        }
         _ => Content::Foreign(error),
     }
 }

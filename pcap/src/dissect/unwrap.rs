@@ -13,7 +13,7 @@ use crate::{LinkType, Record};
 #[derive(Clone, Default)]
 pub(super) struct Carrier {
     pub(super) offset: usize,
-    pub(super) ether_type: Option<EtherType>,
+    pub(super) ether_type: EtherType,
     /// The Ethernet header right before it, if there is one.
     pub(super) ethernet: Range<usize>,
     pub(super) tunnel: Option<&'static str>,
@@ -60,7 +60,7 @@ impl Carrier {
         self.ethernet = offset..offset + ethernet.wire_len();
         // Not the source address, in which some mirror ports keep a counter.
         (ethernet.destination, self.ethernet.len()).hash(&mut self.vantage);
-        Some(Self { offset: self.ethernet.end, ether_type: Some(ether_type), ..self })
+        Some(Self { offset: self.ethernet.end, ether_type, ..self })
     }
 
     fn cooked(mut self, frame: &[u8], type_offset: usize, length: usize) -> Option<Self> {
@@ -70,18 +70,18 @@ impl Carrier {
         while ether_type.is_vlan() {
             (ether_type, offset) = (EtherType(half_word(frame, offset + 2)?), offset + 4);
         }
-        Some(Self { offset, ether_type: Some(ether_type), ..self })
+        Some(Self { offset, ether_type, ..self })
     }
 
     fn raw_ip(self, frame: &[u8], offset: usize) -> Option<Self> {
         let is_ipv6 = frame.get(offset)? >> 4 == 6;
-        let ether_type = Some(if is_ipv6 { EtherType::IPV6 } else { EtherType::IPV4 });
+        let ether_type = if is_ipv6 { EtherType::IPV6 } else { EtherType::IPV4 };
         Some(Self { offset, ether_type, ethernet: 0..0, ..self })
     }
 
     /// The IP protocol, and where its header starts.
     fn transport(&self, frame: &[u8]) -> Option<(IpNumber, usize)> {
-        self.ether_type.filter(|&kind| kind == EtherType::IPV4 || kind == EtherType::IPV6)?;
+        matches!(self.ether_type, EtherType::IPV4 | EtherType::IPV6).then_some(())?;
         let (ip, _) = LaxIpSlice::from_slice(frame.get(self.offset..)?).ok()?;
         let is_later_fragment =
             ip.ipv4().is_some_and(|ip| ip.header().fragments_offset().value() > 0);
@@ -92,7 +92,7 @@ impl Carrier {
 
     /// Whether the frame says that it is RoCE, whatever else is wrong with it.
     pub(super) fn claims_roce(&self, frame: &[u8], udp_port: u16) -> bool {
-        self.ether_type == Some(EtherType::ROCE_V1)
+        self.ether_type == EtherType::ROCE_V1
             || self.transport(frame).is_some_and(|(protocol, offset)| {
                 protocol == IpNumber::UDP && half_word(frame, offset + 2) == Some(udp_port)
             })

@@ -41,7 +41,7 @@ impl fmt::Display for Explanation<'_> {
 fn summary(content: Content<'_>) -> String {
     let roce = match content {
         Content::Roce(roce) => roce,
-        Content::Broken(error) | Content::Foreign(error) => return error.to_string(),
+        Content::Broken(error, ..) | Content::Foreign(error) => return error.to_string(),
         Content::Unreadable(reason) => return reason.to_string(),
         Content::Pause(sender, ..) => return format!("flow control from {sender}"),
     };

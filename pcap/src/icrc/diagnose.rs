@@ -1,9 +1,10 @@
 //! Finding what would have made a bad ICRC right.
 //!
-//! Some 300 mistakes are tried against 32 bits, so a fit is no accident. A rewritten ID or port is
+//! 8,192 combinations of mistakes are tried against 32 bits, so a fit is no accident. A rewritten ID or port is
 //! 16 free bits, and so fits one corrupt packet in 65,536 by chance.
 
 use std::fmt;
+use std::sync::LazyLock;
 
 use softrnic_packet::{Network, icrc};
 
@@ -78,44 +79,73 @@ impl fmt::Display for Diagnosis {
 
 /// For a whole packet whose ICRC is bad.
 pub(crate) fn diagnose(roce: &Roce<'_>) -> Diagnosis {
-    let Some((packet, stored)) = roce.view.datagram.split_last_chunk() else {
-        return Diagnosis::Unknown;
-    };
-    let (covered, stored) =
-        (Covered { network: roce.network, packet }, u32::from_le_bytes(*stored));
-    if stored == 0 {
-        return Diagnosis::Zero;
+    Diagnoser::default().diagnose(roce)
+}
+
+/// Diagnoses many packets, and saves time by what the earlier ones had.
+#[derive(Default)]
+pub(crate) struct Diagnoser {
+    latest: Vec<Mistake>,
+    failures: u32,
+}
+
+impl Diagnoser {
+    /// After this many corrupt packets, the rarer mistakes and flipped bits are no longer sought.
+    const PATIENCE: u32 = 1000;
+
+    pub(crate) fn diagnose(&mut self, roce: &Roce<'_>) -> Diagnosis {
+        let Some((packet, stored)) = roce.view.datagram.split_last_chunk() else {
+            return Diagnosis::Unknown;
+        };
+        let (covered, stored) =
+            (Covered { network: roce.network, packet }, u32::from_le_bytes(*stored));
+        let rewritten = rewritten(roce);
+        let is_mirrored =
+            roce.is_from_its_own_port() && matches!(rewritten, Some(Diagnosis::SourcePort { .. }));
+        let among = |inputs| mistakes(covered, stored, inputs).map(Diagnosis::Mistakes);
+        let (single, several) = INPUTS.split_at(INPUTS.partition_point(|input| input.len() <= 1));
+        let is_patient = self.failures < Self::PATIENCE;
+        let diagnosis = (stored == 0)
+            .then_some(Diagnosis::Zero)
+            .or_else(|| rewritten.clone().filter(|_| is_mirrored))
+            .or_else(|| among(single))
+            .or_else(|| {
+                (covered.icrc(&self.latest) == stored)
+                    .then(|| Diagnosis::Mistakes(self.latest.clone()))
+            })
+            .or(rewritten)
+            .or_else(|| {
+                is_patient.then(|| flipped_bit(covered, stored).or_else(|| among(several)))?
+            })
+            .unwrap_or(Diagnosis::Unknown);
+        if let Diagnosis::Mistakes(mistakes) = &diagnosis {
+            self.latest.clone_from(mistakes);
+        }
+        self.failures = self.failures.saturating_add(diagnosis.is_corruption().into());
+        diagnosis
     }
-    // A mirror port spoils every packet of a capture, so its sign is tried before the long search.
-    let rewritten = rewritten(roce);
-    rewritten
-        .clone()
-        .filter(|_| roce.is_from_its_own_port())
-        .filter(|diagnosis| matches!(diagnosis, Diagnosis::SourcePort { .. }))
-        .or_else(|| mistakes(covered, stored).map(Diagnosis::Mistakes))
-        .or(rewritten)
-        .or_else(|| flipped_bit(covered, stored))
-        .unwrap_or(Diagnosis::Unknown)
 }
 
-fn subsets(of: &[Mistake]) -> impl Iterator<Item = Vec<Mistake>> {
-    (0..1_u32 << of.len()).map(move |chosen| {
-        (0..of.len()).filter(|index| chosen >> index & 1 == 1).map(|index| of[index]).collect()
-    })
+fn subsets(of: &[Mistake]) -> Vec<Vec<Mistake>> {
+    let chosen = |bits: u32| {
+        (0..of.len()).filter(|index| bits >> index & 1 == 1).map(|index| of[index]).collect()
+    };
+    let mut subsets: Vec<Vec<_>> = (0..1 << of.len()).map(chosen).collect();
+    // Subsets come before their supersets, so a mistake that changes nothing is never named.
+    subsets.sort_by_key(Vec::len);
+    subsets
 }
 
-/// Subsets come before their supersets, so a mistake that changes nothing is never named.
-fn mistakes(covered: Covered<'_>, stored: u32) -> Option<Vec<Mistake>> {
-    use Mistake::*;
-    let masks = covered.steps(&[]).0.into_iter().flat_map(|step| step.masks);
-    let unmasked: Vec<Mistake> = masks.map(|(.., mistake)| mistake).collect();
-    let endings: Vec<_> = subsets(&[ByteOrder, BitOrder, NoInversion]).collect();
-    let mut inputs = subsets(&[NoLeadingOnes, NoNetworkHeaders, NoPad])
-        .chain([vec![ZeroMasks]])
-        .chain(subsets(&unmasked).skip(1));
-    inputs.find_map(|input| {
-        let crc = covered.icrc(&input);
-        let ending = endings.iter().find(|ending| finish(crc, ending) == stored)?;
+/// The mistakes in what the CRC is fed, and those in what is done with its result.
+static INPUTS: LazyLock<Vec<Vec<Mistake>>> =
+    LazyLock::new(|| subsets(&Mistake::ALL[Mistake::NoLeadingOnes as usize..]));
+static ENDINGS: LazyLock<Vec<Vec<Mistake>>> =
+    LazyLock::new(|| subsets(&Mistake::ALL[..Mistake::NoLeadingOnes as usize]));
+
+fn mistakes(covered: Covered<'_>, stored: u32, inputs: &[Vec<Mistake>]) -> Option<Vec<Mistake>> {
+    inputs.iter().find_map(|input| {
+        let crc = covered.icrc(input);
+        let ending = ENDINGS.iter().find(|ending| finish(crc, ending) == stored)?;
         Some([input.as_slice(), ending].concat())
     })
 }

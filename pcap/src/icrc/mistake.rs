@@ -30,6 +30,7 @@ macro_rules! mistakes {
     };
 }
 
+// The first three spoil the result, and the rest the input.
 mistakes! {
     ByteOrder "byte-order" "the byte order is reversed: the low byte goes first"
     BitOrder "bit-order" "the bits of each byte are reversed"

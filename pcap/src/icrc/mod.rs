@@ -6,7 +6,7 @@
 mod diagnose;
 mod mistake;
 
-pub(crate) use diagnose::{Diagnosis, diagnose};
+pub(crate) use diagnose::{Diagnoser, Diagnosis, diagnose};
 pub use mistake::Mistake;
 
 use softrnic_packet::{Bth, Grh};

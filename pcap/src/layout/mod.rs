@@ -13,7 +13,7 @@ pub(crate) use network::{ETHER_TYPE, GRH, INNER_VLAN, IPV4, IPV6, MACS, UDP, VLA
 pub(crate) use transport::{BTH, extensions, syndrome_meaning};
 pub(crate) use value::{Style, Value};
 
-use softrnic_packet::{Network, Pause};
+use softrnic_packet::{EtherType, Network, Pause};
 
 use crate::dissect::{Content, Roce, Sighting};
 
@@ -155,6 +155,10 @@ pub(crate) fn layers<'a>(sighting: &Sighting<'a>) -> Vec<Layer<'a>> {
         }
         Content::Pause(_, Pause::Link { .. }, bytes) => cut(bytes, &[&network::PAUSE]),
         Content::Pause(_, Pause::Priority { .. }, bytes) => cut(bytes, &[&network::PFC]),
+        Content::Broken(_, EtherType::ROCE_V1, bytes) => cut(bytes, &[&GRH, &BTH]),
+        Content::Broken(_, EtherType::IPV6, bytes) => cut(bytes, &[&IPV6, &UDP, &BTH]),
+        Content::Broken(_, _, bytes @ [0x45, ..]) => cut(bytes, &[&IPV4, &UDP, &BTH]),
+        Content::Broken(_, _, bytes) => cut(bytes, &[&IPV4]),
         _ => {}
     }
     layers

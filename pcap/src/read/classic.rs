@@ -40,7 +40,7 @@ impl File {
             return Ok(Item::Metadata);
         }
         let field = |offset| u64::from(word(start, offset, self.0.is_bigendian()));
-        let (seconds, fraction) = (field(0), field(4));
+        let (seconds, fraction, original_len) = (field(0), field(4), field(12) as u32);
         let length = header_len.saturating_add(field(8) as usize);
         source.need(length)?;
         source.take(length);
@@ -51,6 +51,7 @@ impl File {
             // The upper half says whether frames have an FCS, which does not matter here.
             link_type: LinkType(self.0.network.0 as u16),
             range: header_len..length,
+            original_len,
         }))
     }
 }

@@ -45,6 +45,8 @@ pub struct Record<'a> {
     pub link_type: LinkType,
     /// As much of it as was kept.
     pub bytes: &'a [u8],
+    /// Whether the sniffer says that it kept less than it saw.
+    pub is_snapped: bool,
 }
 
 /// A frame, located in the source's buffer.
@@ -54,6 +56,7 @@ struct Located {
     link_type: LinkType,
     /// Where its bytes are in the record.
     range: Range<usize>,
+    original_len: u32,
 }
 
 /// What one record of a file turned out to be.
@@ -99,9 +102,16 @@ impl<'a> Reader<'a> {
                 Format::Ng(file) => file.next(&mut self.source)?,
             };
             self.frames += u64::from(!matches!(item, Item::Metadata));
-            if let Item::Frame(Located { time, interface, link_type, range }) = item {
+            if let Item::Frame(Located { time, interface, link_type, range, original_len }) = item {
                 let bytes = &self.source.taken()[range];
-                return Ok(Some(Record { number: self.frames, time, interface, link_type, bytes }));
+                return Ok(Some(Record {
+                    number: self.frames,
+                    time,
+                    interface,
+                    link_type,
+                    bytes,
+                    is_snapped: bytes.len() < original_len as usize,
+                }));
             }
         }
         Ok(None)

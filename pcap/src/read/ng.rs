@@ -77,7 +77,13 @@ impl File {
         let link_type = interface.link_type;
         self.latest = interface.time(u64::from(packet.ts_high) << 32 | u64::from(packet.ts_low));
         let range = DATA_OFFSET..DATA_OFFSET + packet.caplen as usize;
-        Ok(Located { time: self.latest, interface: packet.if_id, link_type, range })
+        Ok(Located {
+            time: self.latest,
+            interface: packet.if_id,
+            link_type,
+            range,
+            original_len: packet.origlen,
+        })
     }
 
     fn simple(&self, packet: &SimplePacketBlock<'_>) -> Result<Located, &'static str> {
@@ -85,7 +91,13 @@ impl File {
         let &Interface { link_type, snap_length, .. } = self.interface(0)?;
         let kept = if snap_length == 0 { packet.origlen } else { packet.origlen.min(snap_length) };
         let range = DATA_OFFSET..DATA_OFFSET + packet.data.len().min(kept as usize);
-        Ok(Located { time: self.latest, interface: 0, link_type, range })
+        Ok(Located {
+            time: self.latest,
+            interface: 0,
+            link_type,
+            range,
+            original_len: packet.origlen,
+        })
     }
 }
 

@@ -43,6 +43,10 @@ fn each_mistake_is_named_and_can_be_crafted() {
         ("no-leading-ones,no-network-headers", crc(&right[8 + 28..])),
         ("no-pad", crc(&right[..right.len() - 3])),
         ("no-pad,byte-order,no-inversion", !crc(&right[..right.len() - 3]).swap_bytes()),
+        (
+            "no-leading-ones,unmasked-tos,unmasked-ttl,unmasked-ip-checksum,unmasked-udp-checksum,unmasked-bth",
+            crc(&good[IP..good.len() - 4]),
+        ),
         ("zero-masks", crc(&input(&good, &[], 0))),
         ("unmasked-tos", unmasked(&[IP + 1])),
         ("unmasked-ttl", unmasked(&[IP + 8])),
@@ -121,4 +125,8 @@ fn a_rewritten_port_is_an_error_unless_the_receiver_took_the_packet() {
         frames[0].1[UDP] = 0x20;
         assert_eq!(rules_of(&check(&file(frames))), expected);
     }
+    // Here the requester shows that it did not take the ACK.
+    let mut frames = frames("> SEND_ONLY; < ACK; +20; > SEND_ONLY");
+    frames[1].1[UDP] = 0x20;
+    assert_eq!(rules_of(&check(&file(frames))), ["icrc", "timeout"]);
 }

@@ -23,6 +23,7 @@ const SCRIPTS: &[(&str, u64, &str)] = &[
     ("malformed", 1, "> UD_SEND_ONLY more_fragments=1"),
     ("malformed", 1, "> UD_SEND_ONLY ip_len=60 udp_len=40"),
     ("malformed", 1, "> SEND_ONLY opcode=0x0a"),
+    ("malformed", 1, "> SEND_ONLY text=hello cut=62"),
     ("ip-checksum", 1, "> UD_SEND_ONLY ip_checksum=1"),
     ("bth-version", 1, "> SEND_ONLY version=1"),
     ("qp-zero", 1, "> SEND_ONLY dest_qp=0"),
@@ -37,6 +38,7 @@ const SCRIPTS: &[(&str, u64, &str)] = &[
     ("message-length", 1, "> UC_WRITE_FIRST dma_len=1024"),
     ("message-length", 3, "HELLO; > READ_REQUEST psn=1 dma_len=0x80000001"),
     ("message-length", 2, "> UC_WRITE_FIRST psn=1 dma_len=2000; > UC_WRITE_LAST psn=2"),
+    ("message-length", 2, "> UC_WRITE_FIRST psn=1 dma_len=2048; > UC_WRITE_MIDDLE psn=2; > UC_WRITE_MIDDLE psn=3"),
     ("mtu", 2, "> UC_SEND_FIRST psn=1; > UC_SEND_MIDDLE psn=2 payload_len=512"),
     ("mtu", 2, "> UC_SEND_FIRST psn=1; > UC_SEND_LAST psn=2 payload_len=1028"),
     ("mtu", 4, "CM; > SEND_FIRST psn=10 payload_len=4096"),
@@ -48,26 +50,35 @@ const SCRIPTS: &[(&str, u64, &str)] = &[
     ("psn-reuse", 3, "HELLO; +1000; > WRITE_ONLY psn=0"),
     ("psn-reuse", 4, "HELLO; READ; > SEND_ONLY psn=2; < READ_RESPONSE_FIRST psn=1 msn=2"),
     ("psn-skip loss", 3, "HELLO; > SEND_ONLY psn=2; < ACK psn=1 syndrome=0x60 msn=1; > SEND_ONLY psn=2"),
+    ("psn-skip loss timeout", 11, "HELLO; > SEND_ONLY psn=1; > SEND_ONLY psn=2; < ACK psn=1 syndrome=0x60; AGAIN; AGAIN; AGAIN; AGAIN; AGAIN; AGAIN"),
     ("starting-psn", 4, "CM; > SEND_ONLY psn=0; < ACK psn=9"),
     ("syndrome", 2, "> SEND_ONLY; < ACK syndrome=0x40"),
     ("syndrome nak-access", 2, "> READ_REQUEST; < READ_RESPONSE_ONLY syndrome=0x62"),
-    ("ack-unsent", 3, "HELLO; < ACK psn=1000 msn=2"),
-    ("ack-unsent", 2, "> SEND_ONLY psn=0x123456; < ACK psn=0x563412 msn=1"),
-    ("ack-unsent", 2, "> SEND_ONLY psn=0x563412; < ACK psn=0x123456 msn=1"),
+    ("ack-unsent", 4, "HELLO; > SEND_ONLY psn=1; < ACK psn=1000 msn=2"),
+    ("ack-unsent", 3, "HELLO; < ACK psn=1000 msn=9; > SEND_ONLY psn=1"),
+    ("ack-unsent", 3, "HELLO; < ACK psn=0x200000 msn=9"),
+    ("ack-unsent timeout", 2, "> SEND_ONLY psn=0x123456; < ACK psn=0x563412 msn=1; +20; > SEND_ONLY psn=0x123456"),
+    ("ack-unsent timeout", 2, "> SEND_ONLY psn=0x563412; < ACK psn=0x123456 msn=1; +20; > SEND_ONLY psn=0x563412"),
     ("ack-unsent", 2, "> SEND_ONLY psn=1; < ACK psn=2 msn=1; +20; > SEND_ONLY psn=2"),
     ("nak-repeated loss", 6, "HELLO; x> SEND_ONLY psn=1; > SEND_ONLY psn=2; < ACK psn=1 syndrome=0x60; > SEND_ONLY psn=3; < ACK psn=1 syndrome=0x60"),
     ("msn", 4, "HELLO; > SEND_ONLY psn=1; < ACK psn=1 msn=1"),
     ("msn", 5, "HELLO; > SEND_FIRST psn=1; > SEND_LAST psn=2; < ACK psn=2 msn=3"),
     ("msn", 5, "CM; > SEND_ONLY psn=10; < ACK psn=10 msn=0"),
+    ("msn timeout", 4, "HELLO; +20; > SEND_ONLY psn=0 text=hello; < ACK psn=0 msn=2"),
     ("msn one-direction", 2, "< ACK psn=1 msn=5; < ACK psn=2 msn=4"),
     ("response-kind", 2, "> SEND_ONLY; < READ_RESPONSE_ONLY"),
     ("response-kind", 2, "> READ_REQUEST; < ATOMIC_ACK"),
+    ("response-kind timeout", 4, "> FETCH_ADD; < ACK; +70; > FETCH_ADD; < ACK; +70; > FETCH_ADD; < ACK"),
+    ("read-response sniffer-drop", 3, "READ; < READ_RESPONSE_FIRST psn=1; < READ_RESPONSE_LAST psn=1; > SEND_ONLY psn=4; < ACK psn=4"),
+    ("read-response timeout", 5, "READ; < READ_RESPONSE_FIRST psn=1; < READ_RESPONSE_MIDDLE psn=2; +20; > READ_REQUEST psn=3 va=0x1800 rkey=7 dma_len=452; < READ_RESPONSE_ONLY psn=3 payload_len=400"),
     ("read-response", 2, "> READ_REQUEST dma_len=100; < READ_RESPONSE_ONLY payload_len=96"),
     ("read-response", 3, "READ; < READ_RESPONSE_FIRST psn=1; < READ_RESPONSE_LAST psn=2"),
     ("read-response", 4, "READ; < READ_RESPONSE_FIRST psn=1; < READ_RESPONSE_MIDDLE psn=2; < READ_RESPONSE_MIDDLE psn=3"),
     ("read-response", 3, "READ; < READ_RESPONSE_FIRST psn=1; < READ_RESPONSE_FIRST psn=2"),
     ("read-response", 4, "HELLO; READ; < READ_RESPONSE_MIDDLE psn=1"),
     ("read-resume", 3, "READ; < READ_RESPONSE_FIRST psn=1; +70; > READ_REQUEST psn=2 va=0x1000 rkey=7 dma_len=1476"),
+    ("read-resume", 3, "READ; < READ_RESPONSE_FIRST psn=1; +70; > READ_REQUEST psn=2 va=0x1400 rkey=7 dma_len=2500"),
+    ("read-resume", 3, "READ; < READ_RESPONSE_FIRST psn=1; +70; > READ_REQUEST psn=2 va=0x1000 rkey=7 dma_len=2500"),
     ("atomic-replay timeout", 4, "> FETCH_ADD; < ATOMIC_ACK original=5; +70; > FETCH_ADD; < ATOMIC_ACK original=6"),
     ("rnr-early rnr", 3, "> SEND_ONLY; < ACK syndrome=0x2c; > SEND_ONLY"),
     ("cm-malformed", 1, "> CM_REQ mad_class_version=1"),
@@ -81,6 +92,9 @@ const SCRIPTS: &[(&str, u64, &str)] = &[
     ("nak-access", 2, "> WRITE_ONLY; < ACK syndrome=0x62"),
     ("nak-operational", 2, "> SEND_ONLY; < ACK syndrome=0x63"),
     ("payload-changed timeout", 4, "HELLO; > SEND_ONLY psn=1 text=one; +20; > SEND_ONLY psn=1 text=two"),
+    ("payload-changed timeout", 3, "> WRITE_ONLY text=one; < ACK msn=1; +67; > WRITE_ONLY text=two"),
+    ("nak-stale", 4, "HELLO; x> SEND_ONLY psn=1; > SEND_ONLY psn=2; < ACK psn=0 syndrome=0x60"),
+    ("unmatched one-direction", 2, "> SEND_ONLY psn=0x123456; < ACK psn=0x563412 msn=1"),
     ("uc-gap", 2, "> UC_SEND_FIRST psn=1; > UC_SEND_ONLY psn=3"),
     ("congestion", 3, "HELLO; > SEND_ONLY psn=1 ecn=3"),
     ("congestion", 3, "HELLO; < CNP"),
@@ -90,15 +104,19 @@ const SCRIPTS: &[(&str, u64, &str)] = &[
 
     ("sniffer-drop", 3, "HELLO; x> SEND_FIRST psn=1; > SEND_LAST psn=2; < ACK psn=2 msn=2"),
     ("sniffer-drop", 1, "READ; < READ_RESPONSE_FIRST psn=1; < READ_RESPONSE_LAST psn=3 payload_len=452"),
+    ("sniffer-drop", 3, "HELLO; < ACK psn=1000 msn=1001"),
+    ("sniffer-drop", 3, "HELLO; +60; > SEND_ONLY psn=2000; < ACK psn=2000 msn=2001"),
     ("truncated", 1, "> UD_SEND_ONLY payload_len=100 cut=70"),
     ("truncated", 1, "> SEND_ONLY cut=44"),
     ("seen-twice", 2, "> SEND_ONLY; again; < ACK; again"),
     ("out-of-order", 4, "HELLO; > SEND_LAST psn=2; > SEND_FIRST psn=1; < ACK psn=2 msn=2"),
     ("ack-before-request", 3, "HELLO; < ACK psn=1 msn=2; > SEND_ONLY psn=1"),
+    ("ack-before-request", 4, "< ACK psn=0 msn=1; +5; < ACK psn=1 msn=2; +10; > SEND_ONLY psn=0; < ACK psn=2 msn=3; +5; > SEND_ONLY psn=1; +10; > SEND_ONLY psn=2"),
     ("one-direction", 1, "> SEND_ONLY"),
     ("pairing-guessed", 1, "> SEND_ONLY; > READ_REQUEST dest_qp=0x23; < READ_RESPONSE_ONLY dest_qp=0x12; < ACK"),
     ("qp-reused", 3, "HELLO; +100; > WRITE_ONLY psn=0x700000; < ACK psn=0x700000 msn=1"),
     ("qp-reused", 5, "HELLO; > SEND_ONLY psn=1; < ACK psn=1 msn=2; +100; > WRITE_ONLY psn=0; < ACK psn=0 msn=1"),
+    ("qp-reused", 7, "HELLO; > SEND_ONLY psn=1; < ACK psn=1 msn=2; +2000; HELLO; > WRITE_ONLY psn=1; < ACK psn=1 msn=2"),
     ("unknown-opcode", 1, "> 0xc1"),
     ("reserved-bits", 1, "> UD_SEND_ONLY reserved4=0x10"),
     ("pad-bytes", 1, "> UD_SEND_ONLY text=hello pad=ffffff"),
@@ -133,7 +151,7 @@ fn mirrored() -> Vec<u8> {
 }
 
 fn crowded() -> Vec<u8> {
-    let mut bytes = frame("UC_SEND_ONLY cut=54");
+    let mut bytes = frame("UC_SEND_ONLY payload_len=8 cut=54");
     file((2..=131_074_u32).map(|qp| {
         bytes[46..50].copy_from_slice(&qp.to_be_bytes());
         (Default::default(), bytes.clone())
@@ -144,6 +162,7 @@ fn cases() -> Vec<(&'static str, u64, Vec<u8>)> {
     let expand = |script: &str| {
         script
             .replace("HELLO", HELLO)
+            .replace("AGAIN", "+20; > SEND_ONLY psn=2")
             .replace("CM;", &format!("{CM};"))
             .replace("READ;", &format!("{READ};"))
     };

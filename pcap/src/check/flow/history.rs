@@ -30,6 +30,10 @@ pub(super) struct Sent {
     pub(super) follows_by_ip_id: bool,
     /// How many of its PSNs have been answered.
     pub(super) answered: u32,
+    /// A READ whose response has begun with FIRST or ONLY.
+    pub(super) is_opened: bool,
+    /// A READ that was asked for again in pieces, each with an end of its own.
+    pub(super) is_split: bool,
     pub(super) msn: Option<Reading>,
     pub(super) atomic_result: Option<u64>,
 }
@@ -50,6 +54,8 @@ impl Sent {
             came_in_order: false,
             follows_by_ip_id: false,
             answered: 0,
+            is_opened: false,
+            is_split: false,
             msn: None,
             atomic_result: None,
         }
@@ -59,6 +65,11 @@ impl Sent {
         self.reth.filter(|_| self.operation.kind() == Kind::Read)
     }
 
+    /// Whether its response brings data.
+    pub(super) fn is_fetch(&self) -> bool {
+        matches!(self.operation.kind(), Kind::Read | Kind::Atomic)
+    }
+
     /// The PSN after its own. While the MTU is not known, a READ takes as few as it can.
     pub(super) fn end(&self, mtu: Option<Mtu>) -> Seq {
         let length = self.read().map_or(0, |reth| reth.length.min(1 << 31));
@@ -66,6 +77,8 @@ impl Sent {
     }
 
     pub(super) fn may_end_at(&self, seq: Seq, mtu: Option<Mtu>) -> bool {
+        // A FIRST would have shown the MTU, so this READ was answered by an ONLY.
+        let mtu = mtu.or(self.is_opened.then_some(Mtu::B4096));
         possible(mtu).any(|mtu| self.end(Some(mtu)) == seq)
     }
 
@@ -83,8 +96,8 @@ impl Sent {
     /// Whether `later` has the same headers, or resumes this READ.
     pub(super) fn is_repeated_by(&self, later: &Self, mtu: Option<Mtu>) -> bool {
         let (first, second) = (self.content, later.content);
-        let is_same = (self.seq, self.opcode, first.extensions_crc)
-            == (later.seq, later.opcode, second.extensions_crc)
+        let is_same = (self.seq, self.opcode, first.extensions_hash)
+            == (later.seq, later.opcode, second.extensions_hash)
             && (first.payload_len == second.payload_len || !first.is_sized || !second.is_sized);
         is_same || self.is_resumed_by(later, mtu)
     }
@@ -94,6 +107,22 @@ impl Sent {
             .payload_crc
             .zip(later.content.payload_crc)
             .is_some_and(|(first, second)| first != second)
+    }
+
+    /// The message for a `later` READ that seems meant to resume this one, and does not.
+    pub(super) fn botched_resumption(&self, later: &Self, mtu: Option<Mtu>) -> Option<String> {
+        let ((whole, part), skipped) = (self.read().zip(later.read())?, later.seq - self.seq);
+        let is_within = whole.rkey == part.rkey
+            && part.address.wrapping_sub(whole.address) < whole.length.into();
+        // The same READ again could also be a new one, on too low a PSN.
+        let is_stalled =
+            skipped > 0 && (skipped..self.end(mtu) - self.seq).contains(&self.answered.into());
+        (is_within && skipped > 0 && (whole != part || is_stalled)).then(|| {
+            format!(
+                "at PSN {}, it resumes the READ of frame {} ({} bytes at {:#x}, from PSN {}) with {} bytes at {:#x}",
+                later.seq, self.frame, whole.length, whole.address, self.seq, part.length, part.address
+            )
+        })
     }
 
     /// The message for a request that takes a PSN of this one.

@@ -3,7 +3,7 @@
 //! Requests come here as they leave the history: once each, in PSN order, and with every hole that
 //! a resend will ever fill already filled.
 
-use softrnic_packet::{Kind, Mtu};
+use softrnic_packet::{Kind, Msn, Mtu, Position};
 
 use super::history::Sent;
 use super::msn::MessageCount;
@@ -25,6 +25,11 @@ pub(super) struct Assembly {
 impl Assembly {
     pub(super) fn from_the_start() -> Self {
         Self { count: MessageCount::zero(), ..Self::default() }
+    }
+
+    /// Whether the requests so far end a message, and `msn` counts none beyond it.
+    pub(super) fn ends_at(&self, msn: Msn) -> bool {
+        self.open.is_none() && self.count.is_exactly(msn)
     }
 }
 
@@ -93,6 +98,10 @@ impl Flow {
     }
 
     fn judge_order(&mut self, previous: &Sent, sent: &Sent) {
+        if previous.end(self.mtu) != sent.seq {
+            // The PSNs between may be a READ's, or those of messages that the sniffer dropped.
+            self.assembly.count = MessageCount::default();
+        }
         let (before, now) = (previous.operation, sent.operation);
         let is_right = match before.position().ends() {
             true => now.position().starts(),
@@ -127,20 +136,24 @@ impl Flow {
         message.whole &= sent.content.is_sized
             || Mtu::from_bytes(sent.content.payload_len).is_some()
             || position.ends();
-        if !position.ends() {
-            self.assembly.open = Some((message, declared));
-            return;
-        }
-        let is_checked = message.whole && sent.content.is_sized && !position.starts();
-        if let Some(declared) =
-            declared.filter(|&declared| is_checked && u64::from(declared) != message.bytes)
-        {
+        let is_wrong = |&declared: &u32| match position {
+            Position::Middle => message.bytes >= u64::from(declared),
+            Position::Last => message.bytes != u64::from(declared),
+            _ => false,
+        };
+        let wrong = declared.filter(|_| message.whole && sent.content.is_sized).filter(is_wrong);
+        if let Some(declared) = wrong {
             self.findings.add(Rule::MessageLength, self.by_requester(sent.frame), || {
+                let verb = if position.ends() { "ends" } else { "goes on" };
                 format!(
-                    "the WRITE from frame {} ends after {} bytes, but its RETH says {declared}",
+                    "the WRITE from frame {} {verb} after {} bytes, but its RETH says {declared}",
                     message.frame, message.bytes
                 )
             });
+        }
+        if !position.ends() {
+            self.assembly.open = Some((message, declared.filter(|_| wrong.is_none())));
+            return;
         }
         self.assembly.count.increment();
         self.report.count_message(message, allowance);

@@ -3,6 +3,7 @@
 //! The sniffer may stand anywhere on the path, drop packets of its own, and see only one of the
 //! directions. An error is reported only where none of that could explain what is seen.
 
+mod early;
 mod history;
 mod latency;
 mod messages;
@@ -31,6 +32,9 @@ const FAR: i64 = 1 << 16;
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(1);
 /// A pause that is more than a busy host or a mirror port's queue.
 const STALL: Duration = Duration::from_millis(10);
+
+/// A program takes at least this long to end and start again.
+const PAUSE: Duration = Duration::from_millis(50);
 
 /// What all flows share, so that together they stay within bounds.
 pub(super) struct Allowance {
@@ -75,8 +79,10 @@ pub(super) struct Flow {
     acknowledged: Option<Seq>,
     /// The PSNs of READ and atomic responses.
     answers: SeqSet,
-    early: responses::Early,
+    early: early::Early,
     last_msn: Option<Msn>,
+    /// The first plain ACK for a resent READ or atomic, and how many there are.
+    bare_acks: Option<(u64, u64)>,
 
     first_time: Option<Duration>,
     last_time: Duration,
@@ -107,8 +113,9 @@ impl Flow {
             has_responses: false,
             acknowledged: None,
             answers: SeqSet::default(),
-            early: responses::Early::default(),
+            early: early::Early::default(),
             last_msn: None,
+            bare_acks: None,
             first_time: None,
             last_time: Duration::ZERO,
             bytes: Bytes::default(),
@@ -136,35 +143,37 @@ impl Flow {
 
     /// Whether `request` shows that the queue pair has been reset, or made anew with its number.
     pub(super) fn is_ended_by(&self, request: &Passage) -> bool {
-        const PAUSE: Duration = Duration::from_millis(50);
         const LONG_PAUSE: Duration = Duration::from_secs(5);
+        let pause = self.silence_before(request.time);
+        let may_start = pause >= SHORTEST_TIMEOUT && request.operation.position().starts();
         let Some(end) =
-            self.history.end(self.mtu).filter(|_| request.operation.position().starts())
+            self.history.end(self.mtu).filter(|_| may_start || self.recovery.may_be_rerun)
         else {
             return false;
         };
-        let pause = self.silence_before(request.time);
-        if pause < SHORTEST_TIMEOUT {
-            return false;
-        }
         let sent = Sent::new(self.unwrap(request.psn()), request, 0);
-        let is_repeat = match self.history.place(&sent, self.mtu) {
-            Place::Taken(index) => {
-                self.history.sent[index].is_repeated_by(&sent, self.mtu)
-                    && !self.history.sent[index].payload_differs(&sent)
-            }
-            _ => false,
+        let known = match self.history.place(&sent, self.mtu) {
+            Place::Taken(index) => Some(&self.history.sent[index]),
+            _ => None,
         };
-        let starts_over =
-            sent.seq < end && (Some(sent.seq) == self.first || request.psn().get() == 0);
+        let is_repeat = known.is_some_and(|first| {
+            first.is_repeated_by(&sent, self.mtu) && !first.payload_differs(&sent)
+        });
+        if self.recovery.may_be_rerun
+            && known.is_some_and(|first| first.round != self.recovery.round)
+            && !is_repeat
+        {
+            return true;
+        }
+        let behind = end - sent.seq;
+        let leaps = self.is_far_behind(sent.seq) || -behind > FAR;
+        let starts_over = behind > 0 && (Some(sent.seq) == self.first || request.psn().get() == 0);
         // A sender that never moves its PSN on is at fault, and has not started over.
-        let has_moved_on = end - sent.seq > 1;
-        self.is_far_behind(sent.seq)
-            || sent.seq - end > FAR
-            || !is_repeat
-                && pause >= PAUSE
-                && (starts_over && has_moved_on || (end - sent.seq).abs() > 16 * NEAR)
-            || starts_over && pause >= LONG_PAUSE && (!is_repeat || self.acknowledged >= Some(end))
+        let falls_back = starts_over && behind > 1 || behind > 16 * NEAR;
+        let is_other_traffic = !is_repeat && pause >= PAUSE && falls_back;
+        let is_much_later =
+            starts_over && pause >= LONG_PAUSE && (!is_repeat || self.acknowledged >= Some(end));
+        may_start && (leaps || is_other_traffic || is_much_later)
     }
 
     fn unwrap(&self, psn: Psn) -> Seq {
@@ -220,6 +229,10 @@ impl Flow {
         self.has_requests() && self.acknowledged > self.first
     }
 
+    pub(super) fn has_timed_out(&self) -> bool {
+        self.recovery.has_timed_out
+    }
+
     pub(super) fn close(mut self, allowance: &mut Allowance) -> (FlowReport, Findings) {
         self.settle_latecomers();
         let held = std::mem::take(&mut self.history.sent);
@@ -229,6 +242,7 @@ impl Flow {
         self.settle_early_responses();
         self.close_episode(allowance);
         self.judge_start();
+        self.judge_bare_acks();
 
         let is_waiting = |sent: &&Sent| {
             self.has_responses && sent.read().is_none() && Some(sent.seq) >= self.acknowledged

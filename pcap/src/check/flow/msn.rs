@@ -34,6 +34,10 @@ impl MessageCount {
         self.0 = self.0.as_ref().map(|bounds| *bounds.start() + 1..=*bounds.end() + 1);
     }
 
+    pub(super) fn is_exactly(&self, msn: Msn) -> bool {
+        self.0.as_ref().is_some_and(|bounds| bounds.end().psn().get() == msn.get())
+    }
+
     /// Narrows the bounds. If `reading` contradicts them, returns the nearest MSN that would not.
     pub(super) fn contradiction(&mut self, reading: Reading) -> Option<Msn> {
         let known = self.0.take().map(RangeInclusive::into_inner);

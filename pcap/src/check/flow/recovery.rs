@@ -39,7 +39,12 @@ pub(super) struct Recovery {
     /// The latest episode and its PSN, until the next one or an RNR NAK.
     episode: Option<(Seq, Episode)>,
     not_ready_for: Option<Seq>,
+    /// The PSN that the latest sequence NAK asked for, and how many rounds have begun beyond it.
+    refused: Option<(Seq, u32)>,
     has_seen_loss: bool,
+    pub(super) has_timed_out: bool,
+    /// The latest round went back to the very start, after all was done and a pause.
+    pub(super) may_be_rerun: bool,
 }
 
 /// The first packet of a round.
@@ -65,6 +70,7 @@ impl Recovery {
     pub(super) fn explains(&self, hole: Range<Seq>) -> bool {
         self.asked_for().is_some_and(|asked| asked < hole.end)
             || self.episode.as_ref().is_some_and(|(lost, _)| hole.contains(lost))
+            || self.refused.is_some_and(|(lost, _)| hole.contains(&lost))
     }
 
     pub(super) fn is_calm(&self) -> bool {
@@ -107,6 +113,22 @@ impl Flow {
         } else {
             self.open_episode(seq, (nak.frame, nak.time), Cause::Nak, allowance);
             self.recovery.summons = self.summons(seq, nak, None);
+            self.recovery.refused =
+                self.recovery.refused.filter(|&(lost, _)| lost == seq).or(Some((seq, 0)));
+        }
+    }
+
+    pub(super) fn stale_nak(&mut self, seq: Seq, nak: &Passage) {
+        (self.recovery.refused, self.recovery.has_seen_loss) = (Some((seq + 1, 0)), true);
+        self.findings.add(Rule::NakStale, nak.at(), || {
+            format!("it NAKs PSN {seq}, which is already acknowledged. Either it was overtaken, or it names the last good PSN and not the missing one")
+        });
+    }
+
+    /// The round that looked like a timeout was the program starting again.
+    pub(in crate::check) fn forget_rerun(&mut self) {
+        if let Some((_, episode)) = self.recovery.episode.take_if(|_| self.recovery.may_be_rerun) {
+            self.report.retransmits -= episode.resent_packets;
         }
     }
 
@@ -137,6 +159,11 @@ impl Flow {
     pub(super) fn begin_round(&mut self, back: GoBack, cause: Cause, allowance: &mut Allowance) {
         let previous = self.recovery.start.replace((back.seq, back.time)).map(|(_, time)| time);
         self.recovery.round = self.recovery.round.wrapping_add(1);
+        let is_all_done = self.acknowledged >= self.history.end(self.mtu);
+        self.recovery.may_be_rerun = Some(back.seq) == self.first
+            && is_all_done
+            && self.silence_before(back.time) >= super::PAUSE;
+        self.judge_going_past(back);
         let summons = self.recovery.summons.take();
         match summons {
             // Going further back, and at once, is for a READ that the RNR NAK passed over.
@@ -162,9 +189,8 @@ impl Flow {
     fn end_rnr_wait(&mut self, rnr: Summons, wait: Duration, back: GoBack) {
         let waited = back.time.saturating_sub(rnr.time);
         self.report.rnr_wait = self.report.rnr_wait.saturating_add(waited);
-        let may_be_timeout = back
-            .since
-            .is_none_or(|since| back.time.saturating_sub(since) >= super::SHORTEST_TIMEOUT);
+        let may_be_timeout =
+            back.since.is_none_or(|since| back.time.saturating_sub(since) >= super::STALL);
         if back.seq == rnr.seq && waited < wait / 2 && rnr.repeats == 0 && !may_be_timeout {
             self.suspicions.add(Rule::RnrEarly, self.by_requester(back.frame), || {
                 let (waited, wait) = (units::time(waited), units::time(wait));
@@ -186,6 +212,40 @@ impl Flow {
                 format!("PSN {} was never sent, and the NAK of frame {} does not bring it: the requester goes on from {}", nak.seq, nak.frame, sent.seq)
             });
         }
+    }
+
+    /// Round after round starts one after the PSN that was asked for, though this sniffer saw it before.
+    fn judge_going_past(&mut self, back: GoBack) {
+        const TOO_OFTEN: u32 = 6;
+        let Some((lost, rounds)) =
+            self.recovery.refused.filter(|&(lost, _)| self.acknowledged <= Some(lost))
+        else {
+            return;
+        };
+        let rounds = if back.seq == lost + 1 { rounds.saturating_add(1) } else { 0 };
+        self.recovery.refused = Some((lost, rounds));
+        if rounds == TOO_OFTEN
+            && self.history.covering(lost, self.mtu).is_some_and(|sent| !sent.is_resent)
+        {
+            self.findings.add(Rule::PsnSkip, self.by_requester(back.frame), || {
+                format!("PSN {lost} was NAKed, but {rounds} times the requester has gone back only as far as {}", back.seq)
+            });
+        }
+    }
+
+    /// A lost response is sent again only once the new request has reached the responder.
+    pub(super) fn count_resent_response(&mut self, seq: Seq, response: &Passage) {
+        if let Some(((_, asked), (_, episode))) = self
+            .recovery
+            .start
+            .as_mut()
+            .zip(self.recovery.episode.as_mut())
+            .filter(|((start, _), _)| *start == seq)
+        {
+            episode.cost = episode.cost.saturating_add(response.time.saturating_sub(*asked));
+            *asked = response.time;
+        }
+        self.count_resent(response.content.payload_len);
     }
 
     pub(super) fn count_resent(&mut self, bytes: u32) {
@@ -210,6 +270,7 @@ impl Flow {
             self.recovery.episode =
                 Some((seq, Episode::new(frame, time, seq.psn(), cause, was_acknowledged)));
             self.recovery.has_seen_loss = true;
+            self.recovery.has_timed_out |= cause == Cause::Timeout;
         }
     }
 

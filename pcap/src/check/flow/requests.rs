@@ -61,6 +61,10 @@ impl Flow {
             && self.previous.is_some_and(|previous| {
                 previous.mark == Mark::Plain && previous.ip_id.wrapping_add(1) == request.ip_id
             });
+        if self.history.sent.is_empty() {
+            // Many connections carry only one message.
+            self.history.sent.reserve_exact(1);
+        }
         self.history.sent.push_back(sent);
         self.count_data(&sent);
         self.catch_up_with_responses(&sent);
@@ -69,7 +73,7 @@ impl Flow {
 
     /// Whether the first request is the one that the CM announced.
     fn begin(&mut self, sent: &Sent) -> bool {
-        self.first = Some(sent.seq);
+        (self.first, self.early.from_the_start) = (Some(sent.seq), self.has_responses);
         let wrong = self.announced.take_if(|start| !(0..super::FAR).contains(&(sent.seq - *start)));
         if let Some(start) = wrong {
             (self.wrong_start, self.is_confused) = (Some((sent.frame, start)), true);
@@ -123,44 +127,47 @@ impl Flow {
         allowance: &mut Allowance,
     ) -> Mark {
         let first = self.history.sent[index];
-        if !self.is_true_repeat(&first, sent, request.at()) {
-            self.is_confused = true;
-            return Mark::Plain;
+        if let Some((rule, message)) = self.judge_repeat(&first, sent) {
+            self.findings.add(rule, request.at(), || message);
+            if rule != Rule::PayloadChanged {
+                self.is_confused = true;
+                return Mark::Plain;
+            }
         }
         let mark = self.resend(Some(&first), sent, request, allowance);
         let first = &mut self.history.sent[index];
         (first.time, first.round, first.is_resent) = (sent.time, self.recovery.round, true);
+        let last_byte =
+            |read: &Sent| read.read().map(|reth| reth.address.wrapping_add(reth.length.into()));
+        first.is_split |= last_byte(first) != last_byte(sent);
         if first.seq == sent.seq {
             first.content.payload_crc = sent.content.payload_crc;
         }
         mark
     }
 
-    fn is_true_repeat(&mut self, first: &Sent, sent: &Sent, at: At) -> bool {
-        let is_repeat = first.is_repeated_by(sent, self.mtu);
-        let resumed = first.read().zip(sent.read()).filter(|(whole, part)| {
-            // Without a loss to recover from, it is a new READ of the same memory.
-            whole.rkey == part.rkey
-                && whole.length > part.length
-                && part.address.wrapping_sub(whole.address) < whole.length.into()
-        });
-        match resumed {
-            Some((whole, part)) if !is_repeat => self.findings.add(Rule::ReadResume, at, || {
-                format!(
-                    "{} packets into the READ of {} bytes at {:#x} in frame {}, it asks for {} bytes at {:#x}",
-                    sent.seq - first.seq, whole.length, whole.address, first.frame, part.length, part.address
-                )
-            }),
-            _ if !is_repeat || first.payload_differs(sent) && self.acknowledged > Some(sent.seq) => {
-                self.findings.add(Rule::PsnReuse, at, || first.clash(sent, self.mtu));
-            }
-            _ if first.payload_differs(sent) => {
-                self.findings.add(Rule::PayloadChanged, at, || format!("PSN {} is resent with other data than in frame {}", sent.seq, first.frame));
-                return true;
-            }
-            _ => return true,
+    /// What is wrong with `sent` as a repeat of `first`, if anything.
+    fn judge_repeat(&self, first: &Sent, sent: &Sent) -> Option<(Rule, String)> {
+        if !first.is_repeated_by(sent, self.mtu) {
+            let resumption =
+                first.botched_resumption(sent, self.mtu).map(|message| (Rule::ReadResume, message));
+            return resumption.or_else(|| Some((Rule::PsnReuse, first.clash(sent, self.mtu))));
         }
-        false
+        // Programs do write to the source of a WRITE in flight, and its ACK may have been lost.
+        let may_be_timeout = sent.operation.kind() == Kind::Write
+            && self.silence_before(sent.time) >= SHORTEST_TIMEOUT;
+        first.payload_differs(sent).then(|| {
+            match self.acknowledged > Some(sent.seq) && !may_be_timeout {
+                true => (Rule::PsnReuse, first.clash(sent, self.mtu)),
+                false => (
+                    Rule::PayloadChanged,
+                    format!(
+                        "PSN {} is resent with other data than in frame {}",
+                        sent.seq, first.frame
+                    ),
+                ),
+            }
+        })
     }
 
     fn resend(
@@ -199,6 +206,10 @@ impl Flow {
         })
     }
 
+    pub(super) fn previous_time(&self) -> Option<Duration> {
+        self.previous.map(|previous| previous.time)
+    }
+
     fn follows(&self, sent: &Sent, mark: Mark) -> bool {
         self.previous.is_some_and(|previous| (previous.mark, previous.end) == (mark, sent.seq))
     }
@@ -219,8 +230,7 @@ impl Flow {
     fn likely_cause(&self, back: GoBack, sent: &Sent) -> Cause {
         let silence = self.silence_before(back.time);
         let waited = back.since.map_or(silence, |since| back.time.saturating_sub(since));
-        let is_fetch = matches!(sent.operation.kind(), Kind::Read | Kind::Atomic);
-        if is_fetch && self.acknowledged > Some(back.seq + 1) && silence < STALL {
+        if sent.is_fetch() && self.acknowledged > Some(back.seq + 1) && silence < STALL {
             Cause::ImpliedNak
         } else if waited >= STALL || silence >= SHORTEST_TIMEOUT {
             Cause::Timeout

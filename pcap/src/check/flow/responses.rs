@@ -1,35 +1,15 @@
 //! Responses: ACKs, NAKs, and the answers to READs and atomics.
 
-use std::time::Duration;
-
 use softrnic_packet::{Aeth, Kind, Msn, Mtu, Nak, Position, Psn, Syndrome};
 
 use super::history::Sent;
 use super::msn::Reading;
 use super::seq::Seq;
-use super::{Allowance, FAR, Flow, NEAR, STALL};
+use super::{Allowance, FAR, Flow, STALL};
 use crate::check::Mark;
 use crate::check::findings::At;
 use crate::check::passage::Passage;
 use crate::check::rule::Rule;
-use crate::units;
-
-/// A response to a PSN that the capture has not shown yet.
-#[derive(Clone, Copy)]
-pub(super) struct Ahead {
-    seq: Seq,
-    frame: u64,
-    time: Duration,
-    is_plain_ack: bool,
-}
-
-#[derive(Default)]
-pub(super) struct Early {
-    oldest: Option<Ahead>,
-    furthest: Option<Ahead>,
-    /// Requests have come after their responses before, so the capture's order is loose.
-    has_happened: bool,
-}
 
 impl Flow {
     pub(in crate::check) fn response(
@@ -58,18 +38,13 @@ impl Flow {
         let seq = self.unwrap(response.psn());
         let is_nak =
             response.headers.aeth.is_some_and(|aeth| !matches!(aeth.syndrome, Syndrome::Ack(_)));
+        self.early.from_the_start = true;
         if self.is_far_behind(seq) {
             self.stray(seq, response);
         } else {
             self.acknowledge(seq - i64::from(is_nak), response);
         }
         self.has_responses = true;
-    }
-
-    fn stray(&mut self, seq: Seq, response: &Passage) -> Mark {
-        let next = self.history.end(self.mtu).unwrap_or(seq);
-        self.blame_responder(Rule::AckUnsent, response.frame, || unsent(seq, next));
-        Mark::Plain
     }
 
     fn refusal(
@@ -83,7 +58,8 @@ impl Flow {
         let is_stale = self.acknowledged > Some(seq);
         self.acknowledge(seq - 1, nak);
         match syndrome {
-            Syndrome::Rnr(_) | Syndrome::Nak(Nak::Sequence) if is_stale => {}
+            Syndrome::Rnr(_) if is_stale => {}
+            Syndrome::Nak(Nak::Sequence) if is_stale => self.stale_nak(seq, nak),
             Syndrome::Rnr(timer) => self.rnr_nak(seq, nak, timer.duration(), allowance),
             Syndrome::Nak(Nak::Sequence) => self.sequence_nak(seq, nak, allowance),
             fatal => self.fatal_nak(seq, fatal, nak.at()),
@@ -142,10 +118,12 @@ impl Flow {
         } else {
             0
         };
-        if is_plain_ack || !is_behind || self.recovery.start.is_none() {
+        let is_asked_again =
+            self.recovery.start.is_some_and(|(start, _)| is_behind || start == seq);
+        if is_plain_ack || !is_asked_again {
             return Mark::Plain;
         }
-        self.count_resent(response.content.payload_len);
+        self.count_resent_response(seq, response);
         Mark::Resent
     }
 
@@ -159,12 +137,39 @@ impl Flow {
                 Rule::AtomicReplay,
                 format!("returns {now:#x}, but its first answer was {first:#x}"),
             ),
-            (Kind::Acknowledge, ..)
-            | (Kind::AtomicAcknowledge, Kind::Atomic, _)
+            (Kind::Acknowledge, ..) => return self.judge_ack(sent, seq, response),
+            (Kind::AtomicAcknowledge, Kind::Atomic, _)
             | (Kind::ReadResponse, Kind::Flush | Kind::AtomicWrite, _) => return,
             _ => (Rule::ResponseKind, "is no answer to it".into()),
         };
         self.blame_responder(rule, response.frame, || answer_fault(sent, response, &fault));
+    }
+
+    fn judge_ack(&mut self, sent: &Sent, seq: Seq, ack: &Passage) {
+        let is_newest = self.history.end(self.mtu) == Some(seq + 1);
+        let first = sent.msn.filter(|first| is_newest && first.in_flight == 0 && !first.may_lag);
+        let counts =
+            first.zip(ack.headers.aeth).filter(|(first, again)| first.msn.next() == again.msn);
+        if let Some((first, again)) = counts {
+            self.blame_responder(Rule::Msn, ack.frame, || {
+                format!("PSN {seq} is acknowledged again, with MSN {} after {}: its resend was executed too", again.msn, first.msn)
+            });
+        } else if sent.is_fetch() && self.recovery.start.is_some_and(|(start, _)| start == sent.seq)
+        {
+            let (first, count) = self.bare_acks.unwrap_or((ack.frame, 0));
+            self.bare_acks = Some((first, count + 1));
+        }
+    }
+
+    /// A duplicate's ACK names the newest PSN, which may be a READ's. But data comes as well.
+    pub(super) fn judge_bare_acks(&mut self) {
+        if let Some((frame, count @ 2..)) = self.bare_acks.filter(|_| self.answers.is_empty()) {
+            self.blame_responder(Rule::ResponseKind, frame, || {
+                format!(
+                    "{count} times a resent READ or atomic gets a plain ACK, and never its data"
+                )
+            });
+        }
     }
 
     fn judge_read(&mut self, read: &Sent, seq: Seq, response: &Passage, is_new: bool) {
@@ -181,27 +186,33 @@ impl Flow {
                 &format!("should be {}: {left} bytes are left", format!("{due:?}").to_uppercase()),
             )
         };
-        // A READ may be asked for again in pieces, each with a FIRST and a LAST.
         let is_first_pass = is_new && !read.is_resent;
-        if due.ends() && !position.ends() || is_first_pass && position.ends() && !due.ends() {
+
+        let runs_on = due.ends() && !position.ends();
+        let ends_early = position.ends() && !due.ends();
+        let is_missized =
+            position.ends() == due.ends() && response.content.is_sized && length != left.min(mtu);
+        let fails_to_open = due.starts() && !position.starts() && read.came_in_order;
+        let opens_again = position.starts()
+            && !due.starts()
+            && is_first_pass
+            && self.silence_before(response.time) < STALL;
+
+        let stays_on_one_psn =
+            (position, due) == (Position::Last, Position::First) && !read.is_resent;
+
+        if runs_on || stays_on_one_psn || ends_early && is_first_pass {
             self.blame_responder(Rule::ReadResponse, response.frame, misplaced);
-        } else if !is_first_pass {
-            self.note_continuation(read, seq, response);
-        } else if response.content.is_sized && length != left.min(mtu) {
-            let fault = || {
-                answer_fault(
-                    read,
-                    response,
-                    &format!("carries {length} bytes, but should carry {}", left.min(mtu)),
-                )
-            };
-            self.blame_responder(Rule::ReadResponse, response.frame, fault);
-        } else if position != due
-            && (read.came_in_order || !due.starts())
-            && self.silence_before(response.time) < STALL
-        {
+        } else if is_missized && !read.is_split {
+            let fault = format!("carries {length} bytes, but should carry {}", left.min(mtu));
+            self.blame_responder(Rule::ReadResponse, response.frame, || {
+                answer_fault(read, response, &fault)
+            });
+        } else if fails_to_open || opens_again {
             // A request that the sniffer missed may have resumed the READ here.
             self.suspicions.add(Rule::ReadResponse, response.at(), misplaced);
+        } else if !is_first_pass {
+            self.note_continuation(read, seq, response);
         }
     }
 
@@ -227,7 +238,7 @@ impl Flow {
         let Some(sent) = self.history.covering(seq, self.mtu).filter(|_| is_new) else { return };
         let is_plain_ack = response.kind() == Kind::Acknowledge;
         // An ACK for a READ's PSN is only a duplicate's answer, and stands in for none of its data.
-        if is_plain_ack && matches!(sent.operation.kind(), Kind::Read | Kind::Atomic) {
+        if is_plain_ack && sent.is_fetch() {
             return;
         }
         if sent.answered == 0
@@ -241,6 +252,7 @@ impl Flow {
             sent.time = response.time;
         }
         sent.answered += 1;
+        sent.is_opened |= seq == sent.seq && response.operation.position().starts();
         sent.atomic_result = response.headers.original;
         if let Some(Aeth { msn, .. }) =
             response.headers.aeth.filter(|_| seq + 1 == sent.end(self.mtu))
@@ -266,88 +278,9 @@ impl Flow {
             });
         }
     }
-
-    /// Everything up to and including `seq` has arrived, says the responder.
-    fn acknowledge(&mut self, seq: Seq, response: &Passage) {
-        let Some(end) = self.history.end(self.mtu).filter(|&end| seq >= end) else {
-            return self.advance(seq + 1);
-        };
-        let is_plain_ack = response.kind() == Kind::Acknowledge;
-        let ahead = Ahead { seq, frame: response.frame, time: response.time, is_plain_ack };
-        self.early.oldest.get_or_insert(ahead);
-        self.early.furthest =
-            self.early.furthest.filter(|furthest| furthest.seq >= seq).or(Some(ahead));
-        if seq - end < FAR {
-            self.advance(end);
-        }
-    }
-
-    fn advance(&mut self, acknowledged: Seq) {
-        self.acknowledged = self.acknowledged.max(Some(acknowledged));
-        self.recovery.hear_of_progress(acknowledged);
-    }
-
-    /// Called with each new request, which a response may have named already.
-    pub(super) fn catch_up_with_responses(&mut self, sent: &Sent) {
-        let end = sent.end(self.mtu);
-        if let Some(furthest) = self.early.furthest.filter(|furthest| furthest.seq - end < FAR) {
-            self.advance(end.min(furthest.seq + 1));
-            self.early.furthest.take_if(|furthest| furthest.seq < end);
-        }
-        // If the requests have jumped over it, the sniffer dropped it.
-        let Some(ahead) = self
-            .early
-            .oldest
-            .take_if(|ahead| ahead.seq < end)
-            .filter(|ahead| ahead.seq >= sent.seq)
-        else {
-            return;
-        };
-        let lead = sent.time.saturating_sub(ahead.time);
-        let story = || {
-            format!(
-                "the response to PSN {} comes {} before that request, in frame {}",
-                ahead.seq,
-                units::time(lead),
-                sent.frame
-            )
-        };
-        if lead < STALL {
-            self.early.has_happened = true;
-            self.findings.add(Rule::AckBeforeRequest, At::capture(ahead.frame), || {
-                format!("{}, as it can behind a mirror port", story())
-            });
-        } else {
-            // The sniffer may have missed the request, and this be its resend.
-            self.suspicions.add(Rule::AckUnsent, At::new(ahead.frame, self.responder), story);
-        }
-    }
-
-    /// At the end, a response is still ahead of every request.
-    pub(super) fn settle_early_responses(&mut self) {
-        let Some((ahead, end)) = self
-            .early
-            .furthest
-            .zip(self.history.end(self.mtu))
-            .filter(|(ahead, end)| ahead.seq >= *end)
-        else {
-            return;
-        };
-        let distance = ahead.seq - end + 1;
-        let is_faithful = self.report.missing_packets == 0 && !self.early.has_happened;
-        if distance > FAR || distance > NEAR && ahead.is_plain_ack && is_faithful {
-            self.blame_responder(Rule::AckUnsent, ahead.frame, || unsent(ahead.seq, end));
-        } else if !self.is_confused {
-            self.miss(end, distance.unsigned_abs(), ahead.frame);
-        }
-    }
 }
 
 fn answer_fault(request: &Sent, response: &Passage, fault: &str) -> String {
     let (opcode, psn) = (response.headers.bth.opcode, response.psn());
     format!("{opcode} at PSN {psn}, for the {} of frame {}, {fault}", request.opcode, request.frame)
-}
-
-fn unsent(seq: Seq, next: Seq) -> String {
-    format!("it answers PSN {seq}, but the requests are at {}", next - 1)
 }

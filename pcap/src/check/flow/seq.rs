@@ -71,6 +71,10 @@ impl SeqSet {
         true
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(super) fn trim(&mut self, most: usize) {
         while self.0.len() > most {
             self.join(0);

@@ -46,8 +46,14 @@ impl Sniffer {
 
     fn replay(&self, mut see: impl FnMut(&softrnic_pcap::Sighting<'_>)) {
         for (number, &(time, ref bytes)) in (1..).zip(&self.frames) {
-            let record =
-                Record { number, time, interface: 0, link_type: LinkType::ETHERNET, bytes };
+            let record = Record {
+                number,
+                time,
+                interface: 0,
+                link_type: LinkType::ETHERNET,
+                bytes,
+                is_snapped: false,
+            };
             dissect(&record, ROCE_V2_PORT, &mut see);
         }
     }
