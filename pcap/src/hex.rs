@@ -49,7 +49,7 @@ pub fn dump(bytes: &[u8]) -> String {
 
 /// The frames in `text`. A dump starts a new one at each offset 0; plain hex is one frame.
 pub fn parse(text: &str) -> Result<Vec<Vec<u8>>, HexError> {
-    let text = text.trim_start_matches('\u{feff}');
+    let text = &text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
     let unjoined = unjoin(text);
     let text = unjoined.as_deref().unwrap_or(text);
     let is_dump = text.lines().any(|line| dump_line(line).is_some_and(|(offset, _)| offset == 0));
