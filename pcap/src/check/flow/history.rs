@@ -19,6 +19,7 @@ pub(super) struct Sent {
     pub(super) reth: Option<Reth>,
     pub(super) content: Content,
     pub(super) asks_for_ack: bool,
+    pub(super) ip_id: u16,
     /// When it was last sent, or a READ's response last went on without a hole.
     pub(super) time: Duration,
     /// The round of resending in which it was last sent.
@@ -48,6 +49,7 @@ impl Sent {
             reth: request.headers.reth,
             content: request.content,
             asks_for_ack: request.headers.bth.ack_request,
+            ip_id: request.ip_id,
             time: request.time,
             round,
             is_resent: false,

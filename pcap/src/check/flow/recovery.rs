@@ -42,6 +42,8 @@ pub(super) struct Recovery {
     /// The PSN that the latest sequence NAK asked for, and how many rounds have begun beyond it.
     refused: Option<(Seq, u32)>,
     has_seen_loss: bool,
+    /// The last retry after an RNR NAK came too soon.
+    was_early: bool,
     pub(super) has_timed_out: bool,
     /// The latest round went back to the very start, after all was done and a pause.
     pub(super) may_be_rerun: bool,
@@ -55,6 +57,8 @@ pub(super) struct GoBack {
     pub(super) time: Duration,
     /// When that packet was sent before, or found missing.
     pub(super) since: Option<Duration>,
+    /// It has the same IP ID as then, so the network may have doubled it.
+    pub(super) may_be_copy: bool,
 }
 
 impl Recovery {
@@ -191,7 +195,10 @@ impl Flow {
         self.report.rnr_wait = self.report.rnr_wait.saturating_add(waited);
         let may_be_timeout =
             back.since.is_none_or(|since| back.time.saturating_sub(since) >= super::STALL);
-        if back.seq == rnr.seq && waited < wait / 2 && rnr.repeats == 0 && !may_be_timeout {
+        let is_early =
+            back.seq == rnr.seq && waited < wait / 2 && rnr.repeats == 0 && !may_be_timeout;
+        let was_early = std::mem::replace(&mut self.recovery.was_early, is_early);
+        if is_early && (was_early || !back.may_be_copy) {
             self.suspicions.add(Rule::RnrEarly, self.by_requester(back.frame), || {
                 let (waited, wait) = (units::time(waited), units::time(wait));
                 format!("PSN {} goes again after {waited}, but the RNR NAK of frame {} asked for {wait}", back.seq, rnr.frame)

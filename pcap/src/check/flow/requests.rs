@@ -189,7 +189,8 @@ impl Flow {
             (0..count).for_each(|_| self.count_resent(sent.content.payload_len));
         } else if self.recovery.asked_for() == Some(sent.seq) || !self.continues_round(sent, first)
         {
-            let back = go_back(sent, first.map(|first| first.time));
+            let may_be_copy = first.is_some_and(|first| first.ip_id == sent.ip_id);
+            let back = GoBack { may_be_copy, ..go_back(sent, first.map(|first| first.time)) };
             self.begin_round(back, self.likely_cause(back, sent), allowance);
         }
         self.count_resent(sent.content.payload_len);
@@ -241,5 +242,5 @@ impl Flow {
 }
 
 const fn go_back(sent: &Sent, since: Option<Duration>) -> GoBack {
-    GoBack { seq: sent.seq, frame: sent.frame, time: sent.time, since }
+    GoBack { seq: sent.seq, frame: sent.frame, time: sent.time, since, may_be_copy: false }
 }
