@@ -5,8 +5,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use softrnic_packet::{Envelope, Network, icrc};
+use softrnic_packet::icrc;
 use softrnic_qp::{Lender, Loan, MAX_PACKET_LEN, Outbox, Route};
+
+use crate::outer::{Outer, Stamp};
 
 /// Eight full GSO trains: enough to spread a system call's cost, and still in the L2 cache.
 const BYTES: usize = 483 << 10;
@@ -18,15 +20,14 @@ pub(crate) const MAX_HOLES: usize = BYTES / Loan::LEAST;
 pub struct Batch {
     pub(crate) bytes: Box<[u8]>,
     pub(crate) slots: Vec<Slot>,
-    /// The outer headers that the link puts on every packet.
-    template: Envelope,
+    stamp: Stamp,
     /// The one region that payloads are borrowed from. Any other's are copied.
     lender: Option<Arc<dyn Lender>>,
 }
 
 /// One packet of a batch.
 pub(crate) struct Slot {
-    pub(crate) envelope: Envelope,
+    pub(crate) outer: Outer,
     /// From BTH to ICRC.
     pub(crate) range: Range<usize>,
     pub(crate) fate: Fate,
@@ -53,11 +54,11 @@ pub(crate) enum Fate {
 }
 
 impl Batch {
-    pub(crate) fn new(template: Envelope) -> Self {
+    pub(crate) fn new(stamp: Stamp) -> Self {
         Self {
             bytes: vec![0; BYTES].into(),
             slots: Vec::with_capacity(PACKETS),
-            template,
+            stamp,
             lender: None,
         }
     }
@@ -78,13 +79,13 @@ impl Batch {
     }
 
     /// Adds a copy of a datagram, if there is room.
-    pub(crate) fn push(&mut self, envelope: Envelope, datagram: &[u8], fate: Fate) -> bool {
+    pub(crate) fn push(&mut self, outer: Outer, datagram: &[u8], fate: Fate) -> bool {
         if self.room().is_none() {
             return false;
         }
         let range = self.used()..self.used() + datagram.len();
         self.bytes[range.clone()].copy_from_slice(datagram);
-        self.slots.push(Slot { envelope, range, fate, lent: 0..0 });
+        self.slots.push(Slot { outer, range, fate, lent: 0..0 });
         true
     }
 
@@ -107,11 +108,10 @@ impl Batch {
         });
     }
 
-    /// Writes the ICRC of a packet that will leave with this IPv4 ID.
-    pub(crate) fn seal(&mut self, index: usize, identification: u16, lent: &[u8]) {
+    /// Writes the ICRC of a packet whose outer headers are final.
+    pub(crate) fn seal(&mut self, index: usize, lent: &[u8]) {
         let slot = &mut self.slots[index];
-        slot.envelope.identification = if slot.envelope.is_ipv4() { identification } else { 0 };
-        let (hole, network) = (slot.hole(), Network::Udp(slot.envelope));
+        let (hole, network) = (slot.hole(), slot.outer.network());
         let head = &self.bytes[slot.range.start..hole.start];
         let icrc = icrc::compute_gathered(&network, head, &lent[slot.lent.clone()]);
         self.bytes[hole.end..slot.range.end].copy_from_slice(&icrc.to_le_bytes());
@@ -150,11 +150,12 @@ impl Outbox for Batch {
 
     fn commit(&mut self, route: &Route, length: usize) {
         let range = self.used()..self.used() + length + icrc::LEN;
-        let slot = Slot { envelope: self.template, range, fate: Fate::Send, lent: 0..0 };
-        let envelope = &mut self.slots.push_mut(slot).envelope;
-        envelope.destination = route.gid;
-        envelope.traffic_class = route.traffic_class;
-        envelope.hop_limit = route.hop_limit;
+        self.slots.push(Slot {
+            outer: self.stamp.outer(route),
+            range,
+            fate: Fate::Send,
+            lent: 0..0,
+        });
     }
 
     fn commit_lent(&mut self, route: &Route, length: usize, loan: Loan<'_>) {

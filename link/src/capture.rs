@@ -6,11 +6,11 @@ use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::time::{Instant, SystemTime};
 
-use softrnic_packet::{Envelope, Ethernet, Network};
+use softrnic_packet::Ethernet;
 use softrnic_pcap::{Writer, made_up_mac};
 
 use crate::batch::Fate;
-use crate::{Arrival, Batch, Error, Link, Port, Report};
+use crate::{Arrival, Batch, Error, Link, Neighbours, Outer, Port, Report, Tcp};
 
 pub(crate) struct Capture {
     inner: Box<dyn Link>,
@@ -50,10 +50,10 @@ impl Link for Capture {
         self.inner.transmit(batch);
         for index in 0..batch.slots.len() {
             if batch.slots[index].fate == Fate::Withhold {
-                batch.seal(index, 0, &[]);
+                batch.seal(index, &[]);
             }
             let slot = &batch.slots[index];
-            self.recorder.record(time, &slot.envelope, &batch.bytes[slot.range.clone()]);
+            self.recorder.record(time, &slot.outer, &batch.bytes[slot.range.clone()]);
         }
         self.recorder.attempt(Writer::flush);
     }
@@ -61,8 +61,8 @@ impl Link for Capture {
     fn receive(&mut self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
         let any = self.inner.receive(&mut |arrival| {
             // What a device sends to itself was recorded on the way out.
-            if arrival.envelope.source != arrival.envelope.destination {
-                self.recorder.record(SystemTime::now(), arrival.envelope, arrival.datagram);
+            if arrival.outer.envelope.source != arrival.outer.envelope.destination {
+                self.recorder.record(SystemTime::now(), arrival.outer, arrival.datagram);
             }
             deliver(arrival);
         });
@@ -76,6 +76,14 @@ impl Link for Capture {
 
     fn deadline(&self) -> Option<Instant> {
         self.inner.deadline()
+    }
+
+    fn neighbours(&self) -> Option<Neighbours> {
+        self.inner.neighbours()
+    }
+
+    fn tcp(&self) -> Option<Tcp> {
+        self.inner.tcp()
     }
 
     fn report(&self, report: &mut Report) {
@@ -96,17 +104,19 @@ struct Recorder {
 
 impl Recorder {
     /// A socket shows no Ethernet header or UDP checksum, so those are made up and computed.
-    fn record(&mut self, time: SystemTime, envelope: &Envelope, datagram: &[u8]) {
-        let mut ethernet = Ethernet::default();
-        (ethernet.source, ethernet.destination) =
-            (made_up_mac(envelope.source), made_up_mac(envelope.destination));
-        let mut envelope = *envelope;
-        envelope.udp_checksum = envelope.checksum(datagram);
-
+    fn record(&mut self, time: SystemTime, outer: &Outer, datagram: &[u8]) {
+        let mut outer = *outer;
+        let ethernet = outer.ethernet.unwrap_or_else(|| {
+            outer.envelope.udp_checksum = outer.envelope.checksum(datagram);
+            let [source, destination] =
+                [outer.envelope.source, outer.envelope.destination].map(made_up_mac);
+            Ethernet { source, destination, ..Ethernet::default() }
+        });
         let mut frame = std::mem::take(&mut self.frame);
-        frame.resize(ethernet.wire_len() + envelope.wire_len(), 0);
+        frame.resize(ethernet.wire_len() + outer.network().wire_len(), 0);
         self.attempt(|writer| {
-            Network::Udp(envelope)
+            outer
+                .network()
                 .emit(&ethernet, datagram.len(), &mut frame)
                 .map_err(io::Error::other)?;
             frame.extend(datagram);

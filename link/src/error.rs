@@ -17,7 +17,10 @@ pub enum Error {
     )]
     PortTaken(SocketAddr),
 
-    #[error("{address} is not an address of {place}: choose one of {choices} (--addr)")]
+    #[error(
+        "{address} is not an address of {place}: choose one of {choices} (--addr). \
+         The raw, xdp and tap links can own an address that the machine lacks, given an --iface"
+    )]
     NotLocal { address: IpAddr, place: String, choices: String },
 
     #[error("there is no interface {name:?}: choose one of {choices} (--iface)")]
@@ -33,6 +36,24 @@ pub enum Error {
     )]
     MtuTooLarge { asked: Mtu, needed: u32, interface: String, actual: u32, fits: Option<Mtu> },
 
+    #[error("{0}")]
+    Options(String),
+
+    #[error("the {link} link may not {action}: {remedy}")]
+    Forbidden { link: crate::Kind, action: String, remedy: String },
+
+    #[error("{0} is down: run `ip link set {0} up`")]
+    Down(String),
+
+    #[error(
+        "{0} already has an XDP program: stop what attached it (`ip link show {0}` has its ID), \
+         remove it with `ip link set {0} xdp off`, or use --link raw"
+    )]
+    XdpTaken(String),
+
+    #[error("cannot reach {peer}: {reason}")]
+    Unreachable { peer: IpAddr, reason: String },
+
     #[error("cannot write the capture {}: {cause}; choose another file (--pcap)", .path.display())]
     Capture { path: PathBuf, cause: io::Error },
 
@@ -44,5 +65,24 @@ impl Error {
     /// For `map_err`: says what was being done when a system call failed.
     pub fn during<E: Into<io::Error>>(action: impl Into<String>) -> impl FnOnce(E) -> Self {
         move |cause| Self::System { action: action.into(), cause: cause.into() }
+    }
+
+    /// As [`Self::during`], but a refusal says which `capabilities` are needed.
+    pub(crate) fn needing(
+        link: crate::Kind,
+        capabilities: &str,
+        action: impl Into<String>,
+    ) -> impl FnOnce(io::Error) -> Self {
+        move |cause| match cause.kind() {
+            io::ErrorKind::PermissionDenied => {
+                let remedy = format!(
+                    "it needs {}. Run as root, or `sudo setcap {capabilities}+ep $(command -v softrnic)`; \
+                     a container needs --cap-add. The udp link needs nothing",
+                    capabilities.to_uppercase().replace(',', ", ")
+                );
+                Self::Forbidden { link, action: action.into(), remedy }
+            }
+            _ => Self::during(action)(cause),
+        }
     }
 }

@@ -3,10 +3,10 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use pnet_datalink::NetworkInterface;
-use softrnic_packet::{Envelope, Mtu, icrc};
+use softrnic_packet::{Mtu, icrc};
 use softrnic_qp::MAX_PACKET_LEN;
 
-use crate::{Error, Options};
+use crate::{Error, Kind, Options};
 
 /// Where a link may attach.
 pub(crate) struct Attachment {
@@ -14,10 +14,15 @@ pub(crate) struct Attachment {
     pub(crate) index: u32,
     /// The addresses to try, in order. There is at least one.
     pub(crate) addresses: Vec<IpAddr>,
+    /// For an address that the kernel lacks, the length of its network's prefix.
+    pub(crate) owned: Option<u8>,
 }
 
 pub(crate) fn find(options: &Options) -> Result<Attachment, Error> {
     let mut interfaces = pnet_datalink::interfaces();
+    let is_foreign = options
+        .addr
+        .is_some_and(|address| !interfaces.iter().any(|one| owns(one, address.to_canonical())));
     if let Some(name) = &options.iface {
         let choices = join(interfaces.iter().map(|interface| &interface.name));
         interfaces.retain(|interface| interface.name == *name);
@@ -34,11 +39,42 @@ pub(crate) fn find(options: &Options) -> Result<Attachment, Error> {
         (None, _) => (1..=254).map(|host| Ipv4Addr::new(127, 0, 0, host).into()).collect(),
     };
     let address = addresses[0];
+    if is_foreign && options.kind != Kind::Udp && options.iface.is_some() {
+        return own(&interfaces[0], address, options);
+    }
     let owner = interfaces.iter().find(|interface| owns(interface, address)).ok_or_else(|| {
         let place = options.iface.clone().unwrap_or_else(|| "this machine".into());
         Error::NotLocal { address, place, choices: join(interfaces.iter().flat_map(addresses_of)) }
     })?;
-    Ok(Attachment { name: owner.name.clone(), index: owner.index, addresses })
+    Ok(Attachment { name: owner.name.clone(), index: owner.index, addresses, owned: None })
+}
+
+fn own(
+    interface: &NetworkInterface,
+    address: IpAddr,
+    options: &Options,
+) -> Result<Attachment, Error> {
+    let is_broadcast = interface
+        .ips
+        .iter()
+        .any(|net| net.is_ipv4() && net.prefix() < 31 && net.broadcast() == address);
+    if !is_unicast(address) || address.is_loopback() || is_broadcast {
+        return Err(Error::Options(format!(
+            "{address} cannot be a host's address: choose another (--addr)"
+        )));
+    }
+    let around = interface.ips.iter().find(|net| net.contains(address)).map(|net| net.prefix());
+    let owned = options.prefix.or(around).or(Some(if address.is_ipv4() { 24 } else { 64 }));
+    Ok(Attachment {
+        name: interface.name.clone(),
+        index: interface.index,
+        addresses: vec![address],
+        owned,
+    })
+}
+
+pub(crate) fn is_unicast(address: IpAddr) -> bool {
+    !address.is_unspecified() && !address.is_multicast() && address != Ipv4Addr::BROADCAST
 }
 
 fn addresses_of(interface: &NetworkInterface) -> impl Iterator<Item = IpAddr> {
@@ -62,11 +98,11 @@ fn join(items: impl Iterator<Item = impl ToString>) -> String {
 /// The path MTU that was asked for, or the largest whose packets fit the interface whole.
 pub(crate) fn path_mtu(
     asked: Option<Mtu>,
-    envelope: &Envelope,
+    network_len: usize,
     interface: &str,
     actual: u32,
 ) -> Result<Mtu, Error> {
-    let headers = (envelope.wire_len() + MAX_PACKET_LEN + icrc::LEN) as u32 - Mtu::B4096.bytes();
+    let headers = (network_len + MAX_PACKET_LEN + icrc::LEN) as u32 - Mtu::B4096.bytes();
     let fits = Mtu::ALL.into_iter().rfind(|mtu| mtu.bytes() + headers <= actual);
     let asked = asked.or(fits).unwrap_or(Mtu::B256);
     if Some(asked) > fits {
@@ -90,7 +126,8 @@ mod tests {
     fn the_path_mtu_leaves_room_for_the_longest_headers() {
         let mtu = |asked, address: &str, actual| {
             let gid = address.parse().unwrap();
-            path_mtu(asked, &Envelope::new(gid, gid), "eth0", actual).map_err(|e| e.to_string())
+            path_mtu(asked, softrnic_packet::Envelope::new(gid, gid).wire_len(), "eth0", actual)
+                .map_err(|e| e.to_string())
         };
         assert_eq!(mtu(None, "10.0.0.1", 4160), Ok(Mtu::B4096));
         assert_eq!(mtu(None, "10.0.0.1", 4159), Ok(Mtu::B2048));

@@ -4,28 +4,37 @@
 //! sniffer at this port would see, with the faults in the network beyond it:
 //!
 //! ```text
-//! engine <-> capture <-> faults <-> udp
+//! engine <-> capture <-> faults <-> udp, or frames on raw, xdp or tap
 //! ```
 
 mod batch;
 mod capture;
 mod error;
 mod fault;
+mod frame;
+mod host;
 mod interface;
+mod neighbour;
 mod options;
+mod outer;
+pub mod survey;
+mod sys;
 mod udp;
 mod wake;
 
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
-use softrnic_packet::{Envelope, Gid, Mtu};
+use softrnic_packet::{Gid, Mac, Mtu};
 use softrnic_qp::Drops;
 
 pub use batch::Batch;
 pub use error::Error;
 pub use fault::{Faults, FaultsError};
-pub use options::Options;
+pub use host::{Tcp, TcpListener};
+pub use neighbour::Neighbours;
+pub use options::{Kind, Options, XdpMode};
+pub use outer::Outer;
 pub use wake::Waker;
 
 /// A way to the wire.
@@ -51,6 +60,16 @@ pub trait Link: Send {
         None
     }
 
+    /// On a link that writes Ethernet headers, its way to find their addresses.
+    fn neighbours(&self) -> Option<Neighbours> {
+        None
+    }
+
+    /// On a link that owns its address, its TCP.
+    fn tcp(&self) -> Option<Tcp> {
+        None
+    }
+
     /// Adds what has gone wrong so far to `report`.
     fn report(&self, report: &mut Report);
 }
@@ -67,6 +86,14 @@ pub struct Port {
     pub mtu: Mtu,
     /// How many bytes can arrive in a burst without loss.
     pub window_bytes: u32,
+    /// Which link it is.
+    pub kind: Kind,
+    /// The Ethernet address, unless the kernel writes the frames.
+    pub mac: Option<Mac>,
+    /// Whether the kernel lacks the address, so that the link answers for it.
+    pub owns_address: bool,
+    /// How it runs, in words: for `xdp`, the mode and whether it copies.
+    pub mode: String,
 }
 
 /// A packet off the wire.
@@ -74,7 +101,7 @@ pub struct Port {
 #[non_exhaustive]
 pub struct Arrival<'a> {
     /// Its outer headers.
-    pub envelope: &'a Envelope,
+    pub outer: &'a Outer,
     /// Its bytes, from BTH to ICRC.
     pub datagram: &'a [u8],
     /// Whether it has a right ICRC.
@@ -93,7 +120,11 @@ pub struct Report {
 
 /// Opens the link that `options` describe.
 pub fn open(options: &Options) -> Result<Box<dyn Link>, Error> {
-    let mut link: Box<dyn Link> = Box::new(udp::Udp::open(options)?);
+    options.check()?;
+    let mut link: Box<dyn Link> = match options.kind {
+        Kind::Udp => Box::new(udp::Udp::open(options)?),
+        _ => Box::new(frame::FrameLink::open(options)?),
+    };
     if options.faults != Faults::default() {
         link = Box::new(fault::Faulty::new(link, options.faults, options.seed));
     }

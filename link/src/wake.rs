@@ -26,11 +26,17 @@ impl Waker {
 
     /// Sleeps until a wake-up, until `link` is readable, or for `timeout`. It may end early.
     pub fn sleep(&self, link: Option<BorrowedFd<'_>>, timeout: Option<Duration>) {
-        let own = self.0.as_fd();
-        let mut watched = [own, link.unwrap_or(own)].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        if ppoll(&mut watched, timeout.map(Into::into), None).is_ok()
-            && watched[0].any() == Some(true)
-        {
+        let link = PollFd::new(link.unwrap_or(self.0.as_fd()), PollFlags::POLLIN);
+        self.sleep_among(&mut [self.watch(), link], timeout);
+    }
+
+    pub(crate) fn watch(&self) -> PollFd<'_> {
+        PollFd::new(self.0.as_fd(), PollFlags::POLLIN)
+    }
+
+    /// `watched` starts with [`Self::watch`].
+    pub(crate) fn sleep_among(&self, watched: &mut [PollFd<'_>], timeout: Option<Duration>) {
+        if ppoll(watched, timeout.map(Into::into), None).is_ok() && watched[0].any() == Some(true) {
             let _ = self.0.read();
         }
     }

@@ -37,7 +37,7 @@ fn drain(link: &mut dyn Link) -> Vec<Received> {
             received.push(Received {
                 index,
                 length: packet.datagram.len(),
-                envelope: *packet.envelope,
+                envelope: packet.outer.envelope,
                 intact: packet.intact,
             });
         });

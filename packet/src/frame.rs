@@ -42,6 +42,14 @@ impl Network {
         }
     }
 
+    /// The 40 bytes that open a UD receive, for a datagram of `length` from BTH to ICRC.
+    pub fn to_grh_bytes(&self, length: usize) -> [u8; Grh::LEN] {
+        match self {
+            Self::Udp(envelope) => envelope.to_grh_bytes(length),
+            Self::Grh(grh) => GrhAndPayload::roce_v1(*grh, length).to_bytes(),
+        }
+    }
+
     /// Writes every header before the BTH, for a datagram of `length` from BTH to ICRC, and
     /// returns how many bytes that took.
     pub fn emit(

@@ -43,6 +43,7 @@ pub mod icrc;
 mod number;
 mod opcode;
 mod pause;
+mod train;
 mod transport;
 mod wire;
 

@@ -75,6 +75,10 @@ macro_rules! drop_reasons {
 drop_reasons! {
     /// The ICRC is wrong.
     BadIcrc "bad_icrc"
+    /// Its Ethernet, IP or UDP header is wrong, or is for another MAC address or VLAN.
+    BadFrame "bad_frame"
+    /// The MAC address of its next hop is not known.
+    NoNeighbour "no_neighbour"
     /// The socket's receive buffer was full. The kernel counts a whole train as one.
     SocketOverflow "socket_overflow"
     /// The kernel refused to send it.

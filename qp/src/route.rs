@@ -7,6 +7,8 @@ use softrnic_packet::{Gid, Grh, Qkey, Qpn};
 use crate::Error;
 use crate::error::{require, within};
 
+const MAX_FLOW_LABEL: u32 = 0xf_ffff;
+
 /// The way to a peer: `ibv_ah_attr`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -17,12 +19,14 @@ pub struct Route {
     pub traffic_class: u8,
     /// The TTL, from 1.
     pub hop_limit: u8,
+    /// 20 bits that decide the UDP source port. 0 asks for one that follows from the two QPNs.
+    pub flow_label: u32,
 }
 
 impl Route {
     /// Best effort, over at most 64 hops.
     pub const fn to(gid: Gid) -> Self {
-        Self { gid, traffic_class: 0, hop_limit: 64 }
+        Self { gid, traffic_class: 0, hop_limit: 64, flow_label: 0 }
     }
 
     /// The way back to the sender of a datagram, from the 40 bytes that open its receive buffer.
@@ -37,11 +41,25 @@ impl Route {
         Self { traffic_class: traffic_class & !3, ..Self::to(gid) }
     }
 
+    /// The UDP source port, as Linux makes it, so that both directions take one path.
+    pub const fn source_port(&self) -> u16 {
+        0xc000 | (self.flow_label & 0x3fff ^ self.flow_label >> 14) as u16
+    }
+
+    /// This route as two queue pairs use it.
+    pub(crate) fn between(self, one: Qpn, other: Qpn) -> Self {
+        let product = u64::from(one.get()) * u64::from(other.get());
+        let folded = product ^ product >> 20;
+        let derived = (folded ^ folded >> 40) as u32 & MAX_FLOW_LABEL;
+        Self { flow_label: if self.flow_label == 0 { derived } else { self.flow_label }, ..self }
+    }
+
     pub(crate) fn check(&self, local: Gid) -> Result<(), Error> {
         let peer = self.gid.ip();
         let unicast = !peer.is_unspecified() && !peer.is_multicast();
         let unreachable = Error::Unreachable { local, remote: self.gid };
         require(unicast && peer.is_ipv4() == local.is_ipv4(), unreachable)?;
+        within("flow_label", self.flow_label, 0..=MAX_FLOW_LABEL)?;
         within("hop_limit", self.hop_limit, 1..=u8::MAX)
     }
 }

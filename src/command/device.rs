@@ -4,16 +4,16 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use clap::value_parser;
-use softrnic::{DeviceOptions, Faults, Mtu};
+use softrnic::{Device, DeviceOptions, Error, Faults, LinkKind, Mac, Mtu, XdpMode};
 
-use crate::values;
+use crate::{terminal, values};
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Device")]
 pub struct DeviceArguments {
-    /// The local IPv4 or IPv6 address [default: on loopback]
-    #[arg(long, env = "SOFTRNIC_ADDR", value_name = "IP")]
-    pub addr: Option<IpAddr>,
+    /// The local IPv4 or IPv6 address. With --iface, a frame link can own one that the kernel lacks [default: on loopback]
+    #[arg(long, env = "SOFTRNIC_ADDR", value_name = "IP[/PREFIX]", value_parser = values::address)]
+    addr: Option<(IpAddr, Option<u8>)>,
 
     /// How packets reach the wire
     #[arg(long, env = "SOFTRNIC_LINK", default_value = "udp", ignore_case = true)]
@@ -46,26 +46,119 @@ pub struct DeviceArguments {
     /// The socket buffer to ask for; the send window follows what is granted
     #[arg(long, env = "SOFTRNIC_SOCKET_BUFFER", value_name = "SIZE", default_value = "4M", value_parser = values::size)]
     socket_buffer: u32,
+
+    /// The DSCP of every packet, from 0 to 63
+    #[arg(long, env = "SOFTRNIC_DSCP", value_name = "N")]
+    dscp: Option<u8>,
+
+    /// The ECN bits of every packet: 1 or 2 for capable, 3 for congested
+    #[arg(long, env = "SOFTRNIC_ECN", value_name = "N")]
+    ecn: Option<u8>,
+
+    /// The TTL or hop limit of every packet [default: 64]
+    #[arg(long, alias = "ttl", env = "SOFTRNIC_HOP_LIMIT", value_name = "N")]
+    hop_limit: Option<u8>,
+
+    #[command(flatten)]
+    frames: FrameArguments,
+}
+
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "Frame links (raw, xdp and tap)")]
+struct FrameArguments {
+    /// For an owned address, the router to other networks
+    #[arg(long, env = "SOFTRNIC_GATEWAY", value_name = "IP")]
+    gateway: Option<IpAddr>,
+
+    /// For an owned address, the MAC address [default: 02:00 and the IP address's last four bytes]
+    #[arg(long, env = "SOFTRNIC_MAC", value_parser = values::mac)]
+    mac: Option<Mac>,
+
+    /// For an owned address, the VLAN
+    #[arg(long, env = "SOFTRNIC_VLAN", value_name = "ID")]
+    vlan: Option<u16>,
+
+    /// The priority in a VLAN tag, from 0 to 7
+    #[arg(long, env = "SOFTRNIC_PRIORITY", value_name = "N")]
+    priority: Option<u8>,
+
+    /// The version of RoCE
+    #[arg(long, env = "SOFTRNIC_ROCE", value_name = "1|2", default_value_t = 2, value_parser = value_parser!(u8).range(1..=2))]
+    roce: u8,
+
+    /// Where the XDP program runs [default: native if the driver can]
+    #[arg(long, env = "SOFTRNIC_XDP_MODE", value_name = "MODE", ignore_case = true)]
+    xdp_mode: Option<Mode>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Link {
+pub enum Link {
+    /// A UDP socket; needs no privilege
     Udp,
+    /// Whole frames, through a packet socket
+    Raw,
+    /// Whole frames, through AF_XDP
+    Xdp,
+    /// Whole frames, from the far side of a tap interface
+    Tap,
+}
+
+impl From<Link> for LinkKind {
+    fn from(link: Link) -> Self {
+        match link {
+            Link::Udp => Self::Udp,
+            Link::Raw => Self::Raw,
+            Link::Xdp => Self::Xdp,
+            Link::Tap => Self::Tap,
+        }
+    }
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Mode {
+    Native,
+    Generic,
+}
+
+/// Opens a device. A frame link has made choices, and says which.
+pub fn open(options: &DeviceOptions) -> Result<Device, Error> {
+    let device = Device::open(options)?;
+    let port = device.port();
+    if let Some(mac) = port.mac {
+        let whose = if port.owns_address { "its own" } else { "the kernel's" };
+        terminal::log(format_args!(
+            "{} on {}: {}; {} at {mac}, {whose}",
+            port.kind, port.interface, port.mode, port.gid
+        ));
+    }
+    Ok(device)
 }
 
 impl DeviceArguments {
+    pub fn addr(&self) -> Option<IpAddr> {
+        self.addr.map(|(address, _)| address)
+    }
+
     /// `fallback` is the address to take if the user has named neither one nor an interface.
     pub fn options(&self, fallback: Option<IpAddr>) -> DeviceOptions {
-        let Link::Udp = self.link;
         let mut options =
             DeviceOptions::default().faults(self.fault.unwrap_or_default(), self.seed);
         let link = &mut options.link;
-        link.addr = self.addr.or(fallback.filter(|_| self.iface.is_none()));
+        (link.kind, link.prefix) = (self.link.into(), self.addr.and_then(|(_, prefix)| prefix));
+        link.addr = self.addr().or(fallback.filter(|_| self.iface.is_none()));
         link.iface.clone_from(&self.iface);
         link.pcap.clone_from(&self.pcap);
         link.mtu = self.mtu;
         link.udp_port = self.udp_port.unwrap_or(link.udp_port);
         link.socket_buffer = self.socket_buffer;
+        (link.dscp, link.ecn, link.hop_limit) = (self.dscp, self.ecn, self.hop_limit);
+        let FrameArguments { gateway, mac, vlan, priority, roce, xdp_mode } = self.frames;
+        (link.gateway, link.mac, link.vlan, link.priority) = (gateway, mac, vlan, priority);
+        link.roce_v1 = roce == 1;
+        link.xdp_mode = xdp_mode.map(|mode| match mode {
+            Mode::Native => XdpMode::Native,
+            Mode::Generic => XdpMode::Generic,
+        });
         options
     }
 }

@@ -41,7 +41,9 @@ impl fmt::Display for Failure {
 impl From<softrnic::Error> for Failure {
     fn from(error: softrnic::Error) -> Self {
         match error {
-            softrnic::Error::Failed(_) | softrnic::Error::Timeout(_) => {
+            softrnic::Error::Failed(_)
+            | softrnic::Error::Timeout(_)
+            | softrnic::Error::Link(softrnic::LinkError::Unreachable { .. }) => {
                 Self::Found(error.to_string())
             }
             _ => Self::Usage(error.to_string()),

@@ -5,6 +5,8 @@ mod check;
 mod craft;
 mod decode;
 mod device;
+mod devices;
+mod doctor;
 mod explain;
 mod failure;
 mod perf;
@@ -33,6 +35,8 @@ enum Command {
     Check(check::Arguments),
     Explain(explain::Arguments),
     Craft(craft::Arguments),
+    Devices(devices::Arguments),
+    Doctor(doctor::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -43,6 +47,8 @@ fn main() -> ExitCode {
         Command::Check(arguments) => check::run(&arguments),
         Command::Explain(arguments) => explain::run(&arguments),
         Command::Craft(arguments) => craft::run(&arguments),
+        Command::Devices(arguments) => devices::run(&arguments),
+        Command::Doctor(arguments) => doctor::run(&arguments),
     };
     outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use softrnic::{Device, Error, LinkError};
 
-use crate::device::DeviceArguments;
+use crate::device::{self, DeviceArguments};
 use crate::failure::{Failure, Outcome};
 use crate::terminal;
 
@@ -18,43 +18,48 @@ const STARTUP_GRACE: Duration = Duration::from_secs(3);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Opens the device, and waits on its address for one client.
-pub fn accept(arguments: &DeviceArguments, port: u16) -> Outcome<(Device, TcpStream)> {
-    let device = Device::open(&arguments.options(Some(Ipv4Addr::LOCALHOST.into())))?;
-    let address = SocketAddr::new(device.port().gid.ip(), port);
-    let listener = TcpListener::bind(address).map_err(|error| {
-        Failure::Usage(format!(
-            "cannot listen on TCP {address}: {error}; choose another port (--port)"
-        ))
-    })?;
-    let hint = if address.ip().is_loopback() {
-        " (to be reached from another host, give --addr)"
-    } else {
-        ""
+pub fn accept(arguments: &DeviceArguments, port: u16) -> Outcome<(Device, Socket)> {
+    let device = device::open(&arguments.options(Some(Ipv4Addr::LOCALHOST.into())))?;
+    let ip = device.port().gid.ip();
+    let announce = |port| {
+        let hint =
+            if ip.is_loopback() { " (to be reached from another host, give --addr)" } else { "" };
+        terminal::log(format_args!("listening on {}{hint}", SocketAddr::new(ip, port)));
     };
-    terminal::log(format_args!("listening on {}{hint}", listener.local_addr().unwrap_or(address)));
-    let (stream, _) = listener
-        .accept()
-        .map_err(|error| Failure::Found(format!("cannot accept a client: {error}")))?;
-    Ok((device, tuned(stream)))
+    let stream = if let Some(tcp) = device.tcp() {
+        let listener = tcp.listen(port);
+        announce(listener.port());
+        listener.accept().map(Socket::from)
+    } else {
+        let address = SocketAddr::new(ip, port);
+        let listener = TcpListener::bind(address).map_err(|error| {
+            Failure::Usage(format!(
+                "cannot listen on TCP {address}: {error}; choose another port (--port)"
+            ))
+        })?;
+        announce(listener.local_addr().map_or(port, |address| address.port()));
+        listener.accept().map(|(stream, _)| tuned(stream))
+    };
+    Ok((
+        device,
+        stream.map_err(|error| Failure::Found(format!("cannot accept a client: {error}")))?,
+    ))
 }
 
 /// Opens the device on the address that leads to `server`, and then connects. A server takes one
 /// client, so whatever can fail here alone fails first.
-pub fn connect(
-    arguments: &DeviceArguments,
-    server: &str,
-    port: u16,
-) -> Outcome<(Device, TcpStream)> {
+pub fn connect(arguments: &DeviceArguments, server: &str, port: u16) -> Outcome<(Device, Socket)> {
     let mut addresses = resolve(server, port)?;
     addresses.sort_by_key(SocketAddr::is_ipv6);
     let server = *addresses.first().ok_or(Failure::Usage(format!("{server:?} has no address")))?;
     let device = open_towards(arguments, server)?;
-    Ok((device, tuned(dial(&addresses)?)))
+    let stream = dial(&device, &addresses)?;
+    Ok((device, stream))
 }
 
 fn open_towards(arguments: &DeviceArguments, server: SocketAddr) -> Outcome<Device> {
-    let open = |address| Device::open(&arguments.options(Some(address)));
-    if arguments.addr.is_none() && server.is_ipv4() && server.ip().is_loopback() {
+    let open = |address| device::open(&arguments.options(Some(address)));
+    if arguments.addr().is_none() && server.is_ipv4() && server.ip().is_loopback() {
         // Keep off the server's address, even if it has not taken it yet.
         let spare =
             (2..=254).map(|host| IpAddr::from([127, 0, 0, host])).filter(|&ip| ip != server.ip());
@@ -65,7 +70,7 @@ fn open_towards(arguments: &DeviceArguments, server: SocketAddr) -> Outcome<Devi
             .find(|opened| !taken(opened))
             .unwrap_or_else(|| open(server.ip()))?);
     }
-    let local = arguments.addr.map_or_else(|| route_source(server), Ok)?;
+    let local = arguments.addr().map_or_else(|| route_source(server), Ok)?;
     if local == server.ip() {
         return Err(Failure::Usage(format!(
             "two processes cannot share {local}: give this one another address (--addr); 127.0.0.0/8 has many"
@@ -99,17 +104,26 @@ fn resolve(server: &str, port: u16) -> Outcome<Vec<SocketAddr>> {
         .map_err(|error| Failure::Usage(format!("cannot find the server {server:?}: {error}")))
 }
 
-fn dial(addresses: &[SocketAddr]) -> Outcome<TcpStream> {
+fn dial(device: &Device, addresses: &[SocketAddr]) -> Outcome<Socket> {
+    let call = |address: &SocketAddr| match device.tcp() {
+        Some(tcp) => tcp.connect(*address).map(Socket::from),
+        None => TcpStream::connect_timeout(address, CONNECT_TIMEOUT).map(tuned),
+    };
     let start = Instant::now();
     loop {
         let mut last = None;
         for address in addresses {
-            match TcpStream::connect_timeout(address, CONNECT_TIMEOUT) {
+            match call(address) {
                 Ok(stream) => return Ok(stream),
                 Err(error) => last = Some((address, error)),
             }
         }
         let (address, error) = last.ok_or(Failure::Usage("the server has no address".into()))?;
+        if let Some(unreachable) =
+            error.get_ref().and_then(|cause| cause.downcast_ref::<LinkError>())
+        {
+            return Err(Failure::Found(unreachable.to_string()));
+        }
         if error.kind() != ErrorKind::ConnectionRefused || start.elapsed() > STARTUP_GRACE {
             return Err(Failure::Found(format!(
                 "cannot connect to TCP {address}: {error}; start the server first, and check its --addr and --port"
@@ -120,10 +134,10 @@ fn dial(addresses: &[SocketAddr]) -> Outcome<TcpStream> {
 }
 
 /// The connection works without either option, only worse.
-fn tuned(stream: TcpStream) -> TcpStream {
+fn tuned(stream: TcpStream) -> Socket {
     let period = Duration::from_secs(5);
     let _ = SockRef::from(&stream)
         .set_tcp_keepalive(&TcpKeepalive::new().with_time(period).with_interval(period));
     let _ = stream.set_nodelay(true);
-    stream
+    stream.into()
 }

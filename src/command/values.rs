@@ -1,11 +1,12 @@
 //! Values as people type and read them.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use softrnic::packet::Qpn;
-use softrnic::{Mtu, QpType, limits};
+use softrnic::{Mac, Mtu, QpType, limits};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -50,6 +51,21 @@ pub fn mtu(text: &str) -> Result<Mtu, String> {
 pub fn duration(text: &str) -> Result<Duration, String> {
     let duration = humantime::parse_duration(text).ok().filter(|duration| !duration.is_zero());
     duration.ok_or_else(|| "write a time above zero with its unit, as in 500ms, 5s or 2m".into())
+}
+
+pub fn address(text: &str) -> Result<(IpAddr, Option<u8>), String> {
+    let (address, prefix) = text
+        .trim()
+        .split_once('/')
+        .map_or((text.trim(), None), |(address, prefix)| (address, Some(prefix)));
+    let parsed = address.parse().ok().zip(prefix.map(str::parse).transpose().ok());
+    parsed.ok_or_else(|| "write an IP address, as in 192.0.2.1, 192.0.2.1/24 or 2001:db8::1".into())
+}
+
+pub fn mac(text: &str) -> Result<Mac, String> {
+    let bytes =
+        softrnic_pcap::hex::parse(text).ok().and_then(|frames| frames.concat().try_into().ok());
+    bytes.map(Mac).ok_or_else(|| "write six bytes, as in 02:00:00:00:00:01".into())
 }
 
 pub fn qpn(text: &str) -> Result<Qpn, String> {

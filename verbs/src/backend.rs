@@ -9,11 +9,12 @@ use softrnic_qp::{AhId, CqId, DomainId, Keys, Memory, QpInit};
 
 use crate::{
     Access, Completion, Counters, Error, Event, Lkey, Notify, Port, PostError, QpAttributes, Qpn,
-    RecvRequest, Route, SendRequest,
+    RecvRequest, Route, SendRequest, Tcp,
 };
 
 pub(crate) trait Backend: Send + Sync {
     fn port(&self) -> &Port;
+    fn tcp(&self) -> Option<&Tcp>;
     fn counters(&self) -> Counters;
     fn warnings(&self) -> Vec<String>;
     fn wait_event(&self, timeout: Duration) -> Option<Event>;

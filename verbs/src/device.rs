@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::backend::Backend;
 use crate::soft::Soft;
-use crate::{CompletionQueue, Counters, DeviceOptions, Error, Event, Port, ProtectionDomain};
+use crate::{CompletionQueue, Counters, DeviceOptions, Error, Event, Port, ProtectionDomain, Tcp};
 
 /// An open RDMA device with one port: `ibv_context`.
 #[derive(Clone)]
@@ -21,6 +21,11 @@ impl Device {
     /// `ibv_query_port` and `ibv_query_gid`.
     pub fn port(&self) -> &Port {
         self.0.port()
+    }
+
+    /// TCP from and to the port's address, if the link owns it and so the kernel cannot.
+    pub fn tcp(&self) -> Option<&Tcp> {
+        self.0.tcp()
     }
 
     /// `ibv_alloc_pd`.

@@ -39,8 +39,11 @@ pub use error::{Error, PostError};
 pub use options::DeviceOptions;
 pub use qp::QueuePair;
 pub use region::MemoryRegion;
-pub use softrnic_link::{Error as LinkError, Faults, FaultsError, Options as LinkOptions, Port};
-pub use softrnic_packet::{Gid, Immediate, Mtu, Pkey, Psn, Qkey, Qpn, Rkey};
+pub use softrnic_link::{
+    Error as LinkError, Faults, FaultsError, Kind as LinkKind, Options as LinkOptions, Port, Tcp,
+    TcpListener, XdpMode,
+};
+pub use softrnic_packet::{Gid, Immediate, Mac, Mtu, Pkey, Psn, Qkey, Qpn, Rkey};
 pub use softrnic_qp::{
     Access, Completion, CompletionKind, Counters, Data, Destination, DropReason, Drops,
     Error as Refusal, Event, Lkey, Notify, QpAttributes, QpCapacity, QpState, QpType, RecvRequest,

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use crate::{Faults, LinkOptions, Mtu, Pkey, ResumedRead};
+use crate::{Faults, LinkKind, LinkOptions, Mtu, Pkey, ResumedRead};
 
 /// How to open a device. The default takes the first free address from 127.0.0.1 up.
 #[derive(Clone, Debug)]
@@ -29,6 +29,12 @@ impl DeviceOptions {
     /// Sets the local address.
     pub fn addr(mut self, addr: impl Into<IpAddr>) -> Self {
         self.link.addr = Some(addr.into());
+        self
+    }
+
+    /// Sets the link, and the network interface that it is on.
+    pub fn link(mut self, kind: LinkKind, iface: impl Into<String>) -> Self {
+        (self.link.kind, self.link.iface) = (kind, Some(iface.into()));
         self
     }
 

@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use softrnic_packet::Envelope;
 use softrnic_qp::{DropReason, Drops};
 
 use super::Faults;
+use crate::Outer;
 
 const REORDER_DELAY: Duration = Duration::from_micros(200);
 const MAX_HELD_PACKETS: usize = 1 << 16;
@@ -23,7 +23,7 @@ pub(super) struct Lane {
 
 pub(super) struct Held {
     due: Instant,
-    pub(super) envelope: Envelope,
+    pub(super) outer: Outer,
     pub(super) datagram: Vec<u8>,
     /// The bit to flip.
     pub(super) damage: Option<usize>,
@@ -35,7 +35,7 @@ impl Lane {
     }
 
     /// Whether the packet goes on as it is. If not, it is lost, or held to come out later.
-    pub(super) fn passes(&mut self, now: Instant, envelope: &Envelope, datagram: &[u8]) -> bool {
+    pub(super) fn passes(&mut self, now: Instant, outer: &Outer, datagram: &[u8]) -> bool {
         // Every packet costs the same throws, so that the seed alone decides the nth one's fate.
         let Faults { loss, dup, reorder, corrupt, delay } = self.faults;
         let [lost, repeated, late, corrupted] =
@@ -48,23 +48,22 @@ impl Lane {
         let due = now + delay + if late { REORDER_DELAY } else { Duration::ZERO };
         let untouched = due == now && !corrupted;
         if !untouched {
-            self.hold(due, envelope, datagram, (corrupted && !datagram.is_empty()).then_some(bit));
+            self.hold(due, outer, datagram, (corrupted && !datagram.is_empty()).then_some(bit));
         }
         if repeated {
-            self.hold(due, envelope, datagram, None);
+            self.hold(due, outer, datagram, None);
         }
         untouched
     }
 
-    fn hold(&mut self, due: Instant, envelope: &Envelope, datagram: &[u8], damage: Option<usize>) {
+    fn hold(&mut self, due: Instant, outer: &Outer, datagram: &[u8], damage: Option<usize>) {
         if self.held.len() == MAX_HELD_PACKETS || self.held_bytes + datagram.len() > MAX_HELD_BYTES
         {
             return self.drops.add(DropReason::DelayOverflow, 1);
         }
         self.held_bytes += datagram.len();
         let place = self.held.partition_point(|held| held.due <= due);
-        self.held
-            .insert(place, Held { due, envelope: *envelope, datagram: datagram.into(), damage });
+        self.held.insert(place, Held { due, outer: *outer, datagram: datagram.into(), damage });
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {

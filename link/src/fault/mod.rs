@@ -6,12 +6,12 @@ mod spec;
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
-use softrnic_packet::{Network, icrc};
+use softrnic_packet::icrc;
 
 use self::lane::Lane;
 pub use self::spec::{Faults, FaultsError};
 use crate::batch::{Fate, flip};
-use crate::{Arrival, Batch, Link, Port, Report};
+use crate::{Arrival, Batch, Link, Neighbours, Port, Report, Tcp};
 
 pub(crate) struct Faulty {
     inner: Box<dyn Link>,
@@ -31,7 +31,7 @@ impl Faulty {
     fn release_outbound(&mut self, now: Instant) {
         while let Some(held) = self.outbound.pop_due(now) {
             let fate = held.damage.map_or(Fate::Send, Fate::Damage);
-            while !self.released.push(held.envelope, &held.datagram, fate) {
+            while !self.released.push(held.outer, &held.datagram, fate) {
                 self.send_released();
             }
         }
@@ -57,7 +57,7 @@ impl Link for Faulty {
         let now = Instant::now();
         batch.fill_holes();
         for slot in &mut batch.slots {
-            if !self.outbound.passes(now, &slot.envelope, &batch.bytes[slot.range.clone()]) {
+            if !self.outbound.passes(now, &slot.outer, &batch.bytes[slot.range.clone()]) {
                 slot.fate = Fate::Withhold;
             }
         }
@@ -72,8 +72,8 @@ impl Link for Faulty {
         released
             | self.inner.receive(&mut |arrival| {
                 // What a device sends to itself met the faults on the way out.
-                let looped = arrival.envelope.source == arrival.envelope.destination;
-                if looped || self.inbound.passes(now, arrival.envelope, arrival.datagram) {
+                let looped = arrival.outer.envelope.source == arrival.outer.envelope.destination;
+                if looped || self.inbound.passes(now, arrival.outer, arrival.datagram) {
                     deliver(arrival);
                 }
                 release_inbound(&mut self.inbound, now, deliver);
@@ -91,6 +91,14 @@ impl Link for Faulty {
             .min()
     }
 
+    fn neighbours(&self) -> Option<Neighbours> {
+        self.inner.neighbours()
+    }
+
+    fn tcp(&self) -> Option<Tcp> {
+        self.inner.tcp()
+    }
+
     fn report(&self, report: &mut Report) {
         self.inner.report(report);
         report.drops += &self.outbound.drops;
@@ -105,8 +113,8 @@ fn release_inbound(lane: &mut Lane, now: Instant, deliver: &mut dyn FnMut(Arriva
         if let Some(bit) = held.damage {
             flip(&mut held.datagram, bit);
         }
-        let intact = icrc::verify(&Network::Udp(held.envelope), &held.datagram);
-        deliver(Arrival { envelope: &held.envelope, datagram: &held.datagram, intact });
+        let intact = icrc::verify(&held.outer.network(), &held.datagram);
+        deliver(Arrival { outer: &held.outer, datagram: &held.datagram, intact });
         any = true;
     }
     any

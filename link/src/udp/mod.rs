@@ -17,14 +17,17 @@ use softrnic_packet::Envelope;
 use softrnic_qp::DropReason;
 
 use self::receive::Receiver;
+pub(crate) use self::socket::socket_address;
 use self::transmit::Transmitter;
-use crate::{Arrival, Batch, Error, Link, Options, Port, Report, interface};
+use crate::outer::Stamp;
+use crate::{Arrival, Batch, Error, Kind, Link, Options, Port, Report, interface};
 
 pub(crate) struct Udp {
     socket: Socket,
     port: Port,
     /// Our own address and port, at both ends.
     local: Envelope,
+    stamp: Stamp,
     transmitter: Transmitter,
     receiver: Receiver,
 }
@@ -37,16 +40,26 @@ impl Udp {
         let mut local = Envelope::new(gid, gid);
         (local.source_port, local.destination_port) = (address.port(), address.port());
 
-        let carried = sys::interface_mtu(&socket, &attachment.name)
+        let carried = crate::sys::mtu(&attachment.name)
             .map_err(Error::during(format!("read the MTU of {}", attachment.name)))?;
-        let mtu = interface::path_mtu(options.mtu, &local, &attachment.name, carried)?;
+        let mtu = interface::path_mtu(options.mtu, local.wire_len(), &attachment.name, carried)?;
         let buffer =
             socket.recv_buffer_size().map_err(Error::during("read the socket's buffer"))?;
         // The kernel charges a lone datagram up to twice its size. The peer's buffer is not known,
         // and is taken to be like ours.
         let window_bytes = (buffer / 2) as u32;
         Ok(Self {
-            port: Port { gid, interface: attachment.name, mtu, window_bytes },
+            port: Port {
+                gid,
+                interface: attachment.name,
+                mtu,
+                window_bytes,
+                kind: Kind::Udp,
+                mac: None,
+                owns_address: false,
+                mode: "a UDP socket".into(),
+            },
+            stamp: Stamp::of_socket(local, options),
             local,
             transmitter: Transmitter::new(socket::has_gso(&socket), attachment.index),
             receiver: Receiver::new(),
@@ -61,7 +74,7 @@ impl Link for Udp {
     }
 
     fn new_batch(&self) -> Batch {
-        Batch::new(self.local)
+        Batch::new(self.stamp)
     }
 
     fn transmit(&mut self, batch: &mut Batch) {
@@ -94,7 +107,7 @@ mod tests {
     #[test]
     fn a_train_that_the_kernel_refuses_is_sent_singly_with_new_icrcs() {
         let [mut near, mut far] = [(); 2].map(|()| Udp::open(&Options::default()).unwrap());
-        sys::set_option(&near.socket, libc::SOL_SOCKET, libc::SO_NO_CHECK, 1).unwrap();
+        crate::sys::set_option(&near.socket, libc::SOL_SOCKET, libc::SO_NO_CHECK, &1_i32).unwrap();
         let mut batch = near.new_batch();
         (0..5).for_each(|_| batch.commit(&Route::to(far.port.gid), 64));
         near.transmit(&mut batch);
@@ -104,7 +117,7 @@ mod tests {
         for _ in 0..5 {
             waker.sleep(Some(far.descriptor()), Some(std::time::Duration::from_millis(100)));
             far.receive(&mut |packet| {
-                arrived.push((packet.intact, packet.envelope.identification))
+                arrived.push((packet.intact, packet.outer.envelope.identification))
             });
         }
         assert_eq!(arrived, [(true, 0); 5]);

@@ -5,7 +5,7 @@ use softrnic_packet::Envelope;
 
 use super::identification::Identifications;
 use super::sys::{self, RECEIVE_BATCH, RECEIVE_BUFFER};
-use crate::Arrival;
+use crate::{Arrival, Outer};
 
 pub(super) struct Receiver {
     buffers: Box<[u8]>,
@@ -35,7 +35,7 @@ impl Receiver {
             let empty = bytes.is_empty().then_some(bytes);
             for (index, datagram) in bytes.chunks(train.segment.max(1)).chain(empty).enumerate() {
                 let intact = self.identifications.check(&mut envelope, datagram, index == 0);
-                deliver(Arrival { envelope: &envelope, datagram, intact });
+                deliver(Arrival { outer: &Outer::of_socket(envelope), datagram, intact });
             }
         });
         trains > 0

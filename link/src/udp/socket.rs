@@ -7,10 +7,9 @@ use std::time::Duration;
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_UDP, c_int};
 use socket2::{Domain, Socket, Type};
 
-use super::sys;
 use super::train::DEFAULT_HOP_LIMIT;
 use crate::interface::Attachment;
-use crate::{Error, Options};
+use crate::{Error, Options, sys};
 
 /// A full transmit queue holds the sender back for this long. After that, packets are lost.
 const SEND_PATIENCE: Duration = Duration::from_millis(100);
@@ -57,15 +56,12 @@ pub(super) fn bind_first_free(
 }
 
 fn create(address: SocketAddr, options: &Options) -> io::Result<Socket> {
-    if options.udp_port == 0 {
-        return Err(io::Error::other("port 0 cannot be agreed on with a peer"));
-    }
     let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
     for &(level, name, value) in if address.is_ipv4() { IPV4_OPTIONS } else { IPV6_OPTIONS } {
-        sys::set_option(&socket, level, name, value)?;
+        sys::set_option(&socket, level, name, &value)?;
     }
     for &(level, name, value) in OPTIONAL {
-        let _ = sys::set_option(&socket, level, name, value);
+        let _ = sys::set_option(&socket, level, name, &value);
     }
     let buffer = options.socket_buffer.min(1 << 30) as usize;
     socket.set_recv_buffer_size(buffer)?;
@@ -76,11 +72,11 @@ fn create(address: SocketAddr, options: &Options) -> io::Result<Socket> {
 
 /// A kernel without GSO would ignore the request and send a train as one datagram, so ask first.
 pub(super) fn has_gso(socket: &Socket) -> bool {
-    sys::set_option(socket, SOL_UDP, libc::UDP_SEGMENT, 0).is_ok()
+    sys::set_option(socket, SOL_UDP, libc::UDP_SEGMENT, &0_i32).is_ok()
 }
 
 /// A link-local IPv6 address means nothing without its interface.
-pub(super) fn socket_address(ip: IpAddr, port: u16, interface: u32) -> SocketAddr {
+pub(crate) fn socket_address(ip: IpAddr, port: u16, interface: u32) -> SocketAddr {
     match ip {
         IpAddr::V6(ip) if ip.is_unicast_link_local() => {
             SocketAddrV6::new(ip, port, 0, interface).into()

@@ -1,15 +1,15 @@
-//! The system calls that `socket2` lacks. All of this link's `unsafe` is here.
+//! Sending and receiving several trains in one system call.
 
 #![expect(unsafe_code, reason = "system calls")]
 
 use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::AsRawFd;
-use std::{io, mem, ptr};
+use std::{io, ptr};
 
-use libc::c_int;
 use socket2::Socket;
 
 use super::train::{Address, Control, Train, decode_address, encode_address};
+use crate::sys::{EMPTY_HEADER, check, get_option};
 
 pub(super) const SEND_BATCH: usize = 16;
 pub(super) const RECEIVE_BATCH: usize = 8;
@@ -80,52 +80,12 @@ pub(super) fn receive(
     received
 }
 
-pub(super) fn set_option(
-    socket: &Socket,
-    level: c_int,
-    name: c_int,
-    value: c_int,
-) -> io::Result<()> {
-    let (pointer, length) = (ptr::from_ref(&value).cast(), size_of_val(&value) as _);
-    // SAFETY: the pointer and length are those of `value`.
-    check(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, pointer, length) }).map(drop)
-}
-
 /// How many datagrams or trains the socket has had no room for.
 pub(super) fn dropped(socket: &Socket) -> io::Result<u32> {
-    let mut figures = [0_u32; libc::SK_MEMINFO_DROPS as usize + 1];
-    let (pointer, mut length) =
-        (figures.as_mut_ptr().cast(), size_of_val(&figures) as libc::socklen_t);
-    // SAFETY: the pointer and length are those of `figures`.
-    check(unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_SOCKET,
-            libc::SO_MEMINFO,
-            pointer,
-            &raw mut length,
-        )
-    })?;
+    let figures: [u32; libc::SK_MEMINFO_DROPS as usize + 1] =
+        get_option(socket, libc::SOL_SOCKET, libc::SO_MEMINFO)?;
     Ok(figures[libc::SK_MEMINFO_DROPS as usize])
 }
-
-pub(super) fn interface_mtu(socket: &Socket, name: &str) -> io::Result<u32> {
-    // SAFETY: `ifreq` is plain data, for which zeros are valid.
-    let mut request: libc::ifreq = unsafe { mem::zeroed() };
-    let terminated = &mut request.ifr_name[..libc::IFNAMSIZ - 1];
-    terminated.iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte as _);
-    // SAFETY: this request reads the name of one `ifreq`, and writes its MTU.
-    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFMTU as _, &raw mut request) })?;
-    // SAFETY: the call has just set this member of the union.
-    Ok(unsafe { request.ifr_ifru.ifru_mtu }.cast_unsigned())
-}
-
-fn check(result: c_int) -> io::Result<usize> {
-    usize::try_from(result).map_err(|_| io::Error::last_os_error())
-}
-
-// SAFETY: `mmsghdr` is plain data, for which zeros are valid.
-const EMPTY_HEADER: libc::mmsghdr = unsafe { mem::zeroed() };
 
 /// What one message header points to, besides its data.
 #[derive(Clone, Copy)]

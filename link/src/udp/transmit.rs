@@ -77,7 +77,10 @@ impl Transmitter {
             && let Some(start) = slots.find(|&index| batch.slots[index].fate != Fate::Withhold)
         {
             slots.start = start + train_length(&batch.slots[start..slots.end.min(start + longest)]);
-            (start..slots.start).zip(0..).for_each(|(index, place)| batch.seal(index, place, lent));
+            for (index, place) in (start..slots.start).zip(0..) {
+                batch.slots[index].outer.identify(place);
+                batch.seal(index, lent);
+            }
             self.trains.push(start..slots.start);
         }
         !self.trains.is_empty()
@@ -99,7 +102,7 @@ impl Transmitter {
 
     fn describe(&self, batch: &Batch, train: &Range<usize>) -> Train {
         let (first, last) = (&batch.slots[train.start], &batch.slots[train.end - 1]);
-        let envelope = &first.envelope;
+        let envelope = &first.outer.envelope;
         Train {
             peer: socket_address(
                 envelope.destination.ip(),
@@ -141,7 +144,7 @@ impl Transmitter {
 
     /// Returns the slot to go on from.
     fn lose(&mut self, batch: &mut Batch, slots: Range<usize>, error: io::Error) -> usize {
-        self.last_failure = Some((batch.slots[slots.start].envelope.destination, error));
+        self.last_failure = Some((batch.slots[slots.start].outer.envelope.destination, error));
         for slot in batch.slots[slots.clone()].iter_mut().filter(|slot| slot.fate != Fate::Withhold)
         {
             slot.fate = Fate::Withhold;
@@ -175,7 +178,11 @@ impl Transmitter {
 /// How many of `slots`, from the first, can travel as one train.
 fn train_length(slots: &[Slot]) -> usize {
     let way = |slot: &Slot| {
-        (slot.envelope.destination, slot.envelope.traffic_class, slot.envelope.hop_limit)
+        (
+            slot.outer.envelope.destination,
+            slot.outer.envelope.traffic_class,
+            slot.outer.envelope.hop_limit,
+        )
     };
     let (first, segment) = (&slots[0], slots[0].range.len());
     let follows = |pair: &&[Slot]| {

@@ -1,6 +1,5 @@
 //! From a captured frame to the RoCE packets in it.
 
-mod train;
 mod unwrap;
 
 use std::fmt;
@@ -9,16 +8,13 @@ use std::time::Duration;
 
 use softrnic_packet::cm::{self, Mad};
 use softrnic_packet::{
-    EtherType, Ethernet, FrameView, Headers, IcrcVerdict, Mac, Mtu, Network, ParseError, Pause,
-    icrc,
+    EtherType, Ethernet, FrameView, Headers, IcrcVerdict, Mac, Network, ParseError, Pause, icrc,
 };
 
 use crate::Record;
 use unwrap::Carrier;
 pub use unwrap::Unreadable;
 
-/// From BTH to ICRC: a full payload, and room for any headers.
-const LONGEST_PACKET: usize = Mtu::B4096.bytes() as usize + 64;
 const DEEPEST_TUNNEL: usize = 4;
 
 /// One packet, as the sniffer saw it.
@@ -203,10 +199,10 @@ fn see_packets(
     mut see: impl FnMut(Option<usize>, Content<'_>),
 ) {
     let whole = Roce::new(view, &from_network[..view.network.wire_len()]);
-    let size = (whole.icrc != IcrcVerdict::Ok).then(|| train::packet_size(&view)).flatten();
-    let Some(size) = size else { return see(None, Content::Roce(&whole)) };
+    let train = (whole.icrc != IcrcVerdict::Ok).then(|| view.train()).flatten();
+    let Some(packets) = train else { return see(None, Content::Roce(&whole)) };
     let (ethernet, mut headers) = (Ethernet::default(), [0; 64]);
-    for (segment, packet) in (1..).zip(train::packets(&view, size)) {
+    for (segment, packet) in (1..).zip(packets) {
         // A packet is shorter than its train, so this cannot fail.
         let end = packet.network.emit(&ethernet, packet.announced_len, &mut headers).unwrap_or(0);
         let network = headers.get(ethernet.wire_len()..end).unwrap_or_default();

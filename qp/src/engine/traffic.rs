@@ -1,6 +1,6 @@
 //! The engine's side towards the link: packets and time in, packets and deadlines out.
 
-use softrnic_packet::{Envelope, Opcode, Packet};
+use softrnic_packet::{Network, Opcode, Packet};
 
 use super::Engine;
 use crate::error::require;
@@ -10,14 +10,14 @@ use crate::{DropReason, Outbox, Time};
 
 impl Engine {
     /// Takes one packet, from its BTH to the end of its pad. The caller has checked the ICRC.
-    pub fn handle_packet(&mut self, now: Time, envelope: &Envelope, packet: &[u8]) {
+    pub fn handle_packet(&mut self, now: Time, network: &Network, packet: &[u8]) {
         self.shared.counters.packets_received += 1;
-        if let Err(reason) = self.deliver(now, envelope, packet) {
+        if let Err(reason) = self.deliver(now, network, packet) {
             self.shared.counters.drops.add(reason, 1);
         }
     }
 
-    fn deliver(&mut self, now: Time, envelope: &Envelope, bytes: &[u8]) -> Result<(), DropReason> {
+    fn deliver(&mut self, now: Time, network: &Network, bytes: &[u8]) -> Result<(), DropReason> {
         // Borrowed where it lies, since a parsed packet is large enough for a move to show.
         let Ok(packet) = &Packet::parse(bytes) else { return Err(DropReason::Malformed) };
         let bth = &packet.headers.bth;
@@ -27,7 +27,7 @@ impl Engine {
             return Ok(());
         }
         let (service, operation) = bth.opcode.split().ok_or(DropReason::UnknownOpcode)?;
-        let arrival = Arrival { now, envelope, service, operation, packet };
+        let arrival = Arrival { now, network, service, operation, packet };
         self.with_pair(bth.dest_qp, |pair, shared| pair.receive(&arrival, shared))
             .ok_or(DropReason::UnknownQp)?
     }

@@ -49,7 +49,9 @@ impl Core {
         self.attributes = self.attributes.updated(change);
         let set = &self.attributes;
         self.path = Path {
-            route: set.route.unwrap_or(self.path.route),
+            route: set.route.map_or(self.path.route, |route| {
+                route.between(self.qpn, set.dest_qpn.unwrap_or_default())
+            }),
             dest_qpn: set.dest_qpn.unwrap_or_default(),
             mtu: set.path_mtu.unwrap_or(port.mtu),
             pkey: set.pkey_index.map_or(Pkey::DEFAULT, |index| port.pkeys[usize::from(index)]),

@@ -9,7 +9,7 @@ mod segment;
 mod ud;
 mod unreliable;
 
-use softrnic_packet::{Envelope, Gid, Operation, Packet, Qpn, Service};
+use softrnic_packet::{Gid, Network, Operation, Packet, Qpn, Service};
 
 use self::core::Core;
 use self::rc::Rc;
@@ -26,7 +26,7 @@ use crate::{
 /// A well-formed packet on its way to a queue pair.
 pub(crate) struct Arrival<'a> {
     pub(crate) now: Time,
-    pub(crate) envelope: &'a Envelope,
+    pub(crate) network: &'a Network,
     pub(crate) service: Service,
     pub(crate) operation: Operation,
     pub(crate) packet: &'a Packet<'a>,
@@ -119,7 +119,7 @@ impl QueuePair {
         if core.init.qp_type == QpType::Ud {
             return Ok(());
         }
-        require(arrival.envelope.source == core.path.route.gid, DropReason::WrongPeer)?;
+        require(arrival.network.source() == core.path.route.gid, DropReason::WrongPeer)?;
         if core.state() == QpState::Rtr && !std::mem::replace(&mut self.established, true) {
             shared.events.push_back(Event::Established(core.qpn));
         }

@@ -93,7 +93,7 @@ fn addressee(
         (QpType::Ud, Some((to, route))) => {
             let own: Qkey = core.attributes.qkey.unwrap_or_default();
             let qkey = if to.qkey.0 & USE_OWN_QKEY == 0 { to.qkey } else { own };
-            Ok(Some(Addressee { route, qpn: to.qpn, qkey }))
+            Ok(Some(Addressee { route: route.between(core.qpn, to.qpn), qpn: to.qpn, qkey }))
         }
         (QpType::Ud, None) => Err(Error::Invalid("a UD send needs a destination")),
         (_, Some(_)) => Err(Error::Invalid("only a UD send takes a destination")),

@@ -25,7 +25,7 @@ pub(super) fn receive(
     // The receive stays posted: anyone can send a long datagram, and must not end the queue pair.
     require(length <= wqe.capacity, DropReason::ReceiveTooShort)?;
 
-    let grh = arrival.envelope.to_grh_bytes(packet.wire_len() + icrc::LEN);
+    let grh = arrival.network.to_grh_bytes(packet.wire_len() + icrc::LEN);
     let gate = shared.regions.of(core.init.domain);
     let put = |offset, bytes| gate.scatter(core.receives.sges(wqe), offset, bytes);
     if put(0, &grh).and_then(|()| put(Grh::LEN as u32, packet.payload)).is_err() {

@@ -37,7 +37,11 @@ impl Exchange {
     }
 
     pub fn inject_bytes(&mut self, packet: &[u8]) {
-        self.node.engine.handle_packet(self.now, &self.envelope, packet);
+        self.node.engine.handle_packet(
+            self.now,
+            &softrnic_packet::Network::Udp(self.envelope),
+            packet,
+        );
     }
 
     /// These packets go out, and then there is silence.

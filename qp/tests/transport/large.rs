@@ -53,7 +53,11 @@ fn move_two_gibibytes(mtu: Mtu, op: fn(Remote) -> SendOp) {
             for packet in nodes[from].transmit(Time::ZERO, 64) {
                 carried += 1;
                 if carried != 2 {
-                    nodes[to].engine.handle_packet(Time::ZERO, &envelope, &packet);
+                    nodes[to].engine.handle_packet(
+                        Time::ZERO,
+                        &softrnic_packet::Network::Udp(envelope),
+                        &packet,
+                    );
                 }
             }
         }

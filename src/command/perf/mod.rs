@@ -12,13 +12,13 @@ use std::net::{IpAddr, UdpSocket};
 use std::time::Duration;
 
 use clap::value_parser;
-use softrnic::{Device, DeviceOptions, Error, LinkError};
+use softrnic::{Device, DeviceOptions, Error, LinkError, LinkKind};
 
 use self::client::Limit;
 use self::control::Control;
 use self::plan::{Operation, Plan};
 use self::report::Report;
-use crate::device::DeviceArguments;
+use crate::device::{self, DeviceArguments};
 use crate::failure::{Failure, Outcome};
 use crate::values::{self, Transport};
 use crate::{rendezvous, terminal};
@@ -122,14 +122,14 @@ fn listen(arguments: &Arguments) -> Outcome<Report> {
     let (device, stream) = rendezvous::accept(&arguments.device, arguments.port)?;
     terminal::catch_interrupts();
     let delay = arguments.device.options(None).link.faults.delay();
-    server::serve(&device, Control::new(stream.into())?, arguments, delay)
+    server::serve(&device, Control::new(stream)?, arguments, delay)
 }
 
 fn connect(arguments: &Arguments, server: &str) -> Outcome<Report> {
     // A server takes one client, so do not spend it on a test that cannot run.
     Plan::new(arguments.operation, &arguments.test, softrnic::Mtu::B4096)?;
     let (device, stream) = rendezvous::connect(&arguments.device, server, arguments.port)?;
-    measure(arguments, &device, Control::new(stream.into())?)
+    measure(arguments, &device, Control::new(stream)?)
 }
 
 fn both_ends(arguments: &Arguments) -> Outcome<Report> {
@@ -160,10 +160,10 @@ fn measure(arguments: &Arguments, device: &Device, control: Control) -> Outcome<
 /// one device talks to itself.
 fn open_both(arguments: &DeviceArguments) -> Outcome<(Device, Device)> {
     let mut options = arguments.options(None);
-    let client = match Device::open(&options) {
+    let client = match device::open(&options) {
         // With rxe loaded, port 4791 is taken on every address. Both ends are ours, so move them.
         Err(Error::Link(LinkError::PortTaken(taken)))
-            if arguments.addr.is_none() && arguments.udp_port.is_none() =>
+            if arguments.addr().is_none() && arguments.udp_port.is_none() =>
         {
             let spare = UdpSocket::bind((taken.ip(), 0)).and_then(|socket| socket.local_addr());
             options.link.udp_port = spare.map_or(taken.port(), |spare| spare.port());
@@ -172,14 +172,23 @@ fn open_both(arguments: &DeviceArguments) -> Outcome<(Device, Device)> {
                 taken.port(),
                 options.link.udp_port
             )]);
-            Device::open(&options)
+            device::open(&options)
         }
         opened => opened,
     }?;
-    if !matches!(client.port().gid.ip(), IpAddr::V4(ip) if ip.is_loopback()) {
+    let (kind, ip) = (client.port().kind, client.port().gid.ip());
+    if kind != LinkKind::Udp && !ip.is_loopback() {
+        return Err(Failure::Usage(
+            "both ends on one interface would put no frame on its wire: use --listen and --connect"
+                .into(),
+        ));
+    }
+    // An interface takes only one XDP program.
+    if kind == LinkKind::Xdp || !matches!(ip, IpAddr::V4(ip) if ip.is_loopback()) {
         return Ok((client.clone(), client));
     }
     let mut plain = DeviceOptions::default();
+    (plain.link.kind, plain.link.roce_v1) = (kind, options.link.roce_v1);
     (plain.link.udp_port, plain.link.socket_buffer) =
         (options.link.udp_port, options.link.socket_buffer);
     Ok((client, Device::open(&plain)?))

@@ -4,9 +4,9 @@
 //! is `LID:QPN:PSN:GID` in hex of fixed widths. Each of the three ends in a NUL.
 
 use std::io::{self, Read, Write};
-use std::net::TcpStream;
 use std::time::Duration;
 
+use socket2::Socket;
 use softrnic::{Endpoint, Gid, Mtu, Psn, Qpn};
 
 use crate::failure::{Failure, Outcome};
@@ -15,10 +15,10 @@ const LINE_LEN: usize = 4 + 1 + 6 + 1 + 6 + 1 + 32 + 1;
 const DONE: &[u8; 5] = b"done\0";
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-pub struct Exchange(TcpStream);
+pub struct Exchange(Socket);
 
 impl Exchange {
-    pub fn new(stream: TcpStream) -> Outcome<Self> {
+    pub fn new(stream: Socket) -> Outcome<Self> {
         stream.set_read_timeout(Some(TIMEOUT)).map_err(broken)?;
         Ok(Self(stream))
     }

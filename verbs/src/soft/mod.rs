@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, bounded};
+use softrnic_link::Neighbours;
 use softrnic_qp::{AhId, Config, CqId, DomainId, Engine, QpInit};
 
 use self::buffer::Buffer;
@@ -16,7 +17,7 @@ use self::progress::Progress;
 use crate::backend::{Backend, Polled, Registered};
 use crate::{
     Access, Completion, Counters, DeviceOptions, Error, Event, LinkError, Lkey, Notify, Port,
-    PostError, QpAttributes, Qpn, RecvRequest, Refusal, Route, SendRequest,
+    PostError, QpAttributes, Qpn, RecvRequest, Refusal, Route, SendRequest, Tcp,
 };
 
 const PAGE: u64 = 4096;
@@ -25,6 +26,8 @@ const WAITING_EVENTS: usize = 4096;
 pub(crate) struct Soft {
     port: Port,
     progress: Progress,
+    neighbours: Option<Neighbours>,
+    tcp: Option<Tcp>,
     events: Receiver<Event>,
     /// Regions get addresses of their own, which tell a peer nothing of this process's.
     next_address: AtomicU64,
@@ -37,13 +40,19 @@ impl Soft {
             .descriptor()
             .try_clone_to_owned()
             .map_err(LinkError::during("duplicate a socket"))?;
-        let port = link.port().clone();
+        let (port, neighbours, tcp) = (link.port().clone(), link.neighbours(), link.tcp());
         let mut config = Config::new(port.gid, random()?);
         (config.mtu, config.window_bytes) = (port.mtu, port.window_bytes);
         (config.pkeys, config.resumed_read) = (options.pkeys.clone(), options.resumed_read);
         let (announcer, events) = bounded(WAITING_EVENTS);
         let progress = Progress::start(Nic::new(config, link, announcer), descriptor)?;
-        Ok(Self { port, progress, events, next_address: AtomicU64::new(1 << 40) })
+        Ok(Self { port, progress, neighbours, tcp, events, next_address: AtomicU64::new(1 << 40) })
+    }
+
+    /// As on an RNIC, the next hop is found when a route is given, and not at its first packet.
+    fn resolve(&self, route: Option<Route>) -> Result<(), Error> {
+        let way = self.neighbours.as_ref().zip(route);
+        Ok(way.map_or(Ok(()), |(neighbours, route)| neighbours.wait_for(route.gid))?)
     }
 
     fn call<T>(&self, verb: impl FnOnce(&mut Engine) -> Result<T, Refusal>) -> Result<T, Error> {
@@ -67,6 +76,10 @@ fn post_each<R>(
 impl Backend for Soft {
     fn port(&self) -> &Port {
         &self.port
+    }
+
+    fn tcp(&self) -> Option<&Tcp> {
+        self.tcp.as_ref()
     }
 
     fn counters(&self) -> Counters {
@@ -112,6 +125,7 @@ impl Backend for Soft {
     }
 
     fn create_ah(&self, domain: DomainId, route: Route) -> Result<AhId, Error> {
+        self.resolve(Some(route))?;
         self.call(|engine| engine.create_ah(domain, route))
     }
 
@@ -171,6 +185,7 @@ impl Backend for Soft {
     }
 
     fn modify_qp(&self, qpn: Qpn, change: &QpAttributes) -> Result<(), Error> {
+        self.resolve(change.route)?;
         self.call(|engine| engine.modify_qp(qpn, change))
     }
 

@@ -45,7 +45,7 @@ impl Nic {
             .split_last_chunk::<{ icrc::LEN }>()
         {
             Some((packet, _)) if arrival.intact => {
-                self.engine.handle_packet(now, arrival.envelope, packet)
+                self.engine.handle_packet(now, &arrival.outer.network(), packet)
             }
             _ => self.bad_icrcs += 1,
         });

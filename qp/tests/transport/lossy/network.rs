@@ -135,7 +135,7 @@ impl Wire {
         if icrc::verify(&Network::Udp(envelope), datagram) {
             self.nodes[to].engine.handle_packet(
                 self.now,
-                &envelope,
+                &Network::Udp(envelope),
                 &datagram[..datagram.len() - icrc::LEN],
             );
         }

@@ -1,0 +1,106 @@
+//! Who a frame link is on the wire, and so which frames are its own.
+
+use softrnic_packet::{EtherType, Ethernet, Gid, Mac, Vlan};
+
+/// Where a frame's network header starts, once any tag is set aside.
+const NETWORK: u16 = 14;
+const ICMP: u8 = 1;
+const TCP: u8 = 6;
+const UDP: u8 = 17;
+const ICMP_V6: u8 = 58;
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Identity {
+    pub(crate) gid: Gid,
+    pub(crate) mac: Mac,
+    pub(crate) tag: Option<Vlan>,
+    pub(crate) udp_port: u16,
+    pub(crate) roce_v1: bool,
+    pub(crate) is_on_loopback: bool,
+    /// A NIC may take the tag off before XDP sees the frame.
+    pub(crate) may_lose_tag: bool,
+}
+
+/// Some bits of an untagged frame, and what they have to be. Both kinds of BPF are made from these.
+#[derive(Clone, Copy)]
+pub(super) struct Test {
+    pub(super) offset: u16,
+    /// 1, 2 or 4 bytes, read as a big-endian number.
+    pub(super) width: usize,
+    pub(super) mask: u32,
+    pub(super) value: u32,
+}
+
+impl Test {
+    fn new(offset: u16, bytes: &[u8]) -> Self {
+        let value = bytes.iter().fold(0, |value, &byte| value << 8 | u32::from(byte));
+        Self { offset, width: bytes.len(), mask: u32::MAX >> (32 - 8 * bytes.len()), value }
+    }
+
+    pub(super) fn ether_type(ether_type: EtherType) -> Self {
+        Self::new(NETWORK - 2, &ether_type.0.to_be_bytes())
+    }
+}
+
+impl Identity {
+    pub(crate) fn ethernet(&self, destination: Mac) -> Ethernet {
+        Ethernet { destination, source: self.mac, vlans: [self.tag, None] }
+    }
+
+    pub(super) fn vlan(&self) -> u16 {
+        self.tag.map_or(0, |tag| tag.id)
+    }
+
+    /// VLAN 0 is no VLAN: its tag only carries a priority.
+    pub(crate) fn takes_tags(&self, tags: [Option<Vlan>; 2]) -> bool {
+        match tags {
+            [None, _] => self.vlan() == 0 || self.may_lose_tag,
+            [Some(tag), inner] => tag.id == self.vlan() && inner.is_none(),
+        }
+    }
+
+    /// The frame is of our IP version, carries `protocol`, and is for our address.
+    fn for_us(&self, protocol: u8) -> Vec<Test> {
+        let (ether_type, protocol_offset, address_offset, address) = match self.gid.is_ipv4() {
+            true => (EtherType::IPV4, 9, 16, &self.gid.0[12..]),
+            false => (EtherType::IPV6, 6, 24, &self.gid.0[..]),
+        };
+        let start =
+            [Test::ether_type(ether_type), Test::new(NETWORK + protocol_offset, &[protocol])];
+        start.into_iter().chain(words(address_offset, address)).collect()
+    }
+
+    /// What a RoCE frame for our address passes.
+    pub(super) fn roce(&self) -> Vec<Test> {
+        let port = |offset| Test::new(NETWORK + offset, &self.udp_port.to_be_bytes());
+        let has_no_options = Test::new(NETWORK, &[0x45]);
+        let is_first_fragment = Test { mask: 0x1fff, ..Test::new(NETWORK + 6, &[0, 0]) };
+        match (self.roce_v1, self.gid.is_ipv4()) {
+            (true, _) => [Test::ether_type(EtherType::ROCE_V1)]
+                .into_iter()
+                .chain(words(24, &self.gid.0))
+                .collect(),
+            (false, true) => {
+                [self.for_us(UDP), vec![has_no_options, is_first_fragment, port(22)]].concat()
+            }
+            (false, false) => [self.for_us(UDP), vec![port(42)]].concat(),
+        }
+    }
+
+    /// What else the owner of an address has to hear: a frame passes all of one list.
+    pub(super) fn control(&self) -> Vec<Vec<Test>> {
+        const ARP: EtherType = EtherType(0x0806);
+        match self.gid.is_ipv4() {
+            true => vec![vec![Test::ether_type(ARP)], self.for_us(ICMP), self.for_us(TCP)],
+            // Neighbour discovery goes to groups, so its destination is not tested.
+            false => vec![self.for_us(ICMP_V6)[..2].to_vec(), self.for_us(TCP)],
+        }
+    }
+}
+
+fn words(offset: u16, address: &[u8]) -> impl Iterator<Item = Test> {
+    (NETWORK + offset..)
+        .step_by(4)
+        .zip(address.chunks(4))
+        .map(|(offset, word)| Test::new(offset, word))
+}

@@ -1,0 +1,261 @@
+//! The links that write whole frames. They differ only in their [`Medium`].
+//!
+//! ```text
+//!  engine <-> FrameLink <-> raw, xdp or tap <-> wire
+//!                 │                              │
+//!             Neighbours <── a thread ── the kernel's tables, or ARP, NDP and TCP of its own
+//! ```
+
+mod claim;
+mod filter;
+mod identity;
+mod open;
+mod packet_socket;
+mod raw;
+mod tap;
+pub(crate) mod xdp;
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::time::Instant;
+
+use etherparse::checksum::Sum16BitWords;
+use softrnic_packet::{Ethernet, FrameView, Gid, IcrcVerdict, Mac, Network, ParseError, Vlan};
+use softrnic_qp::{DropReason, Drops};
+
+pub(crate) use self::identity::Identity;
+pub(crate) use self::packet_socket::PacketSocket;
+pub(crate) use self::tap::open_tun;
+use crate::batch::{Fate, Slot};
+use crate::host::Forwarder;
+use crate::neighbour::Keeper;
+use crate::outer::Stamp;
+use crate::{Arrival, Batch, Link, Neighbours, Outer, Port, Report, Tcp};
+
+/// Ethernet with a tag, IPv6 and UDP.
+const LONGEST_HEADERS: usize = 18 + 48;
+/// How many frames go to a medium at once.
+const BURST: usize = 64;
+const MOST_LOOPED: usize = 4096;
+
+/// A frame in pieces: outer headers, transport headers, a lent payload, and the ICRC.
+type Pieces<'a> = [&'a [u8]; 4];
+
+/// Takes a frame, and the VLAN tag that the kernel has taken off it.
+type Deliver<'a> = dyn FnMut(&[u8], Option<Vlan>) + 'a;
+
+/// Something that carries Ethernet frames.
+trait Medium: Send {
+    /// Sends up to [`BURST`] frames. Returns how many went, or why the first did not.
+    fn send(&mut self, frames: &[Pieces<'_>]) -> io::Result<usize>;
+    /// Hands over a bounded batch without blocking, and returns whether there was anything.
+    fn receive(&mut self, deliver: &mut Deliver<'_>) -> bool;
+    fn descriptor(&self) -> BorrowedFd<'_>;
+    /// How many frames it has had no room for.
+    fn overflow(&self) -> u64;
+}
+
+pub(crate) struct FrameLink {
+    medium: Box<dyn Medium>,
+    port: Port,
+    identity: Identity,
+    stamp: Stamp,
+    keeper: Keeper,
+    tcp: Option<Tcp>,
+    /// On tap, frames of other protocols come this way too.
+    forwarder: Option<Forwarder>,
+    /// A wire does not return what is sent to its own end.
+    looped: VecDeque<Vec<u8>>,
+    drops: Drops,
+    last_failure: Option<io::Error>,
+    _claim: claim::Claim,
+}
+
+impl FrameLink {
+    /// Gives each packet its next hop. Withheld ones get it too, for the capture.
+    fn address(&mut self, slots: &mut [Slot]) {
+        let mut latest: Option<(Gid, Option<Mac>)> = None;
+        for slot in slots {
+            let peer = slot.outer.envelope.destination;
+            let known = latest.filter(|&(latest, _)| latest == peer);
+            let (_, mac) = *latest
+                .insert(known.unwrap_or_else(|| (peer, self.keeper.neighbours.look_up(peer))));
+            slot.outer.ethernet = Some(self.identity.ethernet(mac.unwrap_or_default()));
+            if mac.is_none() && std::mem::replace(&mut slot.fate, Fate::Withhold) != Fate::Withhold
+            {
+                self.drops.add(DropReason::NoNeighbour, 1);
+            }
+        }
+    }
+
+    fn send_burst(&mut self, batch: &Batch, slots: &[Slot], lent: &[u8]) {
+        let (mut rooms, mut frames, mut count) =
+            ([[0; LONGEST_HEADERS]; BURST], [Pieces::default(); BURST], 0);
+        for (slot, room) in slots.iter().filter(|slot| slot.fate != Fate::Withhold).zip(&mut rooms)
+        {
+            let (ethernet, hole) = (slot.outer.ethernet.unwrap_or_default(), slot.hole());
+            let length = slot
+                .outer
+                .network()
+                .emit(&ethernet, slot.range.len(), room)
+                .expect("the room holds any headers");
+            let frame = [
+                &room[..length],
+                &batch.bytes[slot.range.start..hole.start],
+                &lent[slot.lent.clone()],
+                &batch.bytes[hole.end..slot.range.end],
+            ];
+            if slot.outer.envelope.destination != self.identity.gid || self.identity.is_on_loopback
+            {
+                (frames[count], count) = (frame, count + 1);
+            } else if self.looped.len() < MOST_LOOPED {
+                self.looped.push_back(frame.concat());
+            } else {
+                self.drops.add(DropReason::SocketOverflow, 1);
+            }
+        }
+        self.send_frames(&frames[..count]);
+    }
+
+    fn send_frames(&mut self, mut frames: &[Pieces<'_>]) {
+        while !frames.is_empty() {
+            let done = self.medium.send(frames).unwrap_or_else(|error| {
+                // After a wait that was in vain, waiting again for each frame would hang us.
+                let lost = if error.kind() == io::ErrorKind::WouldBlock { frames.len() } else { 1 };
+                self.drops.add(DropReason::SendFailed, lost as u64);
+                self.last_failure = Some(error);
+                lost
+            });
+            frames = &frames[done..];
+        }
+    }
+}
+
+/// Delivers the packets of a frame that is ours.
+fn unframe(
+    identity: &Identity,
+    frame: &[u8],
+    stripped: Option<Vlan>,
+    deliver: &mut dyn FnMut(Arrival<'_>),
+) -> Result<(), Refusal> {
+    let (mut ethernet, ether_type, rest) = Ethernet::parse(frame).map_err(|_| Refusal::Bad)?;
+    let view =
+        match FrameView::parse_at(frame, frame.len() - rest.len(), ether_type, identity.udp_port) {
+            Err(ParseError::OtherProtocol { .. }) => return Err(Refusal::Foreign),
+            view => view.map_err(|_| Refusal::Bad)?,
+        };
+    if view.network.destination() != identity.gid {
+        return Err(Refusal::Foreign);
+    }
+    ethernet.vlans = stripped.map_or(ethernet.vlans, |tag| [Some(tag), ethernet.vlans[0]]);
+    let is_ipv4 = matches!(view.network, Network::Udp(envelope) if envelope.is_ipv4());
+    let is_summed = !is_ipv4 || Sum16BitWords::new().add_slice(&rest[..20]).ones_complement() == 0;
+    let is_our_version = matches!(view.network, Network::Grh(_)) == identity.roce_v1;
+    if !(ethernet.destination == identity.mac
+        && identity.takes_tags(ethernet.vlans)
+        && is_summed
+        && is_our_version)
+    {
+        return Err(Refusal::Bad);
+    }
+    let mut deliver = |packet: FrameView<'_>, intact| {
+        deliver(Arrival {
+            outer: &Outer::of_frame(ethernet, packet.network),
+            datagram: packet.datagram,
+            intact,
+        })
+    };
+    let is_intact = |packet: &FrameView<'_>| packet.check_icrc() == IcrcVerdict::Ok;
+    if is_intact(&view) {
+        deliver(view, true);
+    } else if let Some(packets) = view.train() {
+        packets.for_each(|packet| deliver(packet, is_intact(&packet)));
+    } else {
+        deliver(view, false);
+    }
+    Ok(())
+}
+
+enum Refusal {
+    /// It is not RoCE for our address.
+    Foreign,
+    Bad,
+}
+
+impl Link for FrameLink {
+    fn port(&self) -> &Port {
+        &self.port
+    }
+
+    fn new_batch(&self) -> Batch {
+        Batch::new(self.stamp)
+    }
+
+    fn transmit(&mut self, batch: &mut Batch) {
+        self.address(&mut batch.slots);
+        batch.with_lent(|batch, lent| {
+            // A burst at a time, so that the medium copies what the ICRC has just brought into cache.
+            for start in (0..batch.slots.len()).step_by(BURST) {
+                let burst = start..batch.slots.len().min(start + BURST);
+                for index in burst.clone() {
+                    if batch.slots[index].fate != Fate::Withhold {
+                        batch.seal(index, lent);
+                    }
+                }
+                self.send_burst(batch, &batch.slots[burst], lent);
+            }
+        });
+    }
+
+    fn receive(&mut self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
+        let mut take = |frame: &[u8], stripped| match (
+            unframe(&self.identity, frame, stripped, deliver),
+            &self.forwarder,
+        ) {
+            (Err(Refusal::Bad), _) => self.drops.add(DropReason::BadFrame, 1),
+            (Err(Refusal::Foreign), Some(forwarder)) => forwarder.forward(frame),
+            _ => {}
+        };
+        let any_looped = !self.looped.is_empty();
+        self.looped.drain(..).for_each(|frame| take(&frame, None));
+        self.medium.receive(&mut take) || any_looped
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.medium.descriptor()
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        (!self.looped.is_empty()).then(Instant::now)
+    }
+
+    fn neighbours(&self) -> Option<Neighbours> {
+        Some(self.keeper.neighbours.clone())
+    }
+
+    fn tcp(&self) -> Option<Tcp> {
+        self.tcp.clone()
+    }
+
+    fn report(&self, report: &mut Report) {
+        report.drops += &self.drops;
+        report.drops.add(DropReason::SocketOverflow, self.medium.overflow());
+        report.warnings.extend(self.keeper.neighbours.warning());
+        if let Some(error) = &self.last_failure {
+            let name = &self.port.interface;
+            report.warnings.push(format!("cannot send on {name}: {error}; check that it is up, and has the same MTU as its peer"));
+        }
+    }
+}
+
+impl Drop for FrameLink {
+    /// TCP may have last words to deliver, and on tap their ACKs come through here.
+    fn drop(&mut self) {
+        self.keeper.neighbours.close();
+        while self.forwarder.is_some() && !self.keeper.has_ended() {
+            self.receive(&mut |_| ());
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+    }
+}

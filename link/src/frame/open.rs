@@ -1,0 +1,163 @@
+//! Opening a frame link: its address, its medium, and the thread that finds its neighbours.
+
+use std::fs::File;
+use std::net::IpAddr;
+use std::os::fd::BorrowedFd;
+
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use softrnic_packet::{Envelope, EtherType, Mtu, Vlan};
+use softrnic_pcap::made_up_mac;
+
+use super::{FrameLink, Identity, Medium, PacketSocket, claim, raw, tap, xdp};
+use crate::host::{self, Forwarder, Wire};
+use crate::interface::{self, Attachment};
+use crate::neighbour::{self, Keeper};
+use crate::outer::Stamp;
+use crate::{Error, Kind, Options, Port, Tcp, sys};
+
+pub(super) struct Opened {
+    medium: Box<dyn Medium>,
+    window_bytes: usize,
+    mode: String,
+    /// A lower path MTU than the interface would carry.
+    pub(super) mtu: Option<Mtu>,
+}
+
+impl Opened {
+    pub(super) fn new(medium: impl Medium + 'static, window_bytes: usize, mode: String) -> Self {
+        Self { medium: Box::new(medium), window_bytes, mode, mtu: None }
+    }
+}
+
+/// One descriptor that is readable when any of these is.
+pub(super) fn watch<'a>(
+    descriptors: impl IntoIterator<Item = BorrowedFd<'a>>,
+) -> Result<Epoll, Error> {
+    let epoll =
+        Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(Error::during("create an epoll"))?;
+    let added = descriptors
+        .into_iter()
+        .try_for_each(|fd| epoll.add(fd, EpollEvent::new(EpollFlags::EPOLLIN, 0)));
+    added.map(|()| epoll).map_err(Error::during("watch a descriptor"))
+}
+
+impl FrameLink {
+    pub(crate) fn open(options: &Options) -> Result<Self, Error> {
+        let tap = (options.kind == Kind::Tap).then(|| tap::attach(options)).transpose()?;
+        let attachment = interface::find(options)?;
+        check_ownership(&attachment, options)?;
+        let (claim, address) = claim::first_free(&attachment, options.udp_port)?;
+        let identity = identify(&attachment, address, options)?;
+        let mut local = Envelope::new(identity.gid, identity.gid);
+        local.destination_port = options.udp_port;
+        let stamp = Stamp::of_frames(identity.ethernet(identity.mac), local, options);
+
+        let name = attachment.name.clone();
+        let carried = sys::mtu(&name).map_err(Error::during(format!("read the MTU of {name}")))?;
+        let mtu = interface::path_mtu(options.mtu, stamp.network_len(), &name, carried)?;
+        let opened = match (&tap, options.kind) {
+            (Some(file), _) => tap::open(file, mtu),
+            (None, Kind::Xdp) => xdp::open(&attachment, &identity, mtu, options),
+            (None, _) => raw::open(&attachment, &identity, options),
+        }?;
+        let (keeper, tcp, forwarder) = start_keeper(&attachment, identity, tap, carried, options)?;
+        let port = Port {
+            gid: identity.gid,
+            interface: name,
+            mtu: opened.mtu.unwrap_or(mtu),
+            window_bytes: opened.window_bytes as u32,
+            kind: options.kind,
+            mac: Some(identity.mac),
+            owns_address: attachment.owned.is_some(),
+            mode: opened.mode,
+        };
+        let (looped, drops, last_failure) = Default::default();
+        Ok(Self {
+            medium: opened.medium,
+            port,
+            identity,
+            stamp,
+            keeper,
+            tcp,
+            forwarder,
+            looped,
+            drops,
+            last_failure,
+            _claim: claim,
+        })
+    }
+}
+
+fn check_ownership(attachment: &Attachment, options: &Options) -> Result<(), Error> {
+    let (name, address) = (&attachment.name, attachment.addresses[0]);
+    let needing =
+        options.for_owned_address().or((options.kind == Kind::Tap).then_some("the tap link"));
+    match needing.filter(|_| attachment.owned.is_none()) {
+        Some(what) => Err(Error::Options(format!(
+            "{what} needs an address of its own, but {address} is the kernel's on {name}: choose a free one (--addr, with --iface)"
+        ))),
+        None => Ok(()),
+    }
+}
+
+fn identify(
+    attachment: &Attachment,
+    address: IpAddr,
+    options: &Options,
+) -> Result<Identity, Error> {
+    let name = &attachment.name;
+    let (flags, mac) = sys::flags(name)
+        .and_then(|flags| Ok((flags, sys::mac(name)?)))
+        .map_err(Error::during(format!("look at {name}")))?;
+    let mac = mac.ok_or_else(|| {
+        Error::Options(format!("{name} does not carry Ethernet frames: use --link udp"))
+    })?;
+    if flags & libc::IFF_UP == 0 {
+        return Err(Error::Down(name.clone()));
+    }
+    let tag = Vlan {
+        tpid: EtherType::VLAN,
+        priority: options.priority.unwrap_or(0),
+        drop_eligible: false,
+        id: options.vlan.unwrap_or(0),
+    };
+    Ok(Identity {
+        gid: address.into(),
+        mac: attachment.owned.map_or(mac, |_| options.mac.unwrap_or(made_up_mac(address.into()))),
+        tag: (options.vlan.is_some() || options.priority.is_some()).then_some(tag),
+        udp_port: options.udp_port,
+        roce_v1: options.roce_v1,
+        is_on_loopback: flags & libc::IFF_LOOPBACK != 0,
+        may_lose_tag: options.kind == Kind::Xdp,
+    })
+}
+
+fn start_keeper(
+    attachment: &Attachment,
+    identity: Identity,
+    tap: Option<File>,
+    mtu: u32,
+    options: &Options,
+) -> Result<(Keeper, Option<Tcp>, Option<Forwarder>), Error> {
+    let Some(prefix) = attachment.owned else {
+        return Ok((neighbour::ask_the_kernel(attachment, identity)?, None, None));
+    };
+    let wire = match tap {
+        Some(file) => Wire::Tap(file),
+        None => {
+            let socket = PacketSocket::open(attachment.index, &identity.control());
+            let socket = socket.and_then(|socket| socket.listen_for(identity.mac).map(|()| socket));
+            Wire::Socket(socket.map_err(Error::needing(
+                options.kind,
+                "cap_net_raw",
+                "open a packet socket",
+            ))?)
+        }
+    };
+    let is_tap = matches!(wire, Wire::Tap(_));
+    let network =
+        host::Network { name: attachment.name.clone(), prefix, gateway: options.gateway, mtu };
+    let (keeper, tcp, forwarder) =
+        host::start(Identity { may_lose_tag: false, ..identity }, network, wire)?;
+    Ok((keeper, Some(tcp), is_tap.then_some(forwarder)))
+}

@@ -1,0 +1,49 @@
+//! The `raw` medium: a packet socket whose filter takes only our RoCE frames.
+
+use std::cell::Cell;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use super::open::Opened;
+use super::{Deliver, Identity, Medium, PacketSocket, Pieces};
+use crate::interface::Attachment;
+use crate::{Error, Kind, Options};
+
+struct Raw {
+    socket: PacketSocket,
+    /// The kernel's count starts again each time that it is read.
+    overflow: Cell<u64>,
+}
+
+pub(super) fn open(
+    attachment: &Attachment,
+    identity: &Identity,
+    options: &Options,
+) -> Result<Opened, Error> {
+    let socket = PacketSocket::open(attachment.index, &[identity.roce()])
+        .map_err(Error::needing(Kind::Raw, "cap_net_raw", "open a packet socket"))?;
+    let buffer = socket
+        .ask_for_buffer(options.socket_buffer)
+        .map_err(Error::during("size the socket's buffer"))?;
+    // The kernel charges a frame up to twice its size.
+    Ok(Opened::new(Raw { socket, overflow: Cell::new(0) }, buffer / 2, "a packet socket".into()))
+}
+
+impl Medium for Raw {
+    fn send(&mut self, frames: &[Pieces<'_>]) -> io::Result<usize> {
+        self.socket.send(frames)
+    }
+
+    fn receive(&mut self, deliver: &mut Deliver<'_>) -> bool {
+        self.socket.receive(deliver)
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+
+    fn overflow(&self) -> u64 {
+        self.overflow.update(|total| total + u64::from(self.socket.dropped().unwrap_or(0)));
+        self.overflow.get()
+    }
+}

@@ -1,0 +1,99 @@
+//! The `tap` medium: the far end of a tap interface, where a virtual machine would be.
+
+use std::fs::File;
+use std::io::{self, IoSlice, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::OpenOptionsExt;
+
+use nix::sys::epoll::Epoll;
+use softrnic_packet::Mtu;
+
+use super::open::{Opened, watch};
+use super::{BURST, Deliver, Medium, Pieces};
+use crate::{Error, Kind, Options, sys};
+
+/// Room for a path MTU of 4096, on an interface that we make.
+const NEW_MTU: u32 = 4200;
+/// Half of the queue that the kernel gives a tap.
+const QUEUE: usize = 500;
+
+struct Tap {
+    file: File,
+    /// A tap that is deleted reads as an error for ever. This can stop watching it.
+    epoll: Epoll,
+    room: Box<[u8]>,
+}
+
+pub(crate) fn open_tun() -> Result<File, Error> {
+    let opened =
+        File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun");
+    opened.map_err(|cause| Error::Forbidden {
+        link: Kind::Tap,
+        action: format!("open /dev/net/tun ({cause})"),
+        remedy: "run `modprobe tun` and `chmod 666 /dev/net/tun`; a container needs --device /dev/net/tun".into(),
+    })
+}
+
+/// Joins the interface. One that is not there is made, and goes again when the file is closed.
+pub(super) fn attach(options: &Options) -> Result<File, Error> {
+    let (Some(name), Some(_)) = (&options.iface, options.addr) else {
+        return Err(Error::Options(
+            "the tap link needs an interface (--iface) and an address of its own (--addr)".into(),
+        ));
+    };
+    let (file, is_new) = (open_tun()?, sys::flags(name).is_err());
+    sys::attach_tap(&file, name).map_err(|cause| match cause.raw_os_error() {
+        Some(libc::EPERM) => Error::Forbidden {
+            link: Kind::Tap,
+            action: format!("{} {name}", if is_new { "make" } else { "use" }),
+            remedy: format!("it needs CAP_NET_ADMIN, or a tap that is yours: `sudo ip tuntap add {name} mode tap user $USER`"),
+        },
+        Some(libc::EBUSY) => Error::Options(format!("another program has {name} open: make a second tap, and bridge the two")),
+        Some(libc::EINVAL) if !is_new => Error::Options(format!("{name} is no plain tap interface: name a new one (--iface), or use --link raw")),
+        _ => Error::during(format!("make the tap {name:?}"))(cause),
+    })?;
+    if is_new {
+        sys::set_mtu(name, NEW_MTU)
+            .and_then(|()| sys::bring_up(name))
+            .map_err(Error::during(format!("bring {name} up")))?;
+    }
+    Ok(file)
+}
+
+pub(super) fn open(file: &File, mtu: Mtu) -> Result<Opened, Error> {
+    let file = file.try_clone().map_err(Error::during("duplicate the tap"))?;
+    let tap = Tap { epoll: watch([file.as_fd()])?, file, room: vec![0; (1 << 16) + 128].into() };
+    Ok(Opened::new(tap, QUEUE * mtu.bytes() as usize, "a tap".into()))
+}
+
+impl Medium for Tap {
+    fn send(&mut self, frames: &[Pieces<'_>]) -> io::Result<usize> {
+        frames
+            .first()
+            .map_or(Ok(0), |frame| self.file.write_vectored(&frame.map(IoSlice::new)).map(|_| 1))
+    }
+
+    fn receive(&mut self, deliver: &mut Deliver<'_>) -> bool {
+        for count in 0..BURST {
+            match self.file.read(&mut self.room) {
+                Ok(length) => deliver(&self.room[..length], None),
+                Err(error) => {
+                    if error.raw_os_error() == Some(libc::EBADFD) {
+                        let _ = self.epoll.delete(&self.file);
+                    }
+                    return count > 0;
+                }
+            }
+        }
+        true
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.epoll.0.as_fd()
+    }
+
+    /// The kernel counts them on the interface, as dropped on transmit.
+    fn overflow(&self) -> u64 {
+        0
+    }
+}

@@ -1,0 +1,188 @@
+//! The `xdp` medium: a socket on every receive queue, and a program that steers our frames to them.
+
+mod bpf;
+mod program;
+mod ring;
+mod socket;
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use libc::{XDP_COPY, XDP_USE_SG, XDP_ZEROCOPY};
+use nix::sys::epoll::Epoll;
+use softrnic_packet::Mtu;
+
+use self::socket::{FRAME, RECEIVE_ROOM, XdpSocket};
+use super::open::{Opened, watch};
+use super::{Deliver, Identity, Medium, Pieces};
+use crate::interface::Attachment;
+use crate::{Error, Kind, Options, XdpMode, sys};
+
+const CAPABILITIES: &str = "cap_net_raw,cap_net_admin,cap_bpf,cap_perfmon,cap_ipc_lock";
+const SEND_FRAMES: u32 = 256;
+/// The kernel frees a queue, or a killed process's program, a moment after it is closed.
+const RELEASE_PATIENCE: Duration = Duration::from_secs(1);
+
+struct Xdp {
+    /// First, so that frames go to the kernel again before the sockets close.
+    _attachment: OwnedFd,
+    /// By queue. The first also sends.
+    sockets: Vec<XdpSocket>,
+    epoll: Epoll,
+}
+
+fn failed(action: impl Into<String>) -> impl FnOnce(io::Error) -> Error {
+    Error::needing(Kind::Xdp, CAPABILITIES, action)
+}
+
+/// Does all that opening does, short of touching an interface.
+pub(crate) fn probe() -> Result<(), Error> {
+    let map = bpf::socket_map(1).map_err(failed("make a BPF map"))?;
+    bpf::load(&program::assemble(&Identity::default(), map.as_raw_fd()), false)
+        .map_err(failed("load an XDP program"))?;
+    XdpSocket::new(1, 1).map(drop).map_err(out_of_memory)
+}
+
+pub(super) fn open(
+    attachment: &Attachment,
+    identity: &Identity,
+    mtu: Mtu,
+    options: &Options,
+) -> Result<Opened, Error> {
+    let (name, queues) = (&attachment.name, sys::receive_queues(&attachment.name));
+    let frames = (options.socket_buffer / FRAME as u32 * 2).clamp(64, 1 << 14).next_power_of_two();
+    let map = bpf::socket_map(queues).map_err(failed("make a BPF map"))?;
+    let (link, mode) =
+        attach(&program::assemble(identity, map.as_raw_fd()), attachment, options.xdp_mode)?;
+    let spans = mtu.bytes() as usize > RECEIVE_ROOM;
+
+    let (mut sockets, mut choices) = (Vec::new(), bind_choices(spans));
+    for queue in 0..queues {
+        let socket = XdpSocket::new(frames, if queue == 0 { SEND_FRAMES } else { 1 })
+            .map_err(out_of_memory)?;
+        let chosen = bind(&socket, attachment.index, queue, &choices)
+            .map_err(failed(format!("bind to queue {queue} of {name}")))?;
+        bpf::insert(&map, queue, socket.as_fd()).map_err(failed("fill a BPF map"))?;
+        sockets.push(socket);
+        choices = vec![chosen];
+    }
+    let is_too_small = spans && choices[0] & XDP_USE_SG == 0;
+    let why_too_small = "a path MTU of 4096 needs AF_XDP's multi-buffer, from Linux 6.6";
+    if is_too_small && options.mtu.is_some() {
+        return Err(Error::Options(format!("{why_too_small}: choose --mtu 2048, or --link raw")));
+    }
+    let copying = if choices[0] & XDP_ZEROCOPY == 0 { "copying" } else { "zero-copy" };
+    let buffers = if is_too_small {
+        format!("; {why_too_small}")
+    } else if spans {
+        ", multi-buffer".into()
+    } else {
+        String::new()
+    };
+    let mode = format!(
+        "{mode}, {copying}, {queues} {}{buffers}",
+        if queues == 1 { "queue" } else { "queues" }
+    );
+
+    let limit = is_too_small.then_some(Mtu::B2048);
+    // Half of the frames, and a packet of 4096 bytes takes two.
+    let window = frames / 2 * limit.unwrap_or(mtu).min(Mtu::B2048).bytes();
+    let epoll = watch(sockets.iter().map(AsFd::as_fd))?;
+    let mut opened = Opened::new(Xdp { _attachment: link, sockets, epoll }, window as usize, mode);
+    opened.mtu = limit;
+    Ok(opened)
+}
+
+/// Returns what keeps the program attached, and its mode in words.
+fn attach(
+    program: &[program::Instruction],
+    to: &Attachment,
+    mode: Option<XdpMode>,
+) -> Result<(OwnedFd, String), Error> {
+    let program = bpf::load(program, true)
+        .or_else(|_| bpf::load(program, false))
+        .map_err(failed("load an XDP program"))?;
+    let is_taken =
+        |error: &io::Error| matches!(error.raw_os_error(), Some(libc::EBUSY | libc::EEXIST));
+    let attempt = |mode| patiently(|| bpf::attach(&program, to.index, mode), is_taken);
+    let attached = match (attempt(mode.unwrap_or(XdpMode::Native)), mode) {
+        (Ok(link), Some(XdpMode::Generic)) => Ok((link, "generic XDP".into())),
+        (Ok(link), _) => Ok((link, "native XDP".into())),
+        (Err(error), None) if !is_taken(&error) => attempt(XdpMode::Generic)
+            .map(|link| (link, format!("generic XDP (for native, the driver says: {error})"))),
+        (Err(error), _) => Err(error),
+    };
+    attached.map_err(|error| match is_taken(&error) {
+        true => Error::XdpTaken(to.name.clone()),
+        false => failed(format!(
+            "attach an XDP program to {} (try --xdp-mode generic, or --link raw)",
+            to.name
+        ))(error),
+    })
+}
+
+/// Best first. A path MTU that spans frames comes before not copying.
+fn bind_choices(spans: bool) -> Vec<u16> {
+    match spans {
+        true => vec![XDP_ZEROCOPY | XDP_USE_SG, XDP_COPY | XDP_USE_SG, XDP_ZEROCOPY, XDP_COPY],
+        // In generic mode a train arrives whole, and is then of any length.
+        false => vec![XDP_ZEROCOPY | XDP_USE_SG, XDP_ZEROCOPY, XDP_COPY | XDP_USE_SG, XDP_COPY],
+    }
+}
+
+fn bind(socket: &XdpSocket, interface: u32, queue: u32, choices: &[u16]) -> io::Result<u16> {
+    let is_busy = |error: &io::Error| error.raw_os_error() == Some(libc::EBUSY);
+    let mut result = Err(io::ErrorKind::Unsupported.into());
+    for &flags in choices {
+        result = patiently(|| socket.bind(interface, queue, flags), is_busy).map(|()| flags);
+        if result.as_ref().map_or_else(is_busy, |_| true) {
+            break;
+        }
+    }
+    result
+}
+
+fn patiently<T>(
+    attempt: impl Fn() -> io::Result<T>,
+    may_pass: impl Fn(&io::Error) -> bool,
+) -> io::Result<T> {
+    let start = Instant::now();
+    loop {
+        match attempt() {
+            Err(error) if may_pass(&error) && start.elapsed() < RELEASE_PATIENCE => {
+                std::thread::sleep(Duration::from_millis(5))
+            }
+            result => return result,
+        }
+    }
+}
+
+fn out_of_memory(error: io::Error) -> Error {
+    match error.raw_os_error() {
+        Some(libc::ENOBUFS | libc::ENOMEM) => Error::Forbidden {
+            link: Kind::Xdp,
+            action: "lock its frames in memory".into(),
+            remedy: "raise `ulimit -l`, give it CAP_IPC_LOCK, or lower --socket-buffer".into(),
+        },
+        _ => failed("open an AF_XDP socket")(error),
+    }
+}
+
+impl Medium for Xdp {
+    fn send(&mut self, frames: &[Pieces<'_>]) -> io::Result<usize> {
+        self.sockets[0].send(frames)
+    }
+
+    fn receive(&mut self, deliver: &mut Deliver<'_>) -> bool {
+        self.sockets.iter_mut().fold(false, |any, socket| socket.receive(deliver) | any)
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.epoll.0.as_fd()
+    }
+
+    fn overflow(&self) -> u64 {
+        self.sockets.iter().map(XdpSocket::dropped).sum()
+    }
+}

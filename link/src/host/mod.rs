@@ -1,0 +1,181 @@
+//! Being a host, for an address that the kernel lacks.
+//!
+//! smoltcp answers ARP, NDP and ping, and runs TCP, on a thread of its own. It keeps its neighbours
+//! to itself, so `discover.rs` finds the next hops for RoCE.
+
+mod discover;
+mod tcp;
+mod wire;
+
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Sender, bounded};
+use smoltcp::iface::{Config, Interface};
+use smoltcp::time::Instant as Tick;
+use smoltcp::wire::{EthernetAddress, IpCidr};
+use softrnic_packet::{Gid, Mac};
+
+use self::tcp::Connections;
+pub use self::tcp::{Tcp, TcpListener};
+use self::wire::Device;
+pub(crate) use self::wire::Wire;
+use crate::frame::Identity;
+use crate::neighbour::{Keeper, silence};
+use crate::{Error, Neighbours};
+
+const RETRY: Duration = Duration::from_millis(200);
+/// How long closing waits for TCP to deliver what was written.
+const LINGER: Duration = Duration::from_secs(2);
+
+pub(crate) struct Network {
+    pub(crate) name: String,
+    pub(crate) prefix: u8,
+    pub(crate) gateway: Option<IpAddr>,
+    pub(crate) mtu: u32,
+}
+
+/// Hands the host a frame that came in through a tap.
+pub(crate) struct Forwarder(Sender<Vec<u8>>, Neighbours);
+
+impl Forwarder {
+    pub(crate) fn forward(&self, frame: &[u8]) {
+        // In a flood, frames are lost.
+        let _ = self.0.try_send(frame.into());
+        self.1.wake();
+    }
+}
+
+struct Host {
+    identity: Identity,
+    network: Network,
+    /// The addresses that are reached without the gateway.
+    local: IpCidr,
+    device: Device,
+    interface: Interface,
+    connections: Connections,
+    neighbours: Neighbours,
+}
+
+pub(crate) fn start(
+    identity: Identity,
+    network: Network,
+    wire: Wire,
+) -> Result<(Keeper, Tcp, Forwarder), Error> {
+    let (neighbours, (forward, forwarded)) = (Neighbours::new(identity, RETRY)?, bounded(1024));
+    let mut device = Device::new(identity, wire, forwarded, network.mtu);
+    let local =
+        IpCidr::new(identity.gid.ip().into(), network.gateway.map_or(0, |_| network.prefix));
+    let interface = configure(&mut device, identity.mac, local, network.gateway)?;
+    let (connections, tcp) = Connections::new(neighbours.clone());
+    let host = Host {
+        identity,
+        network,
+        local,
+        device,
+        interface,
+        connections,
+        neighbours: neighbours.clone(),
+    };
+    Ok((Keeper::start(neighbours.clone(), || host.run())?, tcp, Forwarder(forward, neighbours)))
+}
+
+fn configure(
+    device: &mut Device,
+    mac: Mac,
+    local: IpCidr,
+    gateway: Option<IpAddr>,
+) -> Result<Interface, Error> {
+    let mut config = Config::new(EthernetAddress(mac.0).into());
+    config.random_seed = fastrand::u64(..);
+    let mut interface = Interface::new(config, device, Tick::now());
+    // Both tables are empty, so there is room.
+    interface.update_ip_addrs(|addresses| _ = addresses.push(local));
+    let _ = match gateway {
+        Some(IpAddr::V4(ip)) if local.contains_addr(&ip.into()) => {
+            interface.routes_mut().add_default_ipv4_route(ip)
+        }
+        Some(IpAddr::V6(ip)) if local.contains_addr(&ip.into()) || ip.is_unicast_link_local() => {
+            interface.routes_mut().add_default_ipv6_route(ip)
+        }
+        Some(ip) => {
+            return Err(Error::Options(format!(
+                "the gateway {ip} is not in {local}: give the address its prefix, as in --addr {}/16",
+                local.address()
+            )));
+        }
+        None => Ok(None),
+    };
+    Ok(interface)
+}
+
+impl Host {
+    fn run(mut self) {
+        self.device.send(&discover::announcement(&self.identity));
+        let mut deadline = None;
+        while deadline.is_none_or(|deadline| Instant::now() < deadline) {
+            let is_closing = self.neighbours.is_closing();
+            self.turn(is_closing);
+            if is_closing && self.connections.are_flushed() {
+                return;
+            }
+            deadline = deadline.or(is_closing.then(|| Instant::now() + LINGER));
+            let timer = self
+                .interface
+                .poll_delay(Tick::now(), &self.connections.sockets)
+                .map(Duration::from);
+            let waker = self.neighbours.waker();
+            let mut watched: Vec<_> = [waker.watch()]
+                .into_iter()
+                .chain(self.device.watch())
+                .chain(self.connections.watch())
+                .collect();
+            waker.sleep_among(
+                &mut watched,
+                timer.into_iter().chain(is_closing.then_some(RETRY)).min(),
+            );
+        }
+    }
+
+    fn turn(&mut self, is_closing: bool) {
+        self.connections.open(&mut self.interface);
+        self.neighbours.take_questions().into_iter().for_each(|peer| self.ask(peer));
+        self.device.fetch();
+        for (ip, mac) in self.device.arrived().filter_map(discover::claim).collect::<Vec<_>>() {
+            self.learn(ip, mac);
+        }
+        self.interface.poll(Tick::now(), &mut self.device, &mut self.connections.sockets);
+        self.connections.pump(is_closing);
+        self.interface.poll(Tick::now(), &mut self.device, &mut self.connections.sockets);
+    }
+
+    fn next_hop(&self, peer: Gid) -> IpAddr {
+        let is_local = self.local.contains_addr(&peer.ip().into())
+            || matches!(peer.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local());
+        self.network.gateway.filter(|_| !is_local).unwrap_or(peer.ip())
+    }
+
+    fn ask(&mut self, peer: Gid) {
+        let hop = self.next_hop(peer);
+        let advice = if self.network.gateway.is_none() {
+            "; behind a router, it needs --gateway"
+        } else {
+            ""
+        };
+        self.neighbours.answer(peer, Err(silence(hop, &self.network.name) + advice));
+        self.device.send(&discover::question(&self.identity, hop));
+    }
+
+    fn learn(&mut self, ip: IpAddr, mac: Mac) {
+        if ip == self.identity.gid.ip() && mac != self.identity.mac {
+            self.neighbours
+                .warn(format!("{mac} also answers for {ip}: choose a free address (--addr)"));
+        } else if Some(ip) == self.network.gateway {
+            let behind =
+                self.neighbours.peers().into_iter().filter(|&peer| self.next_hop(peer) == ip);
+            behind.for_each(|peer| self.neighbours.answer(peer, Ok(mac)));
+        } else if self.next_hop(ip.into()) == ip {
+            self.neighbours.answer(ip.into(), Ok(mac));
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! Next hops from the kernel's routes and neighbours, for an address that is the kernel's too.
+
+use std::io;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE};
+use netlink_packet_route::neighbour::{
+    NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState,
+};
+use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteType};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
+use socket2::{Domain, Socket, Type};
+use softrnic_packet::Mac;
+
+use super::{Keeper, Neighbours, netlink, silence};
+use crate::Error;
+use crate::frame::Identity;
+use crate::interface::Attachment;
+use crate::udp::socket_address;
+
+/// Asking costs the network nothing, since the kernel paces its own probes.
+const RETRY: Duration = Duration::from_millis(5);
+
+struct Kernel {
+    name: String,
+    index: u32,
+    identity: Identity,
+}
+
+pub(crate) fn ask_the_kernel(attachment: &Attachment, identity: Identity) -> Result<Keeper, Error> {
+    let kernel = Kernel { name: attachment.name.clone(), index: attachment.index, identity };
+    let neighbours = Neighbours::new(identity, RETRY)?;
+    Keeper::start(neighbours.clone(), move || {
+        while !neighbours.is_closing() {
+            for peer in neighbours.take_questions() {
+                neighbours.answer(peer, kernel.resolve(peer.ip()));
+            }
+            neighbours.waker().sleep(None, None);
+        }
+    })
+}
+
+const fn family(ip: IpAddr) -> (AddressFamily, u8) {
+    if ip.is_ipv4() { (AddressFamily::Inet, 32) } else { (AddressFamily::Inet6, 128) }
+}
+
+impl Kernel {
+    fn resolve(&self, peer: IpAddr) -> Result<Mac, String> {
+        let name = &self.name;
+        if self.identity.is_on_loopback && peer.is_loopback() {
+            return Ok(Mac::default());
+        }
+        let route = self.route(peer).map_err(|error| {
+            format!("the kernel has no route to it ({error}): add one with `ip route add`")
+        })?;
+        let gateway = route.attributes.iter().find_map(|attribute| match attribute {
+            RouteAttribute::Gateway(RouteAddress::Inet(ip)) => Some(IpAddr::from(*ip)),
+            RouteAttribute::Gateway(RouteAddress::Inet6(ip)) => Some(IpAddr::from(*ip)),
+            _ => None,
+        });
+        if route.header.kind == RouteType::Local {
+            return Err(format!(
+                "it is this machine's own, and frames on {name} do not come back: use --link udp"
+            ));
+        } else if gateway.is_some() && self.identity.roce_v1 {
+            return Err("it is behind a router, which RoCEv1 cannot cross".into());
+        } else if !route.attributes.contains(&RouteAttribute::Oif(self.index)) {
+            return Err(format!(
+                "the kernel's route to it does not leave by {name}: choose another --addr or --iface"
+            ));
+        }
+        let hop = gateway.unwrap_or(peer);
+        let (state, mac) = self.neighbour(hop).unwrap_or_default();
+        if matches!(state, NeighbourState::None | NeighbourState::Stale | NeighbourState::Failed) {
+            self.probe(hop);
+        }
+        mac.ok_or_else(|| silence(hop, name))
+    }
+
+    fn route(&self, peer: IpAddr) -> io::Result<RouteMessage> {
+        let (mut question, (family, bits)) = (RouteMessage::default(), family(peer));
+        (
+            question.header.address_family,
+            question.header.destination_prefix_length,
+            question.header.source_prefix_length,
+        ) = (family, bits, bits);
+        question.attributes = vec![
+            RouteAttribute::Destination(peer.into()),
+            RouteAttribute::Source(self.identity.gid.ip().into()),
+            RouteAttribute::Oif(self.index),
+        ];
+        match netlink::ask(RouteNetlinkMessage::GetRoute(question), 0)? {
+            Some(RouteNetlinkMessage::NewRoute(route)) => Ok(route),
+            _ => Err(io::ErrorKind::InvalidData.into()),
+        }
+    }
+
+    fn about(&self, hop: IpAddr) -> NeighbourMessage {
+        let mut message = NeighbourMessage::default();
+        (message.header.family, message.header.ifindex) = (family(hop).0, self.index);
+        message.attributes = vec![NeighbourAttribute::Destination(match hop {
+            IpAddr::V4(ip) => NeighbourAddress::Inet(ip),
+            IpAddr::V6(ip) => NeighbourAddress::Inet6(ip),
+        })];
+        message
+    }
+
+    fn neighbour(&self, hop: IpAddr) -> Option<(NeighbourState, Option<Mac>)> {
+        let Ok(Some(RouteNetlinkMessage::NewNeighbour(entry))) =
+            netlink::ask(RouteNetlinkMessage::GetNeighbour(self.about(hop)), 0)
+        else {
+            return None;
+        };
+        let mac = entry.attributes.iter().find_map(|attribute| match attribute {
+            NeighbourAttribute::LinkLayerAddress(bytes) => {
+                bytes.as_slice().try_into().ok().map(Mac)
+            }
+            _ => None,
+        });
+        Some((entry.header.state, mac))
+    }
+
+    /// Our frames pass the kernel by, so it has to be told that the neighbour is in use. Without
+    /// CAP_NET_ADMIN, an empty datagram to the discard port tells it.
+    fn probe(&self, hop: IpAddr) {
+        const DISCARD: u16 = 9;
+        let mut in_use = self.about(hop);
+        in_use.header.flags = NeighbourFlags::Use;
+        if netlink::ask(RouteNetlinkMessage::NewNeighbour(in_use), NLM_F_CREATE | NLM_F_ACK).is_ok()
+        {
+            return;
+        }
+        let [from, to] = [(self.identity.gid.ip(), 0), (hop, DISCARD)]
+            .map(|(ip, port)| socket_address(ip, port, self.index));
+        let socket = Socket::new(Domain::for_address(to), Type::DGRAM.nonblocking(), None);
+        // If this fails too, the neighbour stays unknown, and that is what is reported.
+        let _ = socket.and_then(|socket| {
+            socket.bind(&from.into()).and_then(|()| socket.send_to(&[], &to.into()))
+        });
+    }
+}

@@ -1,0 +1,100 @@
+//! The headers before the BTH, and making them for outgoing packets.
+
+use softrnic_packet::{Envelope, Ethernet, Grh, Network};
+use softrnic_qp::Route;
+
+use crate::Options;
+
+/// The headers before the BTH.
+#[derive(Clone, Copy, Debug)]
+pub struct Outer {
+    /// A socket shows none.
+    pub ethernet: Option<Ethernet>,
+    /// For RoCEv1, only the fields that a GRH has count.
+    pub envelope: Envelope,
+    roce_v1: bool,
+}
+
+impl Outer {
+    pub(crate) const fn of_socket(envelope: Envelope) -> Self {
+        Self { ethernet: None, envelope, roce_v1: false }
+    }
+
+    pub(crate) fn of_frame(ethernet: Ethernet, network: Network) -> Self {
+        let envelope = match network {
+            Network::Udp(envelope) => envelope,
+            Network::Grh(grh) => {
+                let mut envelope = Envelope::new(grh.source, grh.destination);
+                (envelope.traffic_class, envelope.flow_label, envelope.hop_limit) =
+                    (grh.traffic_class, grh.flow_label, grh.hop_limit);
+                envelope
+            }
+        };
+        Self { ethernet: Some(ethernet), envelope, roce_v1: matches!(network, Network::Grh(_)) }
+    }
+
+    /// IP and UDP, or the GRH.
+    #[inline]
+    pub fn network(&self) -> Network {
+        let Envelope { source, destination, traffic_class, flow_label, hop_limit, .. } =
+            self.envelope;
+        match self.roce_v1 {
+            true => Network::Grh(Grh { source, destination, traffic_class, flow_label, hop_limit }),
+            false => Network::Udp(self.envelope),
+        }
+    }
+
+    /// Sets the ID, if there is an IPv4 header.
+    pub(crate) fn identify(&mut self, identification: u16) {
+        self.envelope.identification = if self.envelope.is_ipv4() { identification } else { 0 };
+    }
+}
+
+/// What a link puts on every packet.
+#[derive(Clone, Copy)]
+pub(crate) struct Stamp {
+    template: Outer,
+    /// The bits of a route's traffic class that stay. The template has the others.
+    kept: u8,
+    hop_limit: Option<u8>,
+    next_identification: u16,
+}
+
+impl Stamp {
+    pub(crate) fn of_socket(local: Envelope, options: &Options) -> Self {
+        Self::new(Outer::of_socket(local), options)
+    }
+
+    pub(crate) fn of_frames(ethernet: Ethernet, local: Envelope, options: &Options) -> Self {
+        Self::new(
+            Outer { ethernet: Some(ethernet), envelope: local, roce_v1: options.roce_v1 },
+            options,
+        )
+    }
+
+    fn new(mut template: Outer, options: &Options) -> Self {
+        template.envelope.traffic_class = options.dscp.unwrap_or(0) << 2 | options.ecn.unwrap_or(0);
+        let kept = options.dscp.map_or(0xfc, |_| 0) | options.ecn.map_or(0x03, |_| 0);
+        Self { template, kept, hop_limit: options.hop_limit, next_identification: 0 }
+    }
+
+    pub(crate) fn network_len(&self) -> usize {
+        self.template.network().wire_len()
+    }
+
+    /// IDs are given before any fault, so that a loss leaves a gap in them, as on a wire.
+    #[inline]
+    pub(crate) fn outer(&mut self, route: &Route) -> Outer {
+        let mut outer = self.template;
+        outer.envelope.destination = route.gid;
+        outer.envelope.traffic_class |= route.traffic_class & self.kept;
+        outer.envelope.hop_limit = self.hop_limit.unwrap_or(route.hop_limit);
+        if outer.ethernet.is_some() {
+            (outer.envelope.source_port, outer.envelope.flow_label) =
+                (route.source_port(), route.flow_label);
+            self.next_identification = self.next_identification.wrapping_add(1);
+            outer.identify(self.next_identification);
+        }
+        outer
+    }
+}

@@ -1,0 +1,194 @@
+//! What this machine offers this user, found without attaching to anything.
+
+use std::fs;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, UdpSocket};
+
+use netlink_packet_route::RouteNetlinkMessage;
+use netlink_packet_route::link::{LinkAttribute, LinkMessage, LinkXdp};
+use nix::sys::resource::{Resource, getrlimit};
+use serde::Serialize;
+use softrnic_packet::{Envelope, Gid};
+
+use crate::frame::{PacketSocket, open_tun, xdp};
+use crate::neighbour::netlink;
+use crate::sys::{self, Ethtool};
+use crate::{Error, Kind, interface};
+
+/// A network interface.
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct Interface {
+    /// Its name.
+    pub name: String,
+    /// `up`, `down` or `no carrier`.
+    pub state: &'static str,
+    /// The kernel's addresses on it.
+    pub addresses: Vec<IpAddr>,
+    /// Its MAC address, if it carries Ethernet.
+    pub mac: Option<String>,
+    /// Its own MTU.
+    pub mtu: u32,
+    /// The largest path MTU on its first address.
+    pub path_mtu: Option<u32>,
+    /// Its driver.
+    pub driver: Option<String>,
+    /// How many receive queues it has.
+    pub queues: u32,
+    /// The ID of the XDP program that it has.
+    pub xdp_program: Option<u32>,
+    /// Whether it takes VLAN tags off before XDP sees them.
+    pub strips_tags: bool,
+    /// Whether it merges what it receives, which most drivers cannot do under native XDP.
+    pub has_lro: bool,
+    /// The links that this user can open on it.
+    pub links: Vec<Kind>,
+}
+
+/// Every link.
+pub const KINDS: [Kind; 4] = [Kind::Udp, Kind::Raw, Kind::Xdp, Kind::Tap];
+
+/// Whether this user may open a link of this kind. An error has the remedy.
+pub fn probe(kind: Kind) -> Result<(), Error> {
+    const NET_ADMIN: u32 = 12;
+    let need_admin =
+        || has_capability(NET_ADMIN).then_some(()).ok_or(io::ErrorKind::PermissionDenied.into());
+    match kind {
+        Kind::Udp => UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))
+            .map(drop)
+            .map_err(Error::during("open a UDP socket on loopback (try `ip link set lo up`)")),
+        Kind::Raw => PacketSocket::unbound().map(drop).map_err(Error::needing(
+            kind,
+            "cap_net_raw",
+            "open a packet socket",
+        )),
+        Kind::Xdp => xdp::probe(),
+        Kind::Tap => open_tun().and_then(|_| {
+            need_admin().map_err(Error::needing(
+                kind,
+                "cap_net_admin",
+                "make a tap, though it can use one that is yours",
+            ))
+        }),
+    }
+}
+
+fn has_capability(bit: u32) -> bool {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let effective = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+    effective.is_some_and(|bits| bits >> bit & 1 == 1)
+}
+
+/// Whether something holds `port` on every address, as rxe does.
+pub fn is_port_held_everywhere(port: u16) -> bool {
+    // An address that nobody would choose, so only a wildcard is in the way.
+    UdpSocket::bind((Ipv4Addr::new(127, 255, 47, 91), port))
+        .is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
+}
+
+/// The kernel's own RDMA devices.
+pub fn rdma_devices() -> Vec<String> {
+    let entries = fs::read_dir("/sys/class/infiniband").into_iter().flatten().flatten();
+    entries.map(|entry| entry.file_name().to_string_lossy().into()).collect()
+}
+
+/// The receive buffer that a UDP socket gets when it asks for `bytes`.
+pub fn granted_buffer(bytes: u32) -> io::Result<usize> {
+    let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::DGRAM, None)?;
+    socket.set_recv_buffer_size(bytes as usize)?;
+    // The kernel doubles it, for its own bookkeeping.
+    Ok(socket.recv_buffer_size()? / 2)
+}
+
+/// How many bytes this process may lock in memory, if there is a limit.
+pub fn lockable() -> Option<u64> {
+    const IPC_LOCK: u32 = 14;
+    let limit = getrlimit(Resource::RLIMIT_MEMLOCK).ok().map(|(soft, _)| soft);
+    limit.filter(|&limit| limit != libc::RLIM_INFINITY && !has_capability(IPC_LOCK))
+}
+
+/// The interfaces, with the links that can be opened on each.
+pub fn interfaces() -> Vec<Interface> {
+    let permitted: Vec<_> = KINDS.into_iter().filter(|&kind| probe(kind).is_ok()).collect();
+    pnet_datalink::interfaces().into_iter().map(|one| describe(&one, &permitted)).collect()
+}
+
+fn describe(interface: &pnet_datalink::NetworkInterface, permitted: &[Kind]) -> Interface {
+    const STRIPS_TAGS: u32 = 1 << 8;
+    const LRO: u32 = 1 << 15;
+    let name = &interface.name;
+    let mut addresses: Vec<_> = interface.ips.iter().map(|network| network.ip()).collect();
+    addresses.sort_by_key(IpAddr::is_ipv6);
+    let gid = Gid::from(addresses.first().copied().unwrap_or(Ipv4Addr::UNSPECIFIED.into()));
+    let (mtu, offloads) = (
+        sys::mtu(name).unwrap_or(0),
+        sys::ethtool(name, Ethtool::Flags).map_or(0, |[flags, ..]| flags),
+    );
+    let mut described = Interface {
+        name: name.clone(),
+        state: if !interface.is_up() {
+            "down"
+        } else if interface.is_lower_up() {
+            "up"
+        } else {
+            "no carrier"
+        },
+        addresses,
+        mac: sys::mac(name).ok().flatten().map(|mac| mac.to_string()),
+        mtu,
+        path_mtu: interface::path_mtu(None, Envelope::new(gid, gid).wire_len(), name, mtu)
+            .ok()
+            .map(|mtu| mtu.bytes()),
+        driver: driver(name),
+        queues: sys::receive_queues(name),
+        xdp_program: xdp_program(interface.index),
+        strips_tags: offloads & STRIPS_TAGS != 0,
+        has_lro: offloads & LRO != 0,
+        links: Vec::new(),
+    };
+    described.links = permitted.iter().copied().filter(|&kind| described.suits(kind)).collect();
+    described
+}
+
+impl Interface {
+    fn suits(&self, kind: Kind) -> bool {
+        let fits = match kind {
+            Kind::Udp => !self.addresses.is_empty(),
+            Kind::Raw => self.mac.is_some(),
+            Kind::Xdp => self.mac.is_some() && self.xdp_program.is_none(),
+            // A tap has no carrier until a program opens it.
+            Kind::Tap => {
+                self.mac.is_some()
+                    && self.driver.as_deref() == Some("tun")
+                    && self.state == "no carrier"
+            }
+        };
+        fits && self.state != "down" && self.path_mtu.is_some()
+    }
+}
+
+fn driver(name: &str) -> Option<String> {
+    let words = sys::ethtool(name, Ethtool::DriverInfo).ok()?;
+    let bytes: Vec<u8> = words[..8]
+        .iter()
+        .flat_map(|word| word.to_ne_bytes())
+        .take_while(|&byte| byte != 0)
+        .collect();
+    String::from_utf8(bytes).ok()
+}
+
+fn xdp_program(index: u32) -> Option<u32> {
+    let mut question = LinkMessage::default();
+    question.header.index = index;
+    let Ok(Some(RouteNetlinkMessage::NewLink(link))) =
+        netlink::ask(RouteNetlinkMessage::GetLink(question), 0)
+    else {
+        return None;
+    };
+    let mut facts = link.attributes.into_iter().flat_map(|attribute| {
+        if let LinkAttribute::Xdp(facts) = attribute { facts } else { Vec::new() }
+    });
+    facts.find_map(|fact| if let LinkXdp::ProgId(id) = fact { Some(id) } else { None })
+}
