@@ -2,17 +2,12 @@
 
 use std::process::Command;
 
-use softrnic_testkit::Process;
+use softrnic_testkit::{Process, median};
 
 const ROUNDS: usize = 9;
 
 fn output(program: &str, arguments: &str) -> String {
     Process::spawn(Command::new(program).args(arguments.split(' '))).succeed()
-}
-
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
 }
 
 fn main() {
@@ -33,6 +28,6 @@ fn main() {
     };
     let rounds: Vec<[f64; 3]> = (0..ROUNDS).map(round).collect();
     let [ours, bare, ratio] =
-        [0, 1, 2].map(|column| median(rounds.iter().map(|round| round[column]).collect()));
+        [0, 1, 2].map(|column| median(rounds.iter().map(|round| round[column])));
     println!("{ours:>10.1} {bare:>10.1} {ratio:>10.2}   medians");
 }

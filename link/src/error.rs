@@ -46,8 +46,8 @@ pub enum Error {
     Down(String),
 
     #[error(
-        "{0} already has an XDP program: stop what attached it (`ip link show {0}` has its ID), \
-         remove it with `ip link set {0} xdp off`, or use --link raw"
+        "{0} already has an XDP program: use --link raw, or stop the process that holds it \
+         (`ip -d link show {0}` has its name). If none does, run `ip link set {0} xdp off`, or `xdpgeneric off`"
     )]
     XdpTaken(String),
 

@@ -54,27 +54,38 @@ fn own(
     address: IpAddr,
     options: &Options,
 ) -> Result<Attachment, Error> {
-    let is_broadcast = interface
-        .ips
-        .iter()
-        .any(|net| net.is_ipv4() && net.prefix() < 31 && net.broadcast() == address);
-    if !is_unicast(address) || address.is_loopback() || is_broadcast {
+    let around = interface.ips.iter().find(|net| net.contains(address)).map(|net| net.prefix());
+    let prefix = options.prefix.or(around).unwrap_or(if address.is_ipv4() { 24 } else { 64 });
+    let is_broadcast = |prefix: u8| matches!(address, IpAddr::V4(ip) if prefix < 31 && ip.to_bits().trailing_ones() >= 32 - u32::from(prefix));
+    if !is_unicast(address)
+        || address.is_loopback()
+        || is_broadcast(prefix)
+        || around.is_some_and(is_broadcast)
+    {
         return Err(Error::Options(format!(
             "{address} cannot be a host's address: choose another (--addr)"
         )));
     }
-    let around = interface.ips.iter().find(|net| net.contains(address)).map(|net| net.prefix());
-    let owned = options.prefix.or(around).or(Some(if address.is_ipv4() { 24 } else { 64 }));
     Ok(Attachment {
         name: interface.name.clone(),
         index: interface.index,
         addresses: vec![address],
-        owned,
+        owned: Some(prefix),
     })
 }
 
 pub(crate) fn is_unicast(address: IpAddr) -> bool {
     !address.is_unspecified() && !address.is_multicast() && address != Ipv4Addr::BROADCAST
+}
+
+pub(crate) const fn is_link_local(address: IpAddr) -> bool {
+    matches!(address, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}
+
+/// The kernel's addresses on an interface.
+pub(crate) fn addresses(name: &str) -> Vec<IpAddr> {
+    let interfaces = pnet_datalink::interfaces();
+    interfaces.iter().filter(|interface| interface.name == name).flat_map(addresses_of).collect()
 }
 
 fn addresses_of(interface: &NetworkInterface) -> impl Iterator<Item = IpAddr> {

@@ -92,6 +92,8 @@ pub struct Port {
     pub mac: Option<Mac>,
     /// Whether the kernel lacks the address, so that the link answers for it.
     pub owns_address: bool,
+    /// Whether it speaks RoCEv1 in place of RoCEv2.
+    pub roce_v1: bool,
     /// How it runs, in words: for `xdp`, the mode and whether it copies.
     pub mode: String,
 }

@@ -104,8 +104,8 @@ impl Options {
             (self.prefix > Some(bits), "the prefix is longer than the address (--addr)"),
             (self.udp_port == 0, "port 0 cannot be agreed on with a peer (--udp-port)"),
             (
-                self.mac.is_some_and(|mac| mac.0[0] & 1 == 1),
-                "that MAC address is a group's (--mac)",
+                self.mac.is_some_and(|mac| mac.0[0] & 1 == 1 || mac == Mac::default()),
+                "a MAC address that is zero or a group's cannot be a host's (--mac)",
             ),
             (
                 self.gateway.is_some_and(is_bad_gateway),

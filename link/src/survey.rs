@@ -4,9 +4,11 @@ use std::fs;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 
+use netlink_packet_core::Nla;
 use netlink_packet_route::RouteNetlinkMessage;
-use netlink_packet_route::link::{LinkAttribute, LinkMessage, LinkXdp};
+use netlink_packet_route::link::{InfoData, LinkAttribute, LinkInfo, LinkMessage, LinkXdp};
 use nix::sys::resource::{Resource, getrlimit};
+use nix::unistd::{getegid, geteuid, getgroups};
 use serde::Serialize;
 use softrnic_packet::{Envelope, Gid};
 
@@ -45,12 +47,13 @@ pub struct Interface {
     pub links: Vec<Kind>,
 }
 
+const NET_ADMIN: u32 = 12;
+
 /// Every link.
 pub const KINDS: [Kind; 4] = [Kind::Udp, Kind::Raw, Kind::Xdp, Kind::Tap];
 
 /// Whether this user may open a link of this kind. An error has the remedy.
 pub fn probe(kind: Kind) -> Result<(), Error> {
-    const NET_ADMIN: u32 = 12;
     let need_admin =
         || has_capability(NET_ADMIN).then_some(()).ok_or(io::ErrorKind::PermissionDenied.into());
     match kind {
@@ -109,9 +112,24 @@ pub fn lockable() -> Option<u64> {
     limit.filter(|&limit| limit != libc::RLIM_INFINITY && !has_capability(IPC_LOCK))
 }
 
+/// An interface's index, or 0.
+pub fn index(name: &str) -> u32 {
+    pnet_datalink::interfaces().iter().find(|one| one.name == name).map_or(0, |one| one.index)
+}
+
+/// The address on an interface that suits `peer`: of its IP version, and if possible of its scope.
+pub fn address_towards(interface: &str, peer: IpAddr) -> Option<IpAddr> {
+    let alike =
+        interface::addresses(interface).into_iter().filter(|own| own.is_ipv4() == peer.is_ipv4());
+    alike.min_by_key(|&own| interface::is_link_local(own) != interface::is_link_local(peer))
+}
+
 /// The interfaces, with the links that can be opened on each.
 pub fn interfaces() -> Vec<Interface> {
-    let permitted: Vec<_> = KINDS.into_iter().filter(|&kind| probe(kind).is_ok()).collect();
+    // Whether a tap that exists can be used is that tap's own matter.
+    let is_permitted =
+        |kind| if kind == Kind::Tap { open_tun().is_ok() } else { probe(kind).is_ok() };
+    let permitted: Vec<_> = KINDS.into_iter().filter(|&kind| is_permitted(kind)).collect();
     pnet_datalink::interfaces().into_iter().map(|one| describe(&one, &permitted)).collect()
 }
 
@@ -126,6 +144,7 @@ fn describe(interface: &pnet_datalink::NetworkInterface, permitted: &[Kind]) -> 
         sys::mtu(name).unwrap_or(0),
         sys::ethtool(name, Ethtool::Flags).map_or(0, |[flags, ..]| flags),
     );
+    let attributes = attributes(interface.index);
     let mut described = Interface {
         name: name.clone(),
         state: if !interface.is_up() {
@@ -143,12 +162,13 @@ fn describe(interface: &pnet_datalink::NetworkInterface, permitted: &[Kind]) -> 
             .map(|mtu| mtu.bytes()),
         driver: driver(name),
         queues: sys::receive_queues(name),
-        xdp_program: xdp_program(interface.index),
+        xdp_program: xdp_program(&attributes),
         strips_tags: offloads & STRIPS_TAGS != 0,
         has_lro: offloads & LRO != 0,
         links: Vec::new(),
     };
     described.links = permitted.iter().copied().filter(|&kind| described.suits(kind)).collect();
+    described.links.retain(|&kind| kind != Kind::Tap || is_our_tap(&attributes));
     described
 }
 
@@ -179,16 +199,42 @@ fn driver(name: &str) -> Option<String> {
     String::from_utf8(bytes).ok()
 }
 
-fn xdp_program(index: u32) -> Option<u32> {
+fn attributes(index: u32) -> Vec<LinkAttribute> {
     let mut question = LinkMessage::default();
     question.header.index = index;
-    let Ok(Some(RouteNetlinkMessage::NewLink(link))) =
-        netlink::ask(RouteNetlinkMessage::GetLink(question), 0)
-    else {
-        return None;
-    };
-    let mut facts = link.attributes.into_iter().flat_map(|attribute| {
-        if let LinkAttribute::Xdp(facts) = attribute { facts } else { Vec::new() }
+    match netlink::ask(RouteNetlinkMessage::GetLink(question), 0) {
+        Ok(Some(RouteNetlinkMessage::NewLink(link))) => link.attributes,
+        _ => Vec::new(),
+    }
+}
+
+fn xdp_program(attributes: &[LinkAttribute]) -> Option<u32> {
+    let mut facts = attributes.iter().flat_map(|attribute| {
+        if let LinkAttribute::Xdp(facts) = attribute { &facts[..] } else { &[] }
     });
-    facts.find_map(|fact| if let LinkXdp::ProgId(id) = fact { Some(id) } else { None })
+    facts.find_map(|fact| if let LinkXdp::ProgId(id) = fact { Some(*id) } else { None })
+}
+
+/// A tap is open to all, unless it names an owner or a group.
+fn is_our_tap(attributes: &[LinkAttribute]) -> bool {
+    const OWNER: u16 = 1;
+    const GROUP: u16 = 2;
+    let groups = getgroups().unwrap_or_default().into_iter().chain([getegid()]);
+    let groups: Vec<u32> = groups.map(u32::from).collect();
+    let infos = attributes.iter().flat_map(|attribute| {
+        if let LinkAttribute::LinkInfo(infos) = attribute { &infos[..] } else { &[] }
+    });
+    let facts = infos.flat_map(|info| {
+        if let LinkInfo::Data(InfoData::Tun(facts)) = info { &facts[..] } else { &[] }
+    });
+    let admits_us = facts.filter(|fact| fact.value_len() == 4).all(|fact| {
+        let mut id = [0; 4];
+        fact.emit_value(&mut id);
+        match (fact.kind(), u32::from_ne_bytes(id)) {
+            (OWNER, id) => id == geteuid().as_raw(),
+            (GROUP, id) => groups.contains(&id),
+            _ => true,
+        }
+    });
+    admits_us || has_capability(NET_ADMIN)
 }

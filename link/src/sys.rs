@@ -16,14 +16,31 @@ pub(crate) fn check(result: impl TryInto<usize>) -> io::Result<usize> {
     result.try_into().map_err(|_| io::Error::last_os_error())
 }
 
-pub(crate) fn set_option<T>(
+/// An option's value that holds no address, so the kernel does no more than read it.
+pub(crate) trait Plain {}
+impl Plain for i32 {}
+impl Plain for u32 {}
+impl Plain for libc::packet_mreq {}
+
+pub(crate) fn set_option(
+    socket: &impl AsFd,
+    level: c_int,
+    name: c_int,
+    value: &impl Plain,
+) -> io::Result<()> {
+    // SAFETY: the value holds no address.
+    unsafe { set_any_option(socket, level, name, value) }
+}
+
+/// The kernel has to be free to use any memory that `value` names, in the way of the option.
+pub(crate) unsafe fn set_any_option<T>(
     socket: &impl AsFd,
     level: c_int,
     name: c_int,
     value: &T,
 ) -> io::Result<()> {
     let (pointer, length) = (ptr::from_ref(value).cast(), size_of::<T>() as _);
-    // SAFETY: the pointer and length are those of `value`, which the kernel only reads.
+    // SAFETY: the pointer and length are those of `value`, and the caller vouches for the rest.
     check(unsafe { libc::setsockopt(socket.as_fd().as_raw_fd(), level, name, pointer, length) })
         .map(drop)
 }

@@ -6,6 +6,8 @@ use std::path::PathBuf;
 use clap::value_parser;
 use softrnic::{Device, DeviceOptions, Error, Faults, LinkKind, Mac, Mtu, XdpMode};
 
+use softrnic_link::survey;
+
 use crate::{terminal, values};
 
 #[derive(Clone, clap::Args)]
@@ -137,6 +139,11 @@ pub fn open(options: &DeviceOptions) -> Result<Device, Error> {
 impl DeviceArguments {
     pub fn addr(&self) -> Option<IpAddr> {
         self.addr.map(|(address, _)| address)
+    }
+
+    /// The address on the interface that the user has named, if one suits `peer`.
+    pub fn addr_towards(&self, peer: IpAddr) -> Option<IpAddr> {
+        survey::address_towards(self.iface.as_ref()?, peer).filter(|own| !own.is_loopback())
     }
 
     /// `fallback` is the address to take if the user has named neither one nor an interface.

@@ -98,15 +98,13 @@ pub fn run(arguments: &Arguments) -> Outcome {
         };
         terminal::print(checks.iter().map(line).collect::<Vec<_>>().join("\n"))?;
     }
-    let suits = arguments.iface.is_none()
-        || interfaces.iter().all(|interface| interface.links.contains(&wanted));
-    match survey::probe(wanted).is_ok() && suits {
-        true => Ok(()),
-        false => Err(Failure::Found(format!(
-            "the {wanted} link cannot be used{}",
-            if suits { "" } else { " on that interface" }
-        ))),
-    }
+    let named = interfaces.first().filter(|_| arguments.iface.is_some());
+    let place = match (named.map(|one| one.links.contains(&wanted)), survey::probe(wanted)) {
+        (Some(true), _) | (None, Ok(())) => return Ok(()),
+        (Some(false), Ok(())) => " on that interface",
+        (_, Err(_)) => "",
+    };
+    Err(Failure::Found(format!("the {wanted} link cannot be used{place}")))
 }
 
 fn link(kind: LinkKind) -> Check {
@@ -174,7 +172,7 @@ fn locked_memory(interfaces: &[Interface]) -> Option<Check> {
         "locked memory",
         Verdict::Warn,
         format!(
-            "xdp needs {} KiB, and {} are allowed: raise `ulimit -l`, or lower --socket-buffer",
+            "xdp wants {} KiB and may lock {}, so its rings are short: raise `ulimit -l`",
             needed >> 10,
             limit >> 10
         ),

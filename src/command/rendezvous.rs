@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use softrnic::{Device, Error, LinkError};
+use softrnic_link::survey;
 
 use crate::device::{self, DeviceArguments};
 use crate::failure::{Failure, Outcome};
@@ -31,7 +32,7 @@ pub fn accept(arguments: &DeviceArguments, port: u16) -> Outcome<(Device, Socket
         announce(listener.port());
         listener.accept().map(Socket::from)
     } else {
-        let address = SocketAddr::new(ip, port);
+        let address = scoped(SocketAddr::new(ip, port), &device);
         let listener = TcpListener::bind(address).map_err(|error| {
             Failure::Usage(format!(
                 "cannot listen on TCP {address}: {error}; choose another port (--port)"
@@ -70,13 +71,27 @@ fn open_towards(arguments: &DeviceArguments, server: SocketAddr) -> Outcome<Devi
             .find(|opened| !taken(opened))
             .unwrap_or_else(|| open(server.ip()))?);
     }
-    let local = arguments.addr().map_or_else(|| route_source(server), Ok)?;
+    let named = arguments.addr().or_else(|| arguments.addr_towards(server.ip()));
+    let local = named.map_or_else(|| route_source(server), Ok)?;
     if local == server.ip() {
         return Err(Failure::Usage(format!(
             "two processes cannot share {local}: give this one another address (--addr); 127.0.0.0/8 has many"
         )));
     }
-    Ok(open(local)?)
+    let mut options = arguments.options(Some(local));
+    options.link.addr = named.or(options.link.addr);
+    Ok(device::open(&options)?)
+}
+
+/// A link-local address means something only together with an interface.
+fn scoped(mut address: SocketAddr, device: &Device) -> SocketAddr {
+    if let SocketAddr::V6(address) = &mut address
+        && address.ip().is_unicast_link_local()
+        && address.scope_id() == 0
+    {
+        address.set_scope_id(survey::index(&device.port().interface));
+    }
+    address
 }
 
 /// Connecting a UDP socket sends nothing, and makes the kernel pick the address.
@@ -107,7 +122,7 @@ fn resolve(server: &str, port: u16) -> Outcome<Vec<SocketAddr>> {
 fn dial(device: &Device, addresses: &[SocketAddr]) -> Outcome<Socket> {
     let call = |address: &SocketAddr| match device.tcp() {
         Some(tcp) => tcp.connect(*address).map(Socket::from),
-        None => TcpStream::connect_timeout(address, CONNECT_TIMEOUT).map(tuned),
+        None => TcpStream::connect_timeout(&scoped(*address, device), CONNECT_TIMEOUT).map(tuned),
     };
     let start = Instant::now();
     loop {

@@ -2,11 +2,14 @@
 
 mod capture_commands;
 mod captures;
+mod fabric;
+mod links;
 mod page;
 mod perf;
 mod pingpong;
 mod rxe_pingpong;
 mod rxe_verbs;
+mod setting_up;
 mod tour;
 mod tshark;
 mod verdicts;
@@ -69,6 +72,17 @@ fn assert_legal(path: &Path, is_corrupted: bool) -> Value {
 fn decode(path: &Path) -> Vec<Value> {
     let lines = softrnic(&format!("decode --json {}", path.display())).succeed();
     lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn tcpdump(options: &str, path: &Path) -> Process {
+    let mut command = Command::new("tcpdump");
+    command
+        .args(options.split(' '))
+        .args(["-Z", "root", "-B", "32768", "--immediate-mode", "-U", "-w"])
+        .arg(path);
+    let mut tcpdump = Process::spawn(&mut command);
+    tcpdump.await_log("tcpdump: listening on ");
+    tcpdump
 }
 
 fn captures_in(folder: &Path) -> Vec<PathBuf> {

@@ -11,14 +11,21 @@ struct Game<'a> {
     both: &'a str,
     ours: &'a str,
     ipv6: bool,
+    /// Whether softrnic takes an address that the kernel lacks.
+    owns: bool,
 }
 
-const RC: Game<'_> = Game { transport: "rc", both: "", ours: "", ipv6: false };
+const RC: Game<'_> = Game { transport: "rc", both: "", ours: "", ipv6: false, owns: false };
 
 impl Game<'_> {
+    fn address(&self) -> &'static str {
+        [[Lab::HOST, Lab::HOST_V6], [Lab::SPARE, Lab::SPARE_V6]][usize::from(self.owns)]
+            [usize::from(self.ipv6)]
+    }
+
     fn commands(&self) -> (String, String) {
-        let Self { transport, both, ours, ipv6 } = self;
-        let (address, gid) = if *ipv6 { (Lab::HOST_V6, 2) } else { (Lab::HOST, 1) };
+        let Self { transport, both, ours, ipv6, .. } = self;
+        let (address, gid) = (self.address(), if *ipv6 { 2 } else { 1 });
         println!("{transport} {both} {ours} at {address}");
         // With -e the guest sleeps between messages, and leaves the cores to the other tests.
         (
@@ -43,7 +50,7 @@ impl Game<'_> {
         let (ours, stock) = self.commands();
         let mut server = softrnic(&ours);
         server.await_log("listening on ");
-        let address = if self.ipv6 { Lab::HOST_V6 } else { Lab::HOST };
+        let address = self.address();
         assert!(lab.run(&format!("{stock} {address}")).contains("200 iters in"));
         server.succeed()
     }
@@ -56,12 +63,36 @@ fn rc_uc_and_ud_in_both_roles_over_ipv4_and_ipv6() {
     let ours = &format!("--pcap {}", capture.display());
     for (transport, both) in [("rc", ""), ("rc", "-s 70001 -m 4096"), ("uc", ""), ("ud", "")] {
         for ipv6 in [false, true] {
-            let game = Game { transport, both, ours, ipv6 };
+            let game = Game { transport, both, ours, ipv6, owns: false };
             game.as_client(&lab);
             game.as_server(&lab);
             // The IPv4 IDs of rxe's packets were solved for, and must show in the capture.
             tshark::assert_agrees(&capture);
             assert_legal(&capture, false);
+        }
+    }
+}
+
+#[test]
+fn every_frame_link_in_both_roles_over_ipv4_and_ipv6() {
+    let Some(lab) = Lab::start() else { return };
+    for (link, owns) in [
+        ("raw --iface eth0", false),
+        ("raw --iface eth0", true),
+        ("xdp --iface eth0", false),
+        ("xdp --iface eth0", true),
+        ("tap --iface tap0", true),
+    ] {
+        let ours = &format!("--link {link}");
+        for (transport, both) in [("rc", "-s 9001 -m 4096"), ("uc", ""), ("ud", "")] {
+            for ipv6 in [false, true] {
+                let game = Game { transport, both, ours, ipv6, owns };
+                // The stock server listens on IPv4 alone, and an owned address is of one version.
+                if !(ipv6 && owns) {
+                    game.as_client(&lab);
+                }
+                game.as_server(&lab);
+            }
         }
     }
 }

@@ -297,6 +297,27 @@ fn every_operation_in_both_roles_under_faults() {
 }
 
 #[test]
+fn every_operation_in_both_roles_on_every_frame_link() {
+    let Some(lab) = lab_with_puppet() else { return };
+    let faults = "loss=1%,dup=1%,corrupt=0.5%".parse().unwrap();
+    for (kind, interface, v4, v6) in [
+        (LinkKind::Raw, "eth0", Lab::HOST, Lab::SPARE_V6),
+        (LinkKind::Xdp, "eth0", Lab::SPARE, Lab::HOST_V6),
+        (LinkKind::Tap, "tap0", Lab::SPARE, Lab::SPARE_V6),
+    ] {
+        for (options, is_faulty) in
+            [(at(v4, Mtu::B4096).faults(faults, 3), true), (at(v6, Mtu::B1024), false)]
+        {
+            let mut connection = Connection::new(&lab, &options.link(kind, interface));
+            connection.exercise(End::Softrnic);
+            connection.exercise(End::Rxe);
+            assert_eq!(connection.device.counters().drops.get(DropReason::BadFrame), 0);
+            connection.warnings(is_faulty);
+        }
+    }
+}
+
+#[test]
 fn a_write_beyond_the_region_is_refused_by_either_end() {
     let Some(lab) = lab_with_puppet() else { return };
     for from in [End::Softrnic, End::Rxe] {

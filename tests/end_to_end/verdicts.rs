@@ -1,17 +1,14 @@
 //! What `check` says of real traffic: rxe's, hardware's and our own.
 
-use std::path::Path;
-use std::process::Command;
-
 use serde_json::Value;
 use softrnic::packet::ROCE_V2_PORT;
 use softrnic_pcap::check::{Checker, Report, Severity};
 use softrnic_pcap::{Reader, dissect};
-use softrnic_testkit::{Process, enter_namespace, has_programs};
+use softrnic_testkit::{enter_namespace, has_programs};
 
 use crate::{
     assert_legal, captures_in, check, decode, public_captures, rules, rxe_captures, server,
-    softrnic,
+    softrnic, tcpdump,
 };
 
 fn episodes(report: &Value) -> Vec<(u64, u64, &str)> {
@@ -176,17 +173,6 @@ fn assert_figures_agree(perf: &Value, report: &Value, operation: &str) {
     if matches!(operation, "write" | "send") {
         assert_eq!(total(&|one| &one["retransmits"]), perf["retransmits"]);
     }
-}
-
-fn tcpdump(options: &str, path: &Path) -> Process {
-    let mut command = Command::new("tcpdump");
-    command
-        .args(options.split(' '))
-        .args(["-Z", "root", "-B", "65536", "--immediate-mode", "-U", "-w"])
-        .arg(path);
-    let mut tcpdump = Process::spawn(&mut command);
-    tcpdump.await_log("tcpdump: listening on ");
-    tcpdump
 }
 
 #[test]

@@ -8,18 +8,22 @@ use std::os::unix::net::{self, UnixDatagram};
 use socket2::{Domain, Socket, Type};
 
 use super::filter;
-use crate::Error;
 use crate::interface::Attachment;
 use crate::udp::socket_address;
+use crate::{Error, Options};
 
 /// It holds for as long as its socket is open.
 pub(super) struct Claim(#[expect(dead_code, reason = "it only has to stay open")] Socket);
 
 /// Claims the first of the attachment's addresses that is free.
-pub(super) fn first_free(attachment: &Attachment, port: u16) -> Result<(Claim, IpAddr), Error> {
+pub(super) fn first_free(
+    attachment: &Attachment,
+    options: &Options,
+) -> Result<(Claim, IpAddr), Error> {
+    let (name, port, vlan) = (&attachment.name, options.udp_port, options.vlan.unwrap_or(0));
     for &ip in &attachment.addresses {
         let claimed = match attachment.owned {
-            Some(_) => lock(&format!("softrnic {} {ip}", attachment.name)),
+            Some(_) => lock(&format!("softrnic {name} {vlan} {ip}")),
             None => sink(socket_address(ip, port, attachment.index)),
         };
         match claimed {
@@ -28,7 +32,13 @@ pub(super) fn first_free(attachment: &Attachment, port: u16) -> Result<(Claim, I
             Err(error) => return Err(Error::during(format!("claim {ip}"))(error)),
         }
     }
-    Err(Error::PortTaken(SocketAddr::new(attachment.addresses[0], port)))
+    let ip = attachment.addresses[0];
+    Err(match attachment.owned {
+        Some(_) => Error::Options(format!(
+            "another softrnic owns {ip} on {name}: choose another address (--addr)"
+        )),
+        None => Error::PortTaken(SocketAddr::new(ip, port)),
+    })
 }
 
 /// The kernel sees our packets too. With a socket on the port it sends no ICMP error for them, and

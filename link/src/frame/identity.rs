@@ -17,6 +17,8 @@ pub(crate) struct Identity {
     pub(crate) udp_port: u16,
     pub(crate) roce_v1: bool,
     pub(crate) is_on_loopback: bool,
+    /// Otherwise the MAC address is the interface's, and may change.
+    pub(crate) owns_mac: bool,
     /// A NIC may take the tag off before XDP sees the frame.
     pub(crate) may_lose_tag: bool,
 }
@@ -68,6 +70,12 @@ impl Identity {
         let start =
             [Test::ether_type(ether_type), Test::new(NETWORK + protocol_offset, &[protocol])];
         start.into_iter().chain(words(address_offset, address)).collect()
+    }
+
+    /// What a frame's first bytes pass, whether or not a tag follows.
+    pub(super) fn destination(&self) -> Vec<Test> {
+        let tests = [Test::new(0, &self.mac.0[..4]), Test::new(4, &self.mac.0[4..])];
+        tests.into_iter().filter(|_| self.owns_mac).collect()
     }
 
     /// What a RoCE frame for our address passes.

@@ -31,7 +31,7 @@ use crate::batch::{Fate, Slot};
 use crate::host::Forwarder;
 use crate::neighbour::Keeper;
 use crate::outer::Stamp;
-use crate::{Arrival, Batch, Link, Neighbours, Outer, Port, Report, Tcp};
+use crate::{Arrival, Batch, Link, Neighbours, Outer, Port, Report, Tcp, sys};
 
 /// Ethernet with a tag, IPv6 and UDP.
 const LONGEST_HEADERS: usize = 18 + 48;
@@ -79,13 +79,24 @@ impl FrameLink {
         for slot in slots {
             let peer = slot.outer.envelope.destination;
             let known = latest.filter(|&(latest, _)| latest == peer);
-            let (_, mac) = *latest
-                .insert(known.unwrap_or_else(|| (peer, self.keeper.neighbours.look_up(peer))));
+            let (_, mac) = *latest.insert(known.unwrap_or_else(|| (peer, self.next_hop(peer))));
             slot.outer.ethernet = Some(self.identity.ethernet(mac.unwrap_or_default()));
             if mac.is_none() && std::mem::replace(&mut slot.fate, Fate::Withhold) != Fate::Withhold
             {
                 self.drops.add(DropReason::NoNeighbour, 1);
             }
+        }
+    }
+
+    fn next_hop(&self, peer: Gid) -> Option<Mac> {
+        let own = (peer == self.identity.gid).then_some(self.identity.mac);
+        own.or_else(|| self.keeper.neighbours.look_up(peer))
+    }
+
+    /// An interface's MAC address can change, as when a bond fails over. Frames then look bad.
+    fn follow_the_interface(&mut self) {
+        if let Ok(Some(mac)) = sys::mac(&self.port.interface) {
+            (self.identity.mac, self.port.mac) = (mac, Some(mac));
         }
     }
 
@@ -209,6 +220,7 @@ impl Link for FrameLink {
     }
 
     fn receive(&mut self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
+        let refused = self.drops.get(DropReason::BadFrame);
         let mut take = |frame: &[u8], stripped| match (
             unframe(&self.identity, frame, stripped, deliver),
             &self.forwarder,
@@ -219,7 +231,11 @@ impl Link for FrameLink {
         };
         let any_looped = !self.looped.is_empty();
         self.looped.drain(..).for_each(|frame| take(&frame, None));
-        self.medium.receive(&mut take) || any_looped
+        let any = self.medium.receive(&mut take) || any_looped;
+        if self.drops.get(DropReason::BadFrame) > refused && !self.identity.owns_mac {
+            self.follow_the_interface();
+        }
+        any
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {

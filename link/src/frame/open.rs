@@ -46,7 +46,7 @@ impl FrameLink {
         let tap = (options.kind == Kind::Tap).then(|| tap::attach(options)).transpose()?;
         let attachment = interface::find(options)?;
         check_ownership(&attachment, options)?;
-        let (claim, address) = claim::first_free(&attachment, options.udp_port)?;
+        let (claim, address) = claim::first_free(&attachment, options)?;
         let identity = identify(&attachment, address, options)?;
         let mut local = Envelope::new(identity.gid, identity.gid);
         local.destination_port = options.udp_port;
@@ -69,6 +69,7 @@ impl FrameLink {
             kind: options.kind,
             mac: Some(identity.mac),
             owns_address: attachment.owned.is_some(),
+            roce_v1: options.roce_v1,
             mode: opened.mode,
         };
         let (looped, drops, last_failure) = Default::default();
@@ -128,6 +129,7 @@ fn identify(
         udp_port: options.udp_port,
         roce_v1: options.roce_v1,
         is_on_loopback: flags & libc::IFF_LOOPBACK != 0,
+        owns_mac: attachment.owned.is_some(),
         may_lose_tag: options.kind == Kind::Xdp,
     })
 }
@@ -155,8 +157,14 @@ fn start_keeper(
         }
     };
     let is_tap = matches!(wire, Wire::Tap(_));
-    let network =
-        host::Network { name: attachment.name.clone(), prefix, gateway: options.gateway, mtu };
+    let beside = if is_tap { Vec::new() } else { interface::addresses(&attachment.name) };
+    let network = host::Network {
+        name: attachment.name.clone(),
+        prefix,
+        gateway: options.gateway,
+        beside,
+        mtu,
+    };
     let (keeper, tcp, forwarder) =
         host::start(Identity { may_lose_tag: false, ..identity }, network, wire)?;
     Ok((keeper, Some(tcp), is_tap.then_some(forwarder)))

@@ -45,16 +45,7 @@ impl PacketSocket {
         sys::set_option(&socket, SOL_PACKET, libc::PACKET_AUXDATA, &1_i32)?;
         socket.set_write_timeout(Some(SEND_PATIENCE))?;
         // Only a socket for all protocols gets a frame before the kernel forgets its tag.
-        let address = libc::sockaddr_ll {
-            sll_family: libc::AF_PACKET as _,
-            sll_protocol: (libc::ETH_P_ALL as u16).to_be(),
-            sll_ifindex: index.cast_signed(),
-            sll_hatype: 0,
-            sll_pkttype: 0,
-            sll_halen: 0,
-            sll_addr: [0; 8],
-        };
-        sys::bind(&socket, &address)?;
+        sys::bind(&socket, &address(index, EtherType(libc::ETH_P_ALL as u16)))?;
         Ok(Self { socket, index, rooms: vec![0; RECEIVE_BATCH * ROOM].into() })
     }
 
@@ -91,13 +82,20 @@ impl PacketSocket {
 
     pub(super) fn send(&self, frames: &[Pieces<'_>]) -> io::Result<usize> {
         let (mut pieces, mut headers) = ([[IoSlice::new(&[]); 4]; BURST], [EMPTY_HEADER; BURST]);
+        // Linux looks for a tagged frame's flow in the wrong bytes, and so spreads one queue pair
+        // over the transmit queues, out of order. It does not look into a protocol that it lacks.
+        let mut opaque = address(self.index, EtherType::ROCE_V1);
         for ((frame, pieces), header) in frames.iter().zip(&mut pieces).zip(&mut headers) {
+            if frame[0].get(12..14) == Some(&EtherType::VLAN.0.to_be_bytes()) {
+                header.msg_hdr.msg_name = (&raw mut opaque).cast();
+                header.msg_hdr.msg_namelen = size_of_val(&opaque) as _;
+            }
             *pieces = frame.map(IoSlice::new);
             (header.msg_hdr.msg_iov, header.msg_hdr.msg_iovlen) = (pieces.as_mut_ptr().cast(), 4);
         }
         let count = frames.len().min(BURST) as _;
-        // SAFETY: `count` headers point to pieces that outlive the call, and that the kernel only
-        // reads. `IoSlice` has the layout of `iovec`.
+        // SAFETY: `count` headers point to pieces and an address that outlive the call, and that
+        // the kernel only reads. `IoSlice` has the layout of `iovec`.
         check(unsafe { libc::sendmmsg(self.socket.as_raw_fd(), headers.as_mut_ptr(), count, 0) })
     }
 
@@ -130,6 +128,18 @@ impl PacketSocket {
             deliver(&room[..header.msg_len as usize], stripped_tag(about));
         }
         received > 0
+    }
+}
+
+fn address(interface: u32, protocol: EtherType) -> libc::sockaddr_ll {
+    libc::sockaddr_ll {
+        sll_family: libc::AF_PACKET as _,
+        sll_protocol: protocol.0.to_be(),
+        sll_ifindex: interface.cast_signed(),
+        sll_hatype: 0,
+        sll_pkttype: 0,
+        sll_halen: 0,
+        sll_addr: [0; 8],
     }
 }
 

@@ -41,6 +41,10 @@ pub(super) fn attach(options: &Options) -> Result<File, Error> {
             "the tap link needs an interface (--iface) and an address of its own (--addr)".into(),
         ));
     };
+    // For these the kernel would choose a name itself.
+    if name.is_empty() || name.contains('%') {
+        return Err(Error::Options(format!("{name:?} cannot be an interface's name (--iface)")));
+    }
     let (file, is_new) = (open_tun()?, sys::flags(name).is_err());
     sys::attach_tap(&file, name).map_err(|cause| match cause.raw_os_error() {
         Some(libc::EPERM) => Error::Forbidden {

@@ -5,107 +5,122 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::{
     ArpOperation, ArpPacket, ArpRepr, EthernetAddress, EthernetFrame, EthernetProtocol,
-    EthernetRepr, Icmpv6Packet, Icmpv6Repr, IpProtocol, Ipv6Packet, Ipv6Repr, NdiscNeighborFlags,
-    NdiscRepr,
+    EthernetRepr, Icmpv6Packet, Icmpv6Repr, IpProtocol, Ipv4Packet, Ipv6Packet, Ipv6Repr,
+    NdiscNeighborFlags, NdiscRepr,
 };
-use softrnic_packet::Mac;
-
-use crate::frame::Identity;
+use softrnic_packet::{Gid, Mac};
 
 /// NDP proves that it has crossed no router by still having this hop limit.
 const UNROUTED: u8 = 255;
 
-pub(super) fn question(us: &Identity, hop: IpAddr) -> Vec<u8> {
-    match (us.gid.ip(), hop) {
-        (IpAddr::V4(ours), IpAddr::V4(theirs)) => arp(us.mac, ours, theirs),
-        (_, hop) => {
-            let target_addr = Ipv6Addr::from(softrnic_packet::Gid::from(hop).0);
-            let solicited = 0xff02 << 112 | 0x1_ff00_0000 | target_addr.to_bits() & 0xff_ffff;
-            ndp(
-                us,
-                solicited.into(),
-                NdiscRepr::NeighborSolicit {
-                    target_addr,
-                    lladdr: Some(EthernetAddress(us.mac.0).into()),
-                },
-            )
-        }
-    }
+/// An address and its MAC address.
+pub(super) type Station = (IpAddr, Mac);
+
+const EVERYONE: Mac = Mac([0xff; 6]);
+
+pub(super) fn question(us: Station, hop: IpAddr) -> Vec<u8> {
+    let IpAddr::V6(target_addr) = hop else {
+        return arp(ArpOperation::Request, us, (hop, EVERYONE));
+    };
+    let solicited = 0xff02 << 112 | 0x1_ff00_0000 | target_addr.to_bits() & 0xff_ffff;
+    ndp(
+        us,
+        group(solicited.into()),
+        NdiscRepr::NeighborSolicit { target_addr, lladdr: Some(EthernetAddress(us.1.0).into()) },
+    )
 }
 
 /// Tells hosts that remember the address from before where it is now.
-pub(super) fn announcement(us: &Identity) -> Vec<u8> {
-    match us.gid.ip() {
-        IpAddr::V4(ours) => arp(us.mac, ours, ours),
-        IpAddr::V6(target_addr) => {
-            let (flags, lladdr) =
-                (NdiscNeighborFlags::OVERRIDE, Some(EthernetAddress(us.mac.0).into()));
-            ndp(
-                us,
-                Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1),
-                NdiscRepr::NeighborAdvert { flags, target_addr, lladdr },
-            )
-        }
+pub(super) fn announcement(us: Station) -> Vec<u8> {
+    match us.0 {
+        IpAddr::V4(_) => arp(ArpOperation::Request, us, (us.0, EVERYONE)),
+        IpAddr::V6(_) => answer(us, group(Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1))),
     }
+}
+
+pub(super) fn answer(from: Station, to: Station) -> Vec<u8> {
+    let IpAddr::V6(target_addr) = from.0 else { return arp(ArpOperation::Reply, from, to) };
+    let (flags, lladdr) = (NdiscNeighborFlags::OVERRIDE, Some(EthernetAddress(from.1.0).into()));
+    ndp(from, to, NdiscRepr::NeighborAdvert { flags, target_addr, lladdr })
+}
+
+fn group(address: Ipv6Addr) -> Station {
+    let [.., a, b, c, d] = address.octets();
+    (address.into(), Mac([0x33, 0x33, a, b, c, d]))
 }
 
 fn frame(
     from: Mac,
-    dst_addr: EthernetAddress,
+    to: Mac,
     ethertype: EthernetProtocol,
     length: usize,
     fill: impl FnOnce(&mut [u8]),
 ) -> Vec<u8> {
-    let ethernet = EthernetRepr { src_addr: EthernetAddress(from.0), dst_addr, ethertype };
+    let ethernet = EthernetRepr {
+        src_addr: EthernetAddress(from.0),
+        dst_addr: EthernetAddress(to.0),
+        ethertype,
+    };
     let mut frame = EthernetFrame::new_unchecked(vec![0; ethernet.buffer_len() + length]);
     ethernet.emit(&mut frame);
     fill(frame.payload_mut());
     frame.into_inner()
 }
 
-fn arp(mac: Mac, ours: Ipv4Addr, theirs: Ipv4Addr) -> Vec<u8> {
-    let request = ArpRepr::EthernetIpv4 {
-        operation: ArpOperation::Request,
-        source_hardware_addr: EthernetAddress(mac.0),
-        source_protocol_addr: ours,
-        target_hardware_addr: EthernetAddress([0; 6]),
-        target_protocol_addr: theirs,
+fn arp(operation: ArpOperation, from: Station, to: Station) -> Vec<u8> {
+    let ipv4 = |ip| Ipv4Addr::from_bits(Ipv6Addr::from(Gid::from(ip).0).to_bits() as u32);
+    let message = ArpRepr::EthernetIpv4 {
+        operation,
+        source_hardware_addr: EthernetAddress(from.1.0),
+        source_protocol_addr: ipv4(from.0),
+        target_hardware_addr: EthernetAddress(if to.1 == EVERYONE { [0; 6] } else { to.1.0 }),
+        target_protocol_addr: ipv4(to.0),
     };
-    frame(mac, EthernetAddress::BROADCAST, EthernetProtocol::Arp, request.buffer_len(), |bytes| {
-        request.emit(&mut ArpPacket::new_unchecked(bytes))
+    frame(from.1, to.1, EthernetProtocol::Arp, message.buffer_len(), |bytes| {
+        message.emit(&mut ArpPacket::new_unchecked(bytes))
     })
 }
 
-fn ndp(us: &Identity, group: Ipv6Addr, message: NdiscRepr<'_>) -> Vec<u8> {
-    let (message, ours, [.., a, b, c, d]) =
-        (Icmpv6Repr::Ndisc(message), us.gid.0.into(), group.octets());
+fn ndp(from: Station, to: Station, message: NdiscRepr<'_>) -> Vec<u8> {
+    let (message, [src_addr, dst_addr]) =
+        (Icmpv6Repr::Ndisc(message), [from.0, to.0].map(|ip| Gid::from(ip).0.into()));
     let ip = Ipv6Repr {
-        src_addr: ours,
-        dst_addr: group,
+        src_addr,
+        dst_addr,
         next_header: IpProtocol::Icmpv6,
         payload_len: message.buffer_len(),
         hop_limit: UNROUTED,
     };
-    frame(
-        us.mac,
-        EthernetAddress([0x33, 0x33, a, b, c, d]),
-        EthernetProtocol::Ipv6,
-        ip.buffer_len() + ip.payload_len,
-        |bytes| {
-            let mut packet = Ipv6Packet::new_unchecked(bytes);
-            ip.emit(&mut packet);
-            message.emit(
-                &ours,
-                &group,
-                &mut Icmpv6Packet::new_unchecked(packet.payload_mut()),
-                &ChecksumCapabilities::default(),
-            );
-        },
-    )
+    frame(from.1, to.1, EthernetProtocol::Ipv6, ip.buffer_len() + ip.payload_len, |bytes| {
+        let mut packet = Ipv6Packet::new_unchecked(bytes);
+        ip.emit(&mut packet);
+        message.emit(
+            &src_addr,
+            &dst_addr,
+            &mut Icmpv6Packet::new_unchecked(packet.payload_mut()),
+            &ChecksumCapabilities::default(),
+        );
+    })
+}
+
+/// The source of an untagged IP packet to `us`, and the last hop's MAC address.
+pub(super) fn caller(frame: &[u8], us: Station) -> Option<Station> {
+    let frame =
+        EthernetFrame::new_checked(frame).ok().filter(|frame| frame.dst_addr().0 == us.1.0)?;
+    let (source, destination): (IpAddr, IpAddr) = match frame.ethertype() {
+        EthernetProtocol::Ipv4 => Ipv4Packet::new_checked(frame.payload())
+            .ok()
+            .map(|ip| (ip.src_addr().into(), ip.dst_addr().into()))?,
+        EthernetProtocol::Ipv6 => Ipv6Packet::new_checked(frame.payload())
+            .ok()
+            .map(|ip| (ip.src_addr().into(), ip.dst_addr().into()))?,
+        _ => return None,
+    };
+    (destination == us.0).then_some((source, Mac(frame.src_addr().0)))
 }
 
 /// The address that an untagged frame's sender says it has, and its MAC address.
-pub(super) fn claim(frame: &[u8]) -> Option<(IpAddr, Mac)> {
+pub(super) fn claim(frame: &[u8]) -> Option<Station> {
     let frame = EthernetFrame::new_checked(frame).ok()?;
     let (ip, mac) = match frame.ethertype() {
         EthernetProtocol::Arp => {
@@ -124,7 +139,7 @@ pub(super) fn claim(frame: &[u8]) -> Option<(IpAddr, Mac)> {
     EthernetAddress(mac.0).is_unicast().then_some((ip, mac))
 }
 
-fn ndp_claim(bytes: &[u8]) -> Option<(IpAddr, Mac)> {
+fn ndp_claim(bytes: &[u8]) -> Option<Station> {
     let packet = Ipv6Packet::new_checked(bytes)
         .ok()
         .filter(|ip| ip.next_header() == IpProtocol::Icmpv6 && ip.hop_limit() == UNROUTED)?;

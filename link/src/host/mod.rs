@@ -21,8 +21,8 @@ pub use self::tcp::{Tcp, TcpListener};
 use self::wire::Device;
 pub(crate) use self::wire::Wire;
 use crate::frame::Identity;
-use crate::neighbour::{Keeper, silence};
-use crate::{Error, Neighbours};
+use crate::neighbour::{Keeper, hairpin, silence};
+use crate::{Error, Neighbours, interface};
 
 const RETRY: Duration = Duration::from_millis(200);
 /// How long closing waits for TCP to deliver what was written.
@@ -32,6 +32,8 @@ pub(crate) struct Network {
     pub(crate) name: String,
     pub(crate) prefix: u8,
     pub(crate) gateway: Option<IpAddr>,
+    /// The kernel's addresses at our own end of the wire.
+    pub(crate) beside: Vec<IpAddr>,
     pub(crate) mtu: u32,
 }
 
@@ -62,7 +64,7 @@ pub(crate) fn start(
     network: Network,
     wire: Wire,
 ) -> Result<(Keeper, Tcp, Forwarder), Error> {
-    let (neighbours, (forward, forwarded)) = (Neighbours::new(identity, RETRY)?, bounded(1024));
+    let (neighbours, (forward, forwarded)) = (Neighbours::new(identity.gid, RETRY)?, bounded(1024));
     let mut device = Device::new(identity, wire, forwarded, network.mtu);
     let local =
         IpCidr::new(identity.gid.ip().into(), network.gateway.map_or(0, |_| network.prefix));
@@ -111,7 +113,7 @@ fn configure(
 
 impl Host {
     fn run(mut self) {
-        self.device.send(&discover::announcement(&self.identity));
+        self.device.send(&discover::announcement(self.station()));
         let mut deadline = None;
         while deadline.is_none_or(|deadline| Instant::now() < deadline) {
             let is_closing = self.neighbours.is_closing();
@@ -140,13 +142,27 @@ impl Host {
     fn turn(&mut self, is_closing: bool) {
         self.connections.open(&mut self.interface);
         self.neighbours.take_questions().into_iter().for_each(|peer| self.ask(peer));
-        self.device.fetch();
-        for (ip, mac) in self.device.arrived().filter_map(discover::claim).collect::<Vec<_>>() {
-            self.learn(ip, mac);
+        for frame in self.device.fetch() {
+            self.overhear(&frame);
+            self.device.arrived.push_back(frame);
         }
         self.interface.poll(Tick::now(), &mut self.device, &mut self.connections.sockets);
         self.connections.pump(is_closing);
         self.interface.poll(Tick::now(), &mut self.device, &mut self.connections.sockets);
+    }
+
+    fn station(&self) -> discover::Station {
+        (self.identity.gid.ip(), self.identity.mac)
+    }
+
+    fn overhear(&mut self, frame: &[u8]) {
+        if let Some((ip, mac)) = discover::claim(frame) {
+            self.learn(ip, mac);
+        } else if let Some((ip, mac)) = discover::caller(frame, self.station()) {
+            // smoltcp drops an answer whose next hop it does not know yet, so it is told first.
+            let introduction = discover::answer((self.next_hop(ip.into()), mac), self.station());
+            self.device.arrived.push_back(introduction);
+        }
     }
 
     fn next_hop(&self, peer: Gid) -> IpAddr {
@@ -162,8 +178,12 @@ impl Host {
         } else {
             ""
         };
-        self.neighbours.answer(peer, Err(silence(hop, &self.network.name) + advice));
-        self.device.send(&discover::question(&self.identity, hop));
+        let reason = match self.network.beside.contains(&hop) {
+            true => hairpin(&self.network.name),
+            false => silence(hop, &self.network.name) + advice,
+        };
+        self.neighbours.answer(peer, Err(reason));
+        self.device.send(&discover::question(self.station(), hop));
     }
 
     fn learn(&mut self, ip: IpAddr, mac: Mac) {
@@ -176,6 +196,14 @@ impl Host {
             behind.for_each(|peer| self.neighbours.answer(peer, Ok(mac)));
         } else if self.next_hop(ip.into()) == ip {
             self.neighbours.answer(ip.into(), Ok(mac));
+        }
+        // A router asks for us from its link-local address, which may be our only sign that it
+        // has moved. Link-local hosts keep quiet, or two of them would prompt each other for ever.
+        if let Some(gateway) = self.network.gateway.filter(|&gateway| gateway != ip)
+            && interface::is_link_local(ip)
+            && !interface::is_link_local(self.identity.gid.ip())
+        {
+            self.device.send(&discover::question(self.station(), gateway));
         }
     }
 }

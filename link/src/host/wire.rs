@@ -27,7 +27,8 @@ pub(super) struct Device {
     identity: Identity,
     wire: Wire,
     forwarded: Receiver<Vec<u8>>,
-    arrived: VecDeque<Vec<u8>>,
+    /// What smoltcp is to read next.
+    pub(super) arrived: VecDeque<Vec<u8>>,
     mtu: u32,
 }
 
@@ -41,16 +42,15 @@ impl Device {
         Self { identity, wire, forwarded, arrived: VecDeque::new(), mtu }
     }
 
-    pub(super) fn fetch(&mut self) {
+    pub(super) fn fetch(&mut self) -> Vec<Vec<u8>> {
+        let mut frames = Vec::new();
         let mut take = |frame: &[u8], stripped: Option<Vlan>| {
             let Ok((ethernet, ether_type, rest)) = Ethernet::parse(frame) else { return };
             if self
                 .identity
                 .takes_tags(stripped.map_or(ethernet.vlans, |tag| [Some(tag), ethernet.vlans[0]]))
             {
-                self.arrived.push_back(
-                    [&frame[..ADDRESSES_LEN], &ether_type.0.to_be_bytes(), rest].concat(),
-                );
+                frames.push([&frame[..ADDRESSES_LEN], &ether_type.0.to_be_bytes(), rest].concat());
             }
         };
         match &mut self.wire {
@@ -61,10 +61,7 @@ impl Device {
                 .take(self.forwarded.len())
                 .for_each(|frame| take(&frame, None)),
         }
-    }
-
-    pub(super) fn arrived(&self) -> impl Iterator<Item = &[u8]> {
-        self.arrived.iter().map(Vec::as_slice)
+        frames
     }
 
     pub(super) fn watch(&self) -> Option<PollFd<'_>> {

@@ -1,19 +1,21 @@
 //! Next hops from the kernel's routes and neighbours, for an address that is the kernel's too.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::time::Duration;
 
 use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE};
 use netlink_packet_route::neighbour::{
     NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState,
 };
-use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteType};
+use netlink_packet_route::route::{
+    RouteAddress, RouteAttribute, RouteMessage, RouteType, RouteVia,
+};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use socket2::{Domain, Socket, Type};
 use softrnic_packet::Mac;
 
-use super::{Keeper, Neighbours, netlink, silence};
+use super::{Keeper, Neighbours, hairpin, netlink, silence};
 use crate::Error;
 use crate::frame::Identity;
 use crate::interface::Attachment;
@@ -30,11 +32,16 @@ struct Kernel {
 
 pub(crate) fn ask_the_kernel(attachment: &Attachment, identity: Identity) -> Result<Keeper, Error> {
     let kernel = Kernel { name: attachment.name.clone(), index: attachment.index, identity };
-    let neighbours = Neighbours::new(identity, RETRY)?;
+    let neighbours = Neighbours::new(identity.gid, RETRY)?;
     Keeper::start(neighbours.clone(), move || {
         while !neighbours.is_closing() {
             for peer in neighbours.take_questions() {
-                neighbours.answer(peer, kernel.resolve(peer.ip()));
+                let answer = kernel.resolve(peer.ip());
+                let is_unconfirmed = matches!(answer, Ok((_, false)));
+                neighbours.answer(peer, answer.map(|(mac, _)| mac));
+                if is_unconfirmed {
+                    neighbours.answer(peer, Err("the kernel is probing it".into()));
+                }
             }
             neighbours.waker().sleep(None, None);
         }
@@ -46,23 +53,23 @@ const fn family(ip: IpAddr) -> (AddressFamily, u8) {
 }
 
 impl Kernel {
-    fn resolve(&self, peer: IpAddr) -> Result<Mac, String> {
+    /// Returns the next hop, and whether the kernel is sure of it.
+    fn resolve(&self, peer: IpAddr) -> Result<(Mac, bool), String> {
         let name = &self.name;
         if self.identity.is_on_loopback && peer.is_loopback() {
-            return Ok(Mac::default());
+            return Ok((Mac::default(), true));
         }
         let route = self.route(peer).map_err(|error| {
             format!("the kernel has no route to it ({error}): add one with `ip route add`")
         })?;
         let gateway = route.attributes.iter().find_map(|attribute| match attribute {
             RouteAttribute::Gateway(RouteAddress::Inet(ip)) => Some(IpAddr::from(*ip)),
-            RouteAttribute::Gateway(RouteAddress::Inet6(ip)) => Some(IpAddr::from(*ip)),
+            RouteAttribute::Gateway(RouteAddress::Inet6(ip))
+            | RouteAttribute::Via(RouteVia::Inet6(ip)) => Some(IpAddr::from(*ip)),
             _ => None,
         });
         if route.header.kind == RouteType::Local {
-            return Err(format!(
-                "it is this machine's own, and frames on {name} do not come back: use --link udp"
-            ));
+            return Err(hairpin(name));
         } else if gateway.is_some() && self.identity.roce_v1 {
             return Err("it is behind a router, which RoCEv1 cannot cross".into());
         } else if !route.attributes.contains(&RouteAttribute::Oif(self.index)) {
@@ -75,7 +82,11 @@ impl Kernel {
         if matches!(state, NeighbourState::None | NeighbourState::Stale | NeighbourState::Failed) {
             self.probe(hop);
         }
-        mac.ok_or_else(|| silence(hop, name))
+        let is_sure = matches!(
+            state,
+            NeighbourState::Reachable | NeighbourState::Permanent | NeighbourState::Noarp
+        );
+        mac.map(|mac| (mac, is_sure)).ok_or_else(|| silence(hop, name))
     }
 
     fn route(&self, peer: IpAddr) -> io::Result<RouteMessage> {
@@ -131,8 +142,10 @@ impl Kernel {
         {
             return;
         }
-        let [from, to] = [(self.identity.gid.ip(), 0), (hop, DISCARD)]
-            .map(|(ip, port)| socket_address(ip, port, self.index));
+        let own = Some(self.identity.gid.ip()).filter(|own| own.is_ipv4() == hop.is_ipv4());
+        let source = own.unwrap_or(Ipv6Addr::UNSPECIFIED.into());
+        let [from, to] =
+            [(source, 0), (hop, DISCARD)].map(|(ip, port)| socket_address(ip, port, self.index));
         let socket = Socket::new(Domain::for_address(to), Type::DGRAM.nonblocking(), None);
         // If this fails too, the neighbour stays unknown, and that is what is reported.
         let _ = socket.and_then(|socket| {

@@ -17,11 +17,12 @@ use parking_lot::{Condvar, Mutex};
 use softrnic_packet::{Gid, Mac};
 
 pub(crate) use self::kernel::ask_the_kernel;
-use crate::frame::Identity;
 use crate::{Error, Waker, interface};
 
 /// How long an answer is used before it is asked for again.
 const FRESH: Duration = Duration::from_secs(2);
+/// How often an answer that is in doubt is asked for again, at most.
+const DOUBTFUL: Duration = Duration::from_millis(50);
 /// As long as Linux waits.
 const PATIENCE: Duration = Duration::from_secs(3);
 const MOST_PEERS: usize = 1 << 16;
@@ -35,7 +36,7 @@ struct Shared {
     answered: Condvar,
     waker: Waker,
     closing: AtomicBool,
-    identity: Identity,
+    own: Gid,
     /// How often an open question is put again.
     retry: Duration,
 }
@@ -54,25 +55,24 @@ struct Entry {
 }
 
 impl Neighbours {
-    pub(crate) fn new(identity: Identity, retry: Duration) -> Result<Self, Error> {
+    pub(crate) fn new(own: Gid, retry: Duration) -> Result<Self, Error> {
         let (table, answered, closing) = Default::default();
-        Ok(Self(Arc::new(Shared {
-            table,
-            answered,
-            waker: Waker::new()?,
-            closing,
-            identity,
-            retry,
-        })))
+        Ok(Self(Arc::new(Shared { table, answered, waker: Waker::new()?, closing, own, retry })))
     }
 
     /// Blocks until the next hop to `peer` is known, for three seconds at most.
     pub fn wait_for(&self, peer: Gid) -> Result<(), Error> {
         // The engine refuses these, and says why.
-        if !interface::is_unicast(peer.ip()) || peer.is_ipv4() != self.0.identity.gid.is_ipv4() {
+        let is_refused =
+            !interface::is_unicast(peer.ip()) || peer.is_ipv4() != self.0.own.is_ipv4();
+        if is_refused || peer == self.0.own {
             return Ok(());
         }
         let (start, mut table) = (Instant::now(), self.0.table.lock());
+        // Nothing has gone to it for a while, and it may have come back with another address.
+        if table.peers.get(&peer).is_some_and(|entry| start > entry.due + FRESH) {
+            table.peers.remove(&peer);
+        }
         while self.consult(&mut table, peer).is_none() {
             if start.elapsed() > PATIENCE {
                 let reason = table.peers.get(&peer).and_then(|entry| entry.mac.clone().err());
@@ -91,9 +91,6 @@ impl Neighbours {
     }
 
     fn consult(&self, table: &mut Table, peer: Gid) -> Option<Mac> {
-        if peer == self.0.identity.gid {
-            return Some(self.0.identity.mac);
-        }
         if table.peers.len() == MOST_PEERS && !table.peers.contains_key(&peer) {
             return None;
         }
@@ -114,18 +111,19 @@ impl Neighbours {
         std::mem::take(&mut self.0.table.lock().questions)
     }
 
+    /// A failure does not replace an answer, but puts it in doubt.
     pub(crate) fn answer(&self, peer: Gid, mac: Result<Mac, String>) {
-        if let Some(entry) = self
-            .0
-            .table
-            .lock()
-            .peers
-            .get_mut(&peer)
-            .filter(|entry| mac.is_ok() || entry.mac.is_err())
-        {
-            entry.mac = mac;
-            self.0.answered.notify_all();
+        let mut table = self.0.table.lock();
+        let Some(entry) = table.peers.get_mut(&peer) else { return };
+        if mac.is_err() && entry.mac.is_ok() {
+            entry.due = Instant::now() + self.0.retry.max(DOUBTFUL);
+            return;
         }
+        if mac.is_ok() {
+            entry.due = Instant::now() + FRESH;
+        }
+        entry.mac = mac;
+        self.0.answered.notify_all();
     }
 
     pub(crate) fn peers(&self) -> Vec<Gid> {
@@ -164,6 +162,11 @@ pub(crate) fn silence(hop: IpAddr, interface: &str) -> String {
     format!(
         "{hop} does not answer {protocol} on {interface}. Check the address, the cable and the VLAN, and that it is running"
     )
+}
+
+/// What to say of a peer that is the kernel beside us.
+pub(crate) fn hairpin(interface: &str) -> String {
+    format!("it is this machine's own, and frames on {interface} do not come back: use --link udp")
 }
 
 /// The thread that answers a table's questions.

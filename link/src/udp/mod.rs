@@ -57,6 +57,7 @@ impl Udp {
                 kind: Kind::Udp,
                 mac: None,
                 owns_address: false,
+                roce_v1: false,
                 mode: "a UDP socket".into(),
             },
             stamp: Stamp::of_socket(local, options),

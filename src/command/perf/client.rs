@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use hdrhistogram::Histogram;
 use softrnic::Device;
 
-use super::control::{Control, Message, Summary};
+use super::control::{Control, LAST_WORDS, Message, REPLY_TIMEOUT, Summary};
 use super::plan::Plan;
 use super::report::{Measured, Report};
 use super::station::{Done, Station, credit};
@@ -242,7 +242,8 @@ impl Client {
             std::thread::sleep(self.patience);
         }
         self.control.send(&Message::Done(sent))?;
-        self.control.expect(|message| {
+        let patience = if sent.is_some() { REPLY_TIMEOUT } else { LAST_WORDS };
+        self.control.expect_within(patience, |message| {
             if let Message::Summary(summary) = message { Some(summary) } else { None }
         })
     }

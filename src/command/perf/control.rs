@@ -11,12 +11,14 @@ use socket2::{Domain, Socket, Type};
 use super::plan::Plan;
 use super::report::{Report, Side};
 use crate::failure::{Failure, Outcome};
-use crate::terminal::printable;
+use crate::terminal::{interrupted, printable};
 
 /// Room for the endpoints of the most queue pairs.
 const MAX_LINE: u64 = 2 << 20;
 /// Long enough for the peer to allocate and fill the largest buffers.
-const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
+pub const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
+/// For a peer that has nothing left to do but report, and may be out of reach.
+pub const LAST_WORDS: Duration = Duration::from_secs(3);
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -53,6 +55,7 @@ pub struct Card {
     pub address: u64,
     pub rkey: u32,
     pub window_bytes: u32,
+    pub roce_v1: bool,
 }
 
 /// A thread does the reading, so that looking for a message costs no system call.
@@ -98,13 +101,25 @@ impl Control {
 
     /// Waits for a message that `pick` wants, and skips the others.
     pub fn expect<T>(&self, pick: impl Fn(Message) -> Option<T>) -> Outcome<T> {
+        self.expect_within(REPLY_TIMEOUT, pick)
+    }
+
+    /// After an interrupt, the peer has only a moment more.
+    pub fn expect_within<T>(
+        &self,
+        mut patience: Duration,
+        pick: impl Fn(Message) -> Option<T>,
+    ) -> Outcome<T> {
         let start = Instant::now();
-        while let Some(left) = REPLY_TIMEOUT.checked_sub(start.elapsed()) {
-            if let Some(wanted) = self.poll(left)?.and_then(&pick) {
+        while start.elapsed() < patience {
+            if let Some(wanted) = self.poll(Duration::from_millis(100))?.and_then(&pick) {
                 return Ok(wanted);
             }
+            if interrupted() {
+                patience = patience.min(start.elapsed() + LAST_WORDS);
+            }
         }
-        Err(Failure::Found(format!("the peer did not answer for {REPLY_TIMEOUT:?}")))
+        Err(Failure::Found(format!("the peer did not answer for {patience:.0?}")))
     }
 
     /// Tells the peer why the test cannot start, if it is still there to hear it.
@@ -142,7 +157,7 @@ fn forward(mut reader: BufReader<Socket>, inbox: &Sender<Outcome<Message>>) {
 }
 
 fn hung_up() -> Failure {
-    Failure::Found("the peer hung up: see its output".into())
+    Failure::Found("the peer hung up, or is out of reach: see its output".into())
 }
 
 fn broken(error: io::Error) -> Failure {

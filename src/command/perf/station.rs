@@ -77,11 +77,23 @@ impl Station {
     pub fn card(&self) -> Card {
         let Remote { address, rkey } = self.inbox.remote();
         let endpoints = self.qps.iter().map(|qp| qp.endpoint().to_string()).collect();
-        Card { endpoints, address, rkey: rkey.0, window_bytes: self.device.port().window_bytes }
+        let port = self.device.port();
+        Card {
+            endpoints,
+            address,
+            rkey: rkey.0,
+            window_bytes: port.window_bytes,
+            roce_v1: port.roce_v1,
+        }
     }
 
     /// Connects the queue pairs and posts their receives.
     pub fn connect(&mut self, card: &Card) -> Outcome {
+        if card.roce_v1 != self.device.port().roce_v1 {
+            return Err(Failure::Usage(
+                "one end speaks RoCEv1 and the other RoCEv2: give both the same --roce".into(),
+            ));
+        }
         let peers: Vec<Endpoint> =
             card.endpoints.iter().map(|text| text.parse()).collect::<Result<_, _>>()?;
         if peers.len() != self.qps.len() {

@@ -1,4 +1,4 @@
-//! The lab: real Linux rxe in QEMU, on the far side of a tap device.
+//! The lab: real Linux rxe in QEMU, behind a bridge.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream};
@@ -37,6 +37,10 @@ pub struct Lab {
 impl Lab {
     /// This side's IPv4 address.
     pub const HOST: &str = "10.47.91.1";
+    /// An IPv4 address that nobody has, for a link to own.
+    pub const SPARE: &str = "10.47.91.3";
+    /// The same for IPv6.
+    pub const SPARE_V6: &str = "fd47:91::3";
     /// The guest's IPv4 address, which is GID 1 of `rxe0`.
     pub const GUEST: &str = "10.47.91.2";
     /// This side's IPv6 address.
@@ -45,7 +49,7 @@ impl Lab {
     pub const GUEST_V6: &str = "fd47:91::2";
 
     /// Moves this thread into a namespace of its own and boots a guest there, on a link that
-    /// carries a path MTU of 4096. Returns nothing if the test has to be skipped.
+    /// carries a path MTU of 4096. This side has `eth0`, and a free `tap0`. Returns nothing if the test has to be skipped.
     pub fn start() -> Option<Self> {
         if !cfg!(target_arch = "x86_64") {
             skip("the guest runs this machine's programs, and is x86-64");
@@ -67,10 +71,17 @@ impl Lab {
         }
         let image = IMAGE.as_path();
         assert!(enter_namespace());
-        run("ip tuntap add lab0 mode tap");
-        run("ip link set lab0 mtu 4200 up");
-        run(&format!("ip addr add {}/24 dev lab0", Self::HOST));
-        run(&format!("ip addr add {}/64 dev lab0 nodad", Self::HOST_V6));
+        run("ip link add switch up mtu 4200 type bridge mcast_snooping 0");
+        run("ip link add port mtu 4200 type veth peer name eth0 mtu 4200");
+        for tap in ["lab0", "tap0"] {
+            run(&format!("ip tuntap add {tap} mode tap"));
+        }
+        for port in ["port", "lab0", "tap0"] {
+            run(&format!("ip link set {port} mtu 4200 master switch up"));
+        }
+        run("ip link set eth0 up");
+        run(&format!("ip addr add {}/24 dev eth0", Self::HOST));
+        run(&format!("ip addr add {}/64 dev eth0", Self::HOST_V6));
 
         let folder = TempDir::new().unwrap();
         let mut qemu = Process::spawn(&mut qemu(image, folder.path()));

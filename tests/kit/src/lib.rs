@@ -7,6 +7,13 @@ mod skip;
 pub mod traffic;
 
 pub use lab::{Job, Lab};
-pub use namespace::enter_namespace;
-pub use process::{Finished, Process, run};
+pub use namespace::{Host, enter_namespace};
+pub use process::{Finished, Process, run, wait_until};
 pub use skip::{has_programs, skip};
+
+/// The middle one of a benchmark's rounds.
+pub fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}

@@ -36,7 +36,7 @@ pub fn run(line: &str) -> String {
 }
 
 /// Waits until `ready` gives a value.
-pub(crate) fn wait_until<T>(what: &str, mut ready: impl FnMut() -> Option<T>) -> T {
+pub fn wait_until<T>(what: &str, mut ready: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
         if let Some(value) = ready() {

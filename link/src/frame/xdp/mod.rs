@@ -17,7 +17,7 @@ use self::socket::{FRAME, RECEIVE_ROOM, XdpSocket};
 use super::open::{Opened, watch};
 use super::{Deliver, Identity, Medium, Pieces};
 use crate::interface::Attachment;
-use crate::{Error, Kind, Options, XdpMode, sys};
+use crate::{Error, Kind, Options, XdpMode, survey, sys};
 
 const CAPABILITIES: &str = "cap_net_raw,cap_net_admin,cap_bpf,cap_perfmon,cap_ipc_lock";
 const SEND_FRAMES: u32 = 256;
@@ -41,7 +41,7 @@ pub(crate) fn probe() -> Result<(), Error> {
     let map = bpf::socket_map(1).map_err(failed("make a BPF map"))?;
     bpf::load(&program::assemble(&Identity::default(), map.as_raw_fd()), false)
         .map_err(failed("load an XDP program"))?;
-    XdpSocket::new(1, 1).map(drop).map_err(out_of_memory)
+    XdpSocket::new(64, SEND_FRAMES).map(drop).map_err(out_of_memory)
 }
 
 pub(super) fn open(
@@ -51,7 +51,7 @@ pub(super) fn open(
     options: &Options,
 ) -> Result<Opened, Error> {
     let (name, queues) = (&attachment.name, sys::receive_queues(&attachment.name));
-    let frames = (options.socket_buffer / FRAME as u32 * 2).clamp(64, 1 << 14).next_power_of_two();
+    let frames = frames_per_queue(options.socket_buffer, queues);
     let map = bpf::socket_map(queues).map_err(failed("make a BPF map"))?;
     let (link, mode) =
         attach(&program::assemble(identity, map.as_raw_fd()), attachment, options.xdp_mode)?;
@@ -92,6 +92,14 @@ pub(super) fn open(
     let mut opened = Opened::new(Xdp { _attachment: link, sockets, epoll }, window as usize, mode);
     opened.mtu = limit;
     Ok(opened)
+}
+
+/// Twice the buffer, as a socket would get, unless that is more than may be locked.
+fn frames_per_queue(buffer: u32, queues: u32) -> u32 {
+    let lockable = survey::lockable().unwrap_or(u64::MAX) / FRAME as u64;
+    let each = (lockable.saturating_sub(SEND_FRAMES.into()) / u64::from(queues)).saturating_sub(1);
+    let wanted = (buffer / FRAME as u32 * 2).clamp(64, 1 << 14).next_power_of_two();
+    wanted.min(1 << each.clamp(64, 1 << 14).ilog2())
 }
 
 /// Returns what keeps the program attached, and its mode in words.

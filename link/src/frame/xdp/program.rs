@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! if the frame is too short for any RoCE packet: pass
+//! if we have a MAC address of our own, and it is for another: pass
 //! if it has a VLAN tag: unless that is ours, pass; step over it
 //! for each test of the identity: unless it holds, pass
 //! redirect to this queue's socket
@@ -88,6 +89,7 @@ pub(super) fn assemble(identity: &Identity, map: RawFd) -> Vec<Instruction> {
         op(ADD, SCRATCH, 0, 0, reach),
         op(JUMP_IF_ABOVE, SCRATCH, END, TO_PASS, 0),
     ];
+    program.extend(identity.destination().into_iter().flat_map(|test| check(test, TO_PASS)));
     let over_the_tag =
         [&check(is_our_vlan, TO_PASS)[..], &[op(ADD, FRAME, 0, 0, TAG_LEN.into())]].concat();
     program.extend(check(Test::ether_type(EtherType::VLAN), over_the_tag.len() as i16));

@@ -44,12 +44,13 @@ impl Mapping {
     }
 
     fn at<T>(&self, offset: u64, count: usize) -> *mut T {
-        assert!(offset as usize + count * size_of::<T>() <= self.length, "outside the mapping");
+        let end = offset.saturating_add(count.saturating_mul(size_of::<T>()) as u64);
+        assert!(end <= self.length as u64, "outside the mapping");
         self.start.wrapping_add(offset as usize).cast()
     }
 
-    /// Part of a frame. The caller holds it: it came out of a ring, and has not gone into one since.
-    pub(super) fn frame(&mut self, offset: u64, length: usize) -> &mut [u8] {
+    /// Part of a frame. The caller has to hold it: it may be in no ring.
+    pub(super) unsafe fn frame(&mut self, offset: u64, length: usize) -> &mut [u8] {
         // SAFETY: the bytes are within the mapping, and the kernel touches only frames that it has
         // been given through a ring.
         unsafe { slice::from_raw_parts_mut(self.at(offset, length), length) }
@@ -66,7 +67,7 @@ impl Drop for Mapping {
 /// The offsets of a ring's producer index, consumer index and entries.
 pub(super) type Layout = [u64; 3];
 
-/// A ring of plain numbers, at which we are either the only producer or the only consumer.
+/// A ring at which we are either the only producer or the only consumer.
 pub(super) struct Ring<T> {
     mapping: Mapping,
     layout: Layout,
@@ -75,7 +76,12 @@ pub(super) struct Ring<T> {
     entries: PhantomData<T>,
 }
 
-impl<T: Copy> Ring<T> {
+/// What a ring holds: numbers, for which any bits are valid.
+pub(super) trait Entry: Copy {}
+impl Entry for u64 {}
+impl Entry for libc::xdp_desc {}
+
+impl<T: Entry> Ring<T> {
     pub(super) fn map(
         socket: BorrowedFd<'_>,
         which: u64,

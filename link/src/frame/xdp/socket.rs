@@ -1,5 +1,7 @@
 //! One AF_XDP socket, on one queue, with frames of its own.
 
+#![expect(unsafe_code, reason = "memory that is shared with the kernel")]
+
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
@@ -16,6 +18,8 @@ pub(super) const FRAME: usize = 4096;
 /// What is left of a received frame after the headroom that the kernel keeps.
 pub(super) const RECEIVE_ROOM: usize = FRAME - 256;
 const SEND_PATIENCE: Duration = Duration::from_millis(100);
+/// A queue that takes longer than this is stalled, and not worth a core.
+const SEND_SPIN: Duration = Duration::from_millis(1);
 
 pub(super) struct XdpSocket {
     fill: Ring<u64>,
@@ -45,7 +49,8 @@ impl XdpSocket {
             flags: 0,
             tx_metadata_len: 0,
         };
-        sys::set_option(&socket, SOL_XDP, libc::XDP_UMEM_REG, &region)?;
+        // SAFETY: the kernel pins these pages, and writes only to frames that it gets through a ring.
+        unsafe { sys::set_any_option(&socket, SOL_XDP, libc::XDP_UMEM_REG, &region) }?;
         for (ring, size) in [
             (libc::XDP_UMEM_FILL_RING, to_receive),
             (libc::XDP_RX_RING, to_receive),
@@ -104,10 +109,9 @@ impl XdpSocket {
         self.descriptors.clear();
         self.received.consume(2 * BURST, |descriptor| self.descriptors.push(descriptor));
         for descriptor in &self.descriptors {
-            let (bytes, goes_on) = (
-                self.memory.frame(descriptor.addr, descriptor.len as usize),
-                descriptor.options & XDP_PKT_CONTD != 0,
-            );
+            // SAFETY: the frame has just come out of a ring, and goes into one only below.
+            let bytes = unsafe { self.memory.frame(descriptor.addr, descriptor.len as usize) };
+            let goes_on = descriptor.options & XDP_PKT_CONTD != 0;
             if self.joined.is_empty() && !goes_on {
                 deliver(bytes, None);
                 continue;
@@ -131,7 +135,8 @@ impl XdpSocket {
         self.descriptors.clear();
         frames[..count].iter().for_each(|pieces| self.copy_in(pieces));
         self.transmit.produce(self.descriptors.iter().copied());
-        // What is left in the ring after a failure goes with the next frames.
+        // What is left in the ring goes with the next frames. A failure that lasts is reported above,
+        // once no frame is free.
         let _ = self.kick_until(|this| this.transmit.len() == 0);
         Ok(count)
     }
@@ -148,9 +153,9 @@ impl XdpSocket {
                 }
                 let (fitting, rest) =
                     piece.split_at(piece.len().min(FRAME - descriptor.len as usize));
-                self.memory
-                    .frame(descriptor.addr + u64::from(descriptor.len), fitting.len())
-                    .copy_from_slice(fitting);
+                let end = descriptor.addr + u64::from(descriptor.len);
+                // SAFETY: the frame was free, and these bytes are within it.
+                unsafe { self.memory.frame(end, fitting.len()) }.copy_from_slice(fitting);
                 (descriptor.len, piece) = (descriptor.len + fitting.len() as u32, rest);
             }
         }
@@ -159,14 +164,16 @@ impl XdpSocket {
 
     /// In copy mode the kernel sends only when it is asked to, and only some frames each time.
     fn kick_until(&mut self, is_done: impl Fn(&Self) -> bool) -> io::Result<()> {
-        let mut deadline = None;
+        let mut start = None;
         loop {
             self.completed.consume(usize::MAX, |frame| self.free.push(frame));
             if is_done(self) {
                 return Ok(());
             }
-            if Instant::now() > *deadline.get_or_insert_with(|| Instant::now() + SEND_PATIENCE) {
-                return Err(io::ErrorKind::WouldBlock.into());
+            match start.get_or_insert_with(Instant::now).elapsed() {
+                waited if waited > SEND_PATIENCE => return Err(io::ErrorKind::WouldBlock.into()),
+                waited if waited > SEND_SPIN => std::thread::sleep(SEND_SPIN / 10),
+                _ => {}
             }
             match self.socket.send_with_flags(&[], libc::MSG_DONTWAIT) {
                 Err(error)

@@ -1,0 +1,220 @@
+//! Two hosts, with a switch or a router between them, and softrnic attached to each in some way.
+//!
+//! ```text
+//! host 0: eth0 ── port0 ─┐                        ┌─ port1 ── eth0: host 1
+//!                 tap0 ──┴─ net0 ─ (router ─ net1) ┴─ tap1
+//! ```
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use softrnic::*;
+use softrnic_testkit::{Host, enter_namespace, run, wait_until};
+
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+/// A link, and whether it owns its address.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Way(pub LinkKind, pub bool);
+
+pub const UDP: Way = Way(LinkKind::Udp, false);
+pub const RAW: Way = Way(LinkKind::Raw, false);
+pub const XDP: Way = Way(LinkKind::Xdp, false);
+pub const OWNING: [Way; 3] =
+    [Way(LinkKind::Raw, true), Way(LinkKind::Xdp, true), Way(LinkKind::Tap, true)];
+pub const WAYS: [Way; 6] = [UDP, RAW, XDP, OWNING[0], OWNING[1], OWNING[2]];
+
+/// The test's own thread is in the namespace of the switch or router.
+pub struct Fabric {
+    pub hosts: [Host; 2],
+    is_routed: bool,
+    pub ipv6: bool,
+}
+
+impl Fabric {
+    pub fn switched() -> Option<Self> {
+        Self::build(false)
+    }
+
+    pub fn routed() -> Option<Self> {
+        Self::build(true)
+    }
+
+    fn build(is_routed: bool) -> Option<Self> {
+        enter_namespace().then_some(())?;
+        for setting in ["ipv4/ip_forward", "ipv6/conf/all/forwarding"] {
+            std::fs::write(format!("/proc/sys/net/{setting}"), u8::from(is_routed).to_string())
+                .unwrap();
+        }
+        let hosts = [0, 1].map(|side| {
+            Host::behind(&format!("port{side}"), "mtu 4200 numrxqueues 4 numtxqueues 4")
+        });
+        let mut fabric = Self { hosts, is_routed, ipv6: false };
+        for side in 0..2 {
+            let net = fabric.net(side);
+            if net == side {
+                run(&format!(
+                    "ip link add net{net} up address 02:ff:00:00:00:0{net} mtu 4200 type bridge mcast_snooping 0"
+                ));
+            }
+            run(&format!("ip tuntap add tap{side} mode tap"));
+            ["port", "tap"].iter().for_each(|port| {
+                _ = run(&format!("ip link set {port}{side} mtu 4200 master net{net} up"))
+            });
+            for (ipv6, prefix) in [(true, 64), (false, 24)] {
+                fabric.ipv6 = ipv6;
+                run(&format!("ip addr replace {}/{prefix} dev net{net}", fabric.gateway(side)));
+                fabric.hosts[side]
+                    .run(&format!("ip addr add {}/{prefix} dev eth0", fabric.address(side, UDP)));
+                fabric.hosts[side]
+                    .run(&format!("ip route add default via {}", fabric.gateway(side)));
+            }
+        }
+        Some(fabric)
+    }
+
+    fn net(&self, side: usize) -> usize {
+        side * usize::from(self.is_routed)
+    }
+
+    fn numbered(&self, side: usize, host: usize) -> IpAddr {
+        let net = self.net(side);
+        if self.ipv6 { format!("fd00:{net}::{host}") } else { format!("10.0.{net}.{host}") }
+            .parse()
+            .unwrap()
+    }
+
+    pub fn gateway(&self, side: usize) -> IpAddr {
+        self.numbered(side, 254)
+    }
+
+    pub fn address(&self, side: usize, Way(_, owns): Way) -> IpAddr {
+        self.numbered(side, 1 + side + 10 * usize::from(owns))
+    }
+
+    pub fn options(&self, side: usize, way: Way) -> DeviceOptions {
+        let interface = if way.0 == LinkKind::Tap { format!("tap{side}") } else { "eth0".into() };
+        let mut options =
+            DeviceOptions::default().link(way.0, interface).addr(self.address(side, way));
+        options.link.gateway = (way.1 && self.is_routed).then(|| self.gateway(side));
+        options
+    }
+
+    /// Does something where a link of this kind attaches.
+    pub fn at<T: Send>(&self, side: usize, kind: LinkKind, act: impl FnOnce() -> T + Send) -> T {
+        if kind == LinkKind::Tap { act() } else { self.hosts[side].enter(act) }
+    }
+
+    pub fn open(&self, side: usize, options: &DeviceOptions) -> End {
+        // Between its fork and its exec, another test's child holds the sockets of a closed device.
+        let open = || Device::open(options).inspect_err(|error| println!("{error}")).ok();
+        End::new(self.at(side, options.link.kind, || wait_until("the device to open", open)))
+    }
+
+    pub fn pair(&self, ways: [Way; 2], change: impl Fn(usize, &mut LinkOptions)) -> [End; 2] {
+        println!("{ways:?}, IPv6: {}", self.ipv6);
+        [0, 1].map(|side| {
+            let mut options = self.options(side, ways[side]);
+            change(side, &mut options.link);
+            self.open(side, &options)
+        })
+    }
+}
+
+pub struct End {
+    pub device: Device,
+    pub pd: ProtectionDomain,
+    pub cq: CompletionQueue,
+    pub region: MemoryRegion,
+}
+
+impl End {
+    pub const REGION: usize = 300_001;
+
+    fn new(device: Device) -> Self {
+        let (pd, cq) = (device.alloc_pd().unwrap(), device.create_cq(256).unwrap());
+        Self { region: pd.register(Self::REGION, Access::all()).unwrap(), device, pd, cq }
+    }
+
+    pub fn qp(&self, kind: QpType) -> QueuePair {
+        self.pd.create_qp(kind, &self.cq, &self.cq).unwrap()
+    }
+
+    /// Fills the region with bytes that it has not had before, and returns them.
+    pub fn refill(&self) -> Vec<u8> {
+        let first =
+            self.region.to_vec(..1).unwrap()[0].wrapping_add(self.device.port().gid.0[15] | 1);
+        let bytes: Vec<u8> =
+            (0..Self::REGION).map(|index| first.wrapping_add((index % 251) as u8)).collect();
+        self.region.write(0, &bytes).unwrap();
+        bytes
+    }
+
+    pub fn complete(&self) -> Completion {
+        self.cq.wait_one(PATIENCE).unwrap_or_else(|error| {
+            panic!("{error}: {:?} {:?}", self.device.counters(), self.device.warnings())
+        })
+    }
+}
+
+pub fn connected([near, far]: [&End; 2], kind: QpType) -> [QueuePair; 2] {
+    let qps = [near.qp(kind), far.qp(kind)];
+    // A busy test machine can be silent for longer than seven times 67 ms.
+    let mut patient = ConnectOptions::default();
+    patient.timeout = 15;
+    [0, 1]
+        .iter()
+        .for_each(|&side| qps[side].connect_with(&qps[1 - side].endpoint(), &patient).unwrap());
+    qps
+}
+
+/// A WRITE, a READ and an atomic from `near`, with the memory compared.
+pub fn exercise_rc([near, far]: [&End; 2], qp: &QueuePair) {
+    let (all, remote) = (near.region.sge(..), far.region.remote());
+    for (op, source, target) in
+        [(SendOp::Write(remote), near, far), (SendOp::Read(remote), far, near)]
+    {
+        let bytes = source.refill();
+        qp.post_send(&SendRequest::new(op, all)).unwrap();
+        near.complete();
+        assert!(target.region.to_vec(..).unwrap() == bytes, "{op:?}");
+    }
+    far.region.write(0, &40_u64.to_ne_bytes()).unwrap();
+    qp.post_send(&SendRequest::new(SendOp::FetchAdd { remote, add: 2 }, near.region.sge(..8)))
+        .unwrap();
+    near.complete();
+    assert_eq!(
+        [near, far].map(|end| end.region.to_vec(..8).unwrap()),
+        [40_u64, 42].map(u64::to_ne_bytes)
+    );
+}
+
+/// Sends a datagram, and returns the 40 bytes of network header that arrive before it.
+pub fn exercise_ud([near, far]: [&End; 2]) -> Vec<u8> {
+    let (qkey, qps) = (Qkey(7), [near.qp(QpType::Ud), far.qp(QpType::Ud)]);
+    qps.iter().for_each(|qp| qp.activate(qkey).unwrap());
+    qps[1].post_recv(&RecvRequest::new(far.region.sge(..))).unwrap();
+    let (handle, bytes) =
+        (near.pd.create_ah(Route::to(far.device.port().gid)).unwrap(), near.refill());
+    qps[0]
+        .post_send(
+            &SendRequest::send(near.region.sge(..1001)).to(handle.destination(qps[1].qpn(), qkey)),
+        )
+        .unwrap();
+    assert_eq!((near.complete().status, far.complete().length), (Status::Success, 1041));
+    assert_eq!(far.region.to_vec(GRH_LEN..1041).unwrap(), bytes[..1001]);
+    far.region.to_vec(..GRH_LEN).unwrap()
+}
+
+/// Every service, in both directions.
+pub fn exercise([one, other]: &[End; 2]) {
+    for ends @ [near, far] in [[one, other], [other, one]] {
+        exercise_rc(ends, &connected(ends, QpType::Rc)[0]);
+        let (uc, bytes) = (connected(ends, QpType::Uc), near.refill());
+        uc[1].post_recv(&RecvRequest::new(far.region.sge(..))).unwrap();
+        uc[0].post_send(&SendRequest::send(near.region.sge(..9001))).unwrap();
+        assert_eq!((near.complete().status, far.complete().length), (Status::Success, 9001));
+        assert_eq!(far.region.to_vec(..9001).unwrap(), bytes[..9001]);
+        exercise_ud(ends);
+    }
+}
