@@ -157,11 +157,15 @@ impl End {
     }
 }
 
-pub fn connected([near, far]: [&End; 2], kind: QpType) -> [QueuePair; 2] {
-    let qps = [near.qp(kind), far.qp(kind)];
+pub fn connected(ends: [&End; 2], kind: QpType) -> [QueuePair; 2] {
     // A busy test machine can be silent for longer than seven times 67 ms.
+    connected_with_timeout(ends, kind, 15)
+}
+
+pub fn connected_with_timeout([near, far]: [&End; 2], kind: QpType, timeout: u8) -> [QueuePair; 2] {
+    let qps = [near.qp(kind), far.qp(kind)];
     let mut patient = ConnectOptions::default();
-    patient.timeout = 15;
+    patient.timeout = timeout;
     [0, 1]
         .iter()
         .for_each(|&side| qps[side].connect_with(&qps[1 - side].endpoint(), &patient).unwrap());

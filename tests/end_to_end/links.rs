@@ -235,7 +235,8 @@ fn a_link_that_goes_down_and_comes_back_loses_nothing() {
     for way in WAYS {
         let ends = fabric.pair([way; 2], |_, _| ());
         let both = [&ends[0], &ends[1]];
-        let qps = connected(both, QpType::Rc);
+        // Linux may take a second to see the carrier again, and another to repeat a lost ARP request.
+        let qps = connected_with_timeout(both, QpType::Rc, 17);
         // The sender's interface, the receiver's, and the cable.
         for (side, interface) in [(0, "eth0"), (1, "eth0"), (2, "port0")] {
             let set = |state| match (way.0, fabric.hosts.get(side)) {

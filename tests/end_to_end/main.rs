@@ -74,12 +74,10 @@ fn decode(path: &Path) -> Vec<Value> {
     lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
+/// In immediate mode its ring would hold only 128 packets, and overflow on a busy machine.
 fn tcpdump(options: &str, path: &Path) -> Process {
     let mut command = Command::new("tcpdump");
-    command
-        .args(options.split(' '))
-        .args(["-Z", "root", "-B", "32768", "--immediate-mode", "-U", "-w"])
-        .arg(path);
+    command.args(options.split(' ')).args(["-Z", "root", "-B", "32768", "-U", "-w"]).arg(path);
     let mut tcpdump = Process::spawn(&mut command);
     tcpdump.await_log("tcpdump: listening on ");
     tcpdump

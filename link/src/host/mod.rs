@@ -7,7 +7,7 @@ mod discover;
 mod tcp;
 mod wire;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Sender, bounded};
@@ -91,8 +91,12 @@ fn configure(
     let mut config = Config::new(EthernetAddress(mac.0).into());
     config.random_seed = fastrand::u64(..);
     let mut interface = Interface::new(config, device, Tick::now());
+    // Without a link-local address, answers to link-local neighbours would go to the gateway.
+    let is_global_ipv6 =
+        matches!(local, IpCidr::Ipv6(cidr) if !cidr.address().is_unicast_link_local());
+    let link_local = is_global_ipv6.then(|| IpCidr::new(link_local(mac).into(), 64));
     // Both tables are empty, so there is room.
-    interface.update_ip_addrs(|addresses| _ = addresses.push(local));
+    interface.update_ip_addrs(|addresses| addresses.extend([local].into_iter().chain(link_local)));
     let _ = match gateway {
         Some(IpAddr::V4(ip)) if local.contains_addr(&ip.into()) => {
             interface.routes_mut().add_default_ipv4_route(ip)
@@ -109,6 +113,11 @@ fn configure(
         None => Ok(None),
     };
     Ok(interface)
+}
+
+/// By modified EUI-64.
+fn link_local(Mac([a, b, c, d, e, f]): Mac) -> Ipv6Addr {
+    [0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f].into()
 }
 
 impl Host {
@@ -166,8 +175,8 @@ impl Host {
     }
 
     fn next_hop(&self, peer: Gid) -> IpAddr {
-        let is_local = self.local.contains_addr(&peer.ip().into())
-            || matches!(peer.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local());
+        let is_local =
+            self.local.contains_addr(&peer.ip().into()) || interface::is_link_local(peer.ip());
         self.network.gateway.filter(|_| !is_local).unwrap_or(peer.ip())
     }
 
