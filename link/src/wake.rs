@@ -24,6 +24,11 @@ impl Waker {
         let _ = self.0.write(1);
     }
 
+    /// Takes back any wake-up that is pending.
+    pub fn clear(&self) {
+        let _ = self.0.read();
+    }
+
     /// Sleeps until a wake-up, until `link` is readable, or for `timeout`. It may end early.
     pub fn sleep(&self, link: Option<BorrowedFd<'_>>, timeout: Option<Duration>) {
         let link = PollFd::new(link.unwrap_or(self.0.as_fd()), PollFlags::POLLIN);
@@ -37,7 +42,14 @@ impl Waker {
     /// `watched` starts with [`Self::watch`].
     pub(crate) fn sleep_among(&self, watched: &mut [PollFd<'_>], timeout: Option<Duration>) {
         if ppoll(watched, timeout.map(Into::into), None).is_ok() && watched[0].any() == Some(true) {
-            let _ = self.0.read();
+            self.clear();
         }
+    }
+}
+
+impl AsFd for Waker {
+    /// It is readable while a wake-up is pending.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use softrnic_packet::{Mtu, Psn, Qkey, Qpn, Service};
 
 use crate::error::within;
-use crate::{Access, CqId, DomainId, Error, Route, limits};
+use crate::{Access, CqId, DomainId, Error, Route, SrqId, limits};
 
 /// A queue pair's transport service.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -47,6 +47,8 @@ pub enum QpState {
     Rtr,
     /// Ready to send.
     Rts,
+    /// Sends that have begun are finished, and the others wait.
+    Sqd,
     /// A UC or UD send failed. Sends are flushed, and receiving goes on.
     Sqe,
     /// Failed. All work is flushed.
@@ -60,6 +62,7 @@ impl fmt::Display for QpState {
             Self::Init => "INIT",
             Self::Rtr => "RTR",
             Self::Rts => "RTS",
+            Self::Sqd => "SQD",
             Self::Sqe => "SQE",
             Self::Error => "ERROR",
         })
@@ -117,12 +120,14 @@ pub struct QpInit {
     pub recv_cq: CqId,
     /// How much it holds.
     pub capacity: QpCapacity,
+    /// Where it takes its receives from, in place of a queue of its own.
+    pub srq: Option<SrqId>,
 }
 
 impl QpInit {
     /// A queue pair of the default capacity.
     pub fn new(qp_type: QpType, domain: DomainId, send_cq: CqId, recv_cq: CqId) -> Self {
-        Self { qp_type, domain, send_cq, recv_cq, capacity: QpCapacity::default() }
+        Self { qp_type, domain, send_cq, recv_cq, capacity: QpCapacity::default(), srq: None }
     }
 }
 

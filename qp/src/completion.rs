@@ -1,8 +1,9 @@
 //! Work completions: how a work request ended.
 
 use std::fmt;
+use std::time::Duration;
 
-use softrnic_packet::{Immediate, Qpn};
+use softrnic_packet::{Immediate, Qpn, Rkey};
 
 /// The end of a work request: `ibv_wc`.
 ///
@@ -24,12 +25,26 @@ pub struct Completion {
     pub immediate: Option<Immediate>,
     /// The queue pair that sent a received datagram.
     pub source_qp: Option<Qpn>,
+    /// The window that a received SEND has invalidated.
+    pub invalidated: Option<Rkey>,
+    /// When it completed, on the device's clock.
+    pub timestamp: Duration,
 }
 
 impl Completion {
     /// A completion with no length, immediate data or source.
     pub const fn new(id: u64, status: Status, kind: CompletionKind, qpn: Qpn) -> Self {
-        Self { id, status, kind, qpn, length: 0, immediate: None, source_qp: None }
+        Self {
+            id,
+            status,
+            kind,
+            qpn,
+            length: 0,
+            immediate: None,
+            source_qp: None,
+            invalidated: None,
+            timestamp: Duration::ZERO,
+        }
     }
 
     /// The completion if it succeeded, or else its status as an error.
@@ -52,6 +67,10 @@ pub enum CompletionKind {
     FetchAdd,
     /// A compare-and-swap.
     CompareSwap,
+    /// A bind of a memory window.
+    Bind,
+    /// A local invalidate.
+    Invalidate,
     /// A receive, filled by a SEND.
     Recv,
     /// A receive, consumed by a WRITE with immediate data. Its buffer is untouched.
@@ -82,6 +101,7 @@ statuses! {
     LocalLength          "LOC_LEN_ERR"       "the message is longer than the receive buffer"
     LocalProtection      "LOC_PROT_ERR"      "a local buffer's key, range or rights are wrong"
     Flushed              "WR_FLUSH_ERR"      "the queue pair was in error before its turn came"
+    WindowBind           "MW_BIND_ERR"       "a memory window could not be bound or invalidated"
     BadResponse          "BAD_RESP_ERR"      "the peer answered with the wrong kind of packet"
     RemoteInvalidRequest "REM_INV_REQ_ERR"   "the responder found the request invalid"
     RemoteAccess         "REM_ACCESS_ERR"    "the peer refused the key, range or rights"

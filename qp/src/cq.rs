@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 
-use crate::{Completion, Error, Event, Status};
+use crate::error::within;
+use crate::{Completion, Error, Event, Status, limits};
 
 /// Names a completion queue within its device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -32,6 +33,17 @@ impl CompletionQueue {
     /// Arming for any completion is not narrowed by arming for solicited ones afterwards.
     pub(crate) fn arm(&mut self, notify: Notify) {
         self.armed = self.armed.max(Some(notify));
+    }
+
+    pub(crate) fn is_armed(&self) -> bool {
+        self.armed.is_some()
+    }
+
+    pub(crate) fn resize(&mut self, depth: u32) -> Result<(), Error> {
+        let least = self.entries.len().max(1) as u32;
+        within("the completion queue's depth", depth, least..=limits::CQ_DEPTH)?;
+        self.depth = depth as usize;
+        Ok(())
     }
 
     pub(crate) fn has_overrun(&self) -> bool {

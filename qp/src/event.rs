@@ -2,7 +2,7 @@
 
 use softrnic_packet::Qpn;
 
-use crate::CqId;
+use crate::{CqId, SrqId};
 
 /// Something that happened outside of any work request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,4 +18,12 @@ pub enum Event {
     RequestError(Qpn),
     /// `QP_ACCESS_ERR`: the peer broke the access rules, and the queue pair is in error.
     AccessError(Qpn),
+    /// `QP_FATAL`: a completion of the queue pair was lost to an overrun, and it is in error.
+    Fatal(Qpn),
+    /// `SQ_DRAINED`: a queue pair in SQD has finished the sends that it had begun.
+    Drained(Qpn),
+    /// `QP_LAST_WQE_REACHED`: a queue pair in error will take no more from its shared queue.
+    LastReceive(Qpn),
+    /// `SRQ_LIMIT_REACHED`: fewer receives are left than the limit, which is now 0.
+    SrqLimit(SrqId),
 }

@@ -2,7 +2,8 @@
 
 /// Queue pairs.
 pub const QUEUE_PAIRS: usize = 1 << 16;
-/// Protection domains, completion queues, memory regions and address handles: this many of each.
+/// Domains, completion queues, shared receive queues, regions, windows and address handles:
+/// this many of each.
 pub const OBJECTS: usize = 1 << 20;
 /// Work requests in one send or receive queue.
 pub const QUEUE_DEPTH: u32 = 1 << 16;

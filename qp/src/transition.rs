@@ -1,7 +1,7 @@
 //! The queue pair state machine: which moves exist, and which attributes each takes.
 //!
 //! ```text
-//! RESET -> INIT -> RTR -> RTS <-> SQE        any state -> RESET or ERROR
+//! RESET -> INIT -> RTR -> RTS <-> SQD or SQE        any state -> RESET or ERROR
 //! ```
 
 use crate::error::{require, within};
@@ -11,7 +11,7 @@ type Names = &'static [&'static str];
 
 /// The attributes that a move requires, and those that it merely allows.
 fn rule(qp_type: QpType, from: QpState, to: QpState) -> Option<(Names, Names)> {
-    use QpState::{Init, Reset, Rtr, Rts, Sqe};
+    use QpState::{Init, Reset, Rtr, Rts, Sqd, Sqe};
     use QpType::{Rc, Uc, Ud};
     Some(match (from, to, qp_type) {
         (_, Reset | QpState::Error, _) => (&[], &[]),
@@ -36,9 +36,27 @@ fn rule(qp_type: QpType, from: QpState, to: QpState) -> Option<(Names, Names)> {
         (Rtr, Rts, Uc) => (&["sq_psn"], &["access"]),
         (Rtr, Rts, Ud) => (&["sq_psn"], &["qkey"]),
 
-        (Rts, Rts, Rc) => (&[], &["access", "min_rnr_timer"]),
-        (Rts | Sqe, Rts, Uc) => (&[], &["access"]),
-        (Rts | Sqe, Rts, Ud) => (&[], &["qkey"]),
+        (Rts | Sqd, Rts, Rc) => (&[], &["access", "min_rnr_timer"]),
+        (Rts | Sqd | Sqe, Rts, Uc) => (&[], &["access"]),
+        (Rts | Sqd | Sqe, Rts, Ud) => (&[], &["qkey"]),
+
+        (Rts, Sqd, _) => (&[], &[]),
+        (Sqd, Sqd, Rc) => (
+            &[],
+            &[
+                "pkey_index",
+                "access",
+                "route",
+                "max_dest_rd_atomic",
+                "min_rnr_timer",
+                "max_rd_atomic",
+                "timeout",
+                "retry_cnt",
+                "rnr_retry",
+            ],
+        ),
+        (Sqd, Sqd, Uc) => (&[], &["pkey_index", "access", "route"]),
+        (Sqd, Sqd, Ud) => (&[], &["pkey_index", "qkey"]),
         _ => return None,
     })
 }
@@ -49,7 +67,8 @@ impl QpState {
         match self {
             Self::Reset => "INIT, RESET or ERROR",
             Self::Init => "RTR, INIT, RESET or ERROR",
-            Self::Rtr | Self::Rts | Self::Sqe => "RTS, RESET or ERROR",
+            Self::Rtr | Self::Sqe => "RTS, RESET or ERROR",
+            Self::Rts | Self::Sqd => "RTS, SQD, RESET or ERROR",
             Self::Error => "RESET or ERROR",
         }
     }

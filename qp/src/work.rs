@@ -2,7 +2,7 @@
 
 use softrnic_packet::{Immediate, Rkey};
 
-use crate::{CompletionKind, Destination, Lkey};
+use crate::{Bind, CompletionKind, Destination, Lkey};
 
 /// A scatter/gather element: a range of local registered memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -110,12 +110,21 @@ pub enum SendOp {
         /// What it then becomes.
         swap: u64,
     },
+    /// Bind a memory window of ours. Nothing is sent.
+    Bind(Bind),
+    /// End the binding of a type 2 window of ours. Nothing is sent.
+    Invalidate(Rkey),
 }
 
 impl SendOp {
     /// READs and atomics bring something back, so only their own response completes them.
     pub(crate) const fn fetches(&self) -> bool {
-        !matches!(self, Self::Send | Self::Write(_))
+        matches!(self, Self::Read(_) | Self::FetchAdd { .. } | Self::CompareSwap { .. })
+    }
+
+    /// It makes no packet. It runs once all before it are complete, and holds up all after it.
+    pub(crate) const fn is_local(&self) -> bool {
+        matches!(self, Self::Bind(_) | Self::Invalidate(_))
     }
 
     pub(crate) const fn completion_kind(&self) -> CompletionKind {
@@ -125,6 +134,8 @@ impl SendOp {
             Self::Read(_) => CompletionKind::Read,
             Self::FetchAdd { .. } => CompletionKind::FetchAdd,
             Self::CompareSwap { .. } => CompletionKind::CompareSwap,
+            Self::Bind(_) => CompletionKind::Bind,
+            Self::Invalidate(_) => CompletionKind::Invalidate,
         }
     }
 }
@@ -142,6 +153,8 @@ pub struct SendRequest<'a> {
     pub data: Data<'a>,
     /// Four bytes for the peer's completion. They make a WRITE consume a receive.
     pub immediate: Option<Immediate>,
+    /// A window of the peer's that a SEND closes as it arrives.
+    pub invalidate: Option<Rkey>,
     /// Whether success makes a completion. Failure always does.
     pub signaled: bool,
     /// Whether to wake a peer that waits for solicited completions only.
@@ -160,6 +173,7 @@ impl<'a> SendRequest<'a> {
             op,
             data: data.into(),
             immediate: None,
+            invalidate: None,
             signaled: true,
             solicited: false,
             fence: false,
@@ -195,6 +209,21 @@ impl<'a> SendRequest<'a> {
         swap: u64,
     ) -> Self {
         Self::new(SendOp::CompareSwap { remote, compare, swap }, into)
+    }
+
+    /// A bind of a memory window.
+    pub fn bind(bind: Bind) -> Self {
+        Self::new(SendOp::Bind(bind), Data::EMPTY)
+    }
+
+    /// A local invalidate of a type 2 memory window.
+    pub fn invalidate(rkey: Rkey) -> Self {
+        Self::new(SendOp::Invalidate(rkey), Data::EMPTY)
+    }
+
+    /// Makes a SEND invalidate one of the peer's type 2 windows.
+    pub fn invalidating(self, rkey: Rkey) -> Self {
+        Self { invalidate: Some(rkey), ..self }
     }
 
     /// Sets the number that comes back in the completion.

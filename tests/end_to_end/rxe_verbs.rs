@@ -17,6 +17,7 @@ const SEND: u32 = 2;
 const READ: u32 = 4;
 const COMPARE_SWAP: u32 = 5;
 const FETCH_ADD: u32 = 6;
+const SEND_WITH_INV: u32 = 9;
 const REM_ACCESS_ERR: u64 = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -41,6 +42,7 @@ struct Connection<'a> {
     lab: &'a Lab,
     puppet: Job,
     device: Device,
+    pd: ProtectionDomain,
     cq: CompletionQueue,
     qp: QueuePair,
     region: MemoryRegion,
@@ -89,6 +91,7 @@ impl<'a> Connection<'a> {
             lab,
             puppet,
             device,
+            pd,
             cq,
             qp,
             region,
@@ -109,6 +112,11 @@ impl<'a> Connection<'a> {
     fn order(&mut self, command: &str) {
         self.puppet.tell(command);
         assert_eq!(self.puppet.hear(), "ok", "{command}");
+    }
+
+    fn ask<const N: usize>(&mut self, command: &str) -> [u64; N] {
+        self.puppet.tell(command);
+        numbers(&self.puppet.hear())
     }
 
     /// Where requests from `from` reach `offset`.
@@ -336,5 +344,51 @@ fn a_write_beyond_the_region_is_refused_by_either_end() {
         }
         connection.assert_memory();
         assert!(connection.warnings(false).contains(&"nak-access".into()));
+    }
+}
+
+/// In each role: a window is bound, written through, invalidated by a SEND, and then refuses.
+#[test]
+fn send_with_invalidate_closes_a_window() {
+    let Some(lab) = Lab::start() else { return };
+    lab.compile("puppet");
+    let options = DeviceOptions::default().addr(Lab::HOST.parse::<IpAddr>().unwrap());
+    for length in [100, 9000] {
+        let mut x = Connection::new(&lab, &options);
+        let [rkey] = x.ask("bind 0 100");
+        assert_eq!(x.ask::<3>("poll")[0], 0);
+        x.order("recv 1000 9000");
+        let window = Remote { rkey: Rkey(rkey as u32), ..x.theirs };
+        let write = SendRequest::write(x.region.sge(..100), window);
+        for request in [write, SendRequest::send(x.region.sge(..length)).invalidating(window.rkey)]
+        {
+            x.qp.post_send(&request).unwrap();
+            x.cq.wait_one(PATIENCE).unwrap();
+        }
+        assert_eq!(x.ask("poll"), [0, length as u64, rkey]);
+        x.qp.post_send(&write).unwrap();
+        let refusal = x.cq.wait_one(PATIENCE);
+        assert!(
+            matches!(refusal, Err(Error::Failed(c)) if c.status == Status::RemoteAccess),
+            "{refusal:?}"
+        );
+        drop(x);
+
+        let mut x = Connection::new(&lab, &options);
+        let mut window = x.pd.alloc_window(WindowType::Two).unwrap();
+        let bind = window.next_bind(&x.region, ..100, Access::REMOTE_WRITE);
+        x.qp.post_send(&SendRequest::bind(bind).unsignaled()).unwrap();
+        x.qp.post_recv(&RecvRequest::new(x.region.sge(1000..))).unwrap();
+        let target = format!("{} {} 0 0", bind.address, bind.rkey.0);
+        for (opcode, length, status) in
+            [(WRITE, 100, 0), (SEND_WITH_INV, length, 0), (WRITE, 100, REM_ACCESS_ERR)]
+        {
+            x.order(&format!("post {opcode} 0 {length} {target}"));
+            assert_eq!(x.ask::<3>("poll")[0], status);
+        }
+        assert_eq!(x.cq.wait_one(PATIENCE).unwrap().invalidated, Some(bind.rkey));
+        assert_eq!(x.region.to_vec(..100).unwrap(), x.model[1][..100]);
+        drop((window, x));
+        assert_legal(&lab.folder().join("wire.pcap"), false);
     }
 }

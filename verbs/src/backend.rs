@@ -2,14 +2,16 @@
 //!
 //! Ownership, ordering and convenience live above this line, once for all backends.
 
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use softrnic_qp::{AhId, CqId, DomainId, Keys, Memory, QpInit};
 
 use crate::{
-    Access, Completion, Counters, Error, Event, Lkey, Notify, Port, PostError, QpAttributes, Qpn,
-    RecvRequest, Route, SendRequest, Tcp,
+    Access, Completion, CompletionChannel, Counters, Error, Event, Lkey, Notify, Port, PostError,
+    QpAttributes, Qpn, RecvRequest, Rkey, Route, SendRequest, SrqAttributes, SrqId, Tcp,
+    WindowType,
 };
 
 pub(crate) trait Backend: Send + Sync {
@@ -18,23 +20,43 @@ pub(crate) trait Backend: Send + Sync {
     fn counters(&self) -> Counters;
     fn warnings(&self) -> Vec<String>;
     fn wait_event(&self, timeout: Duration) -> Option<Event>;
+    fn event_descriptor(&self) -> BorrowedFd<'_>;
+    fn clock(&self) -> Duration;
 
     fn create_domain(&self) -> Result<DomainId, Error>;
     fn destroy_domain(&self, domain: DomainId) -> Result<(), Error>;
 
-    /// Allocates zeroed memory and registers it.
+    /// Allocates zeroed memory and registers it, at `address` or one of its own choice.
     fn register(
         &self,
         domain: DomainId,
+        address: Option<u64>,
         length: usize,
         access: Access,
     ) -> Result<Registered, Error>;
+    fn reregister(
+        &self,
+        lkey: Lkey,
+        domain: DomainId,
+        address: u64,
+        access: Access,
+    ) -> Result<(), Error>;
+    /// Any windows are unbound from it.
     fn deregister(&self, lkey: Lkey) -> Result<(), Error>;
+    fn create_window(&self, domain: DomainId, kind: WindowType) -> Result<Rkey, Error>;
+    fn destroy_window(&self, rkey: Rkey) -> Result<(), Error>;
+
+    fn create_srq(&self, domain: DomainId, attributes: SrqAttributes) -> Result<SrqId, Error>;
+    fn destroy_srq(&self, srq: SrqId) -> Result<(), Error>;
+    fn modify_srq(&self, srq: SrqId, attributes: SrqAttributes) -> Result<(), Error>;
+    fn query_srq(&self, srq: SrqId) -> Result<SrqAttributes, Error>;
+    fn post_srq_recv(&self, srq: SrqId, requests: &[RecvRequest<'_>]) -> Result<(), PostError>;
 
     fn create_ah(&self, domain: DomainId, route: Route) -> Result<AhId, Error>;
     fn destroy_ah(&self, ah: AhId) -> Result<(), Error>;
 
-    fn create_cq(&self, depth: u32) -> Result<CqId, Error>;
+    fn create_cq(&self, depth: u32, channel: Option<&CompletionChannel>) -> Result<CqId, Error>;
+    fn resize_cq(&self, cq: CqId, depth: u32) -> Result<(), Error>;
     fn destroy_cq(&self, cq: CqId) -> Result<(), Error>;
     fn poll_cq(&self, cq: CqId, into: &mut Vec<Completion>, most: usize) -> Result<Polled, Error>;
     /// Blocks until polling is worthwhile, or for `timeout`. It leaves the queue's arming alone.

@@ -3,23 +3,35 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use softrnic_qp::CqId;
-
 use crate::backend::{Backend, Owned};
-use crate::{Completion, Error, Notify};
+use crate::{Completion, CompletionChannel, CqId, Error, Notify};
 
 /// A wait polls until it has been idle for this long, and then sleeps. Waking costs tens of
 /// microseconds, which would double a round trip.
 const SPIN: Duration = Duration::from_micros(200);
 
-/// A completion queue: `ibv_cq`, together with its completion channel.
+/// A completion queue: `ibv_cq`. It can notify without a [`CompletionChannel`] too.
 #[derive(Clone, Debug)]
 pub struct CompletionQueue(pub(crate) Arc<Owned<CqId>>);
 
 impl CompletionQueue {
-    pub(crate) fn new(backend: &Arc<dyn Backend>, depth: u32) -> Result<Self, Error> {
-        let id = backend.create_cq(depth)?;
+    pub(crate) fn new(
+        backend: &Arc<dyn Backend>,
+        depth: u32,
+        channel: Option<&CompletionChannel>,
+    ) -> Result<Self, Error> {
+        let id = backend.create_cq(depth, channel)?;
         Ok(Self(Arc::new(Owned::new(backend, id, |backend, id| backend.destroy_cq(id)))))
+    }
+
+    /// Its name on a channel, and in events.
+    pub fn id(&self) -> CqId {
+        self.0.id
+    }
+
+    /// `ibv_resize_cq`, to no less than it holds.
+    pub fn resize(&self, depth: u32) -> Result<(), Error> {
+        self.0.backend.resize_cq(self.0.id, depth)
     }
 
     /// `ibv_poll_cq`: appends up to `most` completions without blocking, and returns how many.

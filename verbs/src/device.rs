@@ -1,12 +1,17 @@
 //! The device.
 
 use std::fmt;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::backend::Backend;
+use crate::mailbox::Mailbox;
 use crate::soft::Soft;
-use crate::{CompletionQueue, Counters, DeviceOptions, Error, Event, Port, ProtectionDomain, Tcp};
+use crate::{
+    CompletionChannel, CompletionQueue, Counters, DeviceOptions, Error, Event, Port,
+    ProtectionDomain, Tcp,
+};
 
 /// An open RDMA device with one port: `ibv_context`.
 #[derive(Clone)]
@@ -35,12 +40,36 @@ impl Device {
 
     /// `ibv_create_cq`, with room for `depth` completions.
     pub fn create_cq(&self, depth: u32) -> Result<CompletionQueue, Error> {
-        CompletionQueue::new(&self.0, depth)
+        CompletionQueue::new(&self.0, depth, None)
+    }
+
+    /// `ibv_create_comp_channel`.
+    pub fn create_channel(&self) -> Result<CompletionChannel, Error> {
+        Ok(CompletionChannel(Arc::new(Mailbox::new()?)))
+    }
+
+    /// `ibv_create_cq`, for a queue that notifies on `channel`.
+    pub fn create_cq_on(
+        &self,
+        channel: &CompletionChannel,
+        depth: u32,
+    ) -> Result<CompletionQueue, Error> {
+        CompletionQueue::new(&self.0, depth, Some(channel))
     }
 
     /// `ibv_get_async_event`. Up to 4,096 events wait to be taken; later ones are dropped.
     pub fn wait_event(&self, timeout: Duration) -> Option<Event> {
         self.0.wait_event(timeout)
+    }
+
+    /// `async_fd`: readable while [`wait_event`](Self::wait_event) has an event. Do not read from it.
+    pub fn event_descriptor(&self) -> BorrowedFd<'_> {
+        self.0.event_descriptor()
+    }
+
+    /// The time on the clock that stamps completions. It starts when the device is opened.
+    pub fn clock(&self) -> Duration {
+        self.0.clock()
     }
 
     /// Packets, retransmissions, NAKs and drops so far.

@@ -6,8 +6,8 @@ use softrnic_qp::{AhId, DomainId};
 
 use crate::backend::{Backend, Owned};
 use crate::{
-    Access, CompletionQueue, Destination, Error, MemoryRegion, Qkey, QpCapacity, QpType, Qpn,
-    QueuePair, Route,
+    Access, CompletionQueue, Destination, Error, MemoryRegion, MemoryWindow, Qkey, QpCapacity,
+    QpType, Qpn, QueuePair, Route, SharedReceiveQueue, SrqAttributes, WindowType,
 };
 
 /// A protection domain: `ibv_pd`. A queue pair reaches only the regions of its own domain.
@@ -22,7 +22,27 @@ impl ProtectionDomain {
 
     /// `ibv_reg_mr`, over `length` zeroed bytes that the region owns.
     pub fn register(&self, length: usize, access: Access) -> Result<MemoryRegion, Error> {
-        MemoryRegion::new(self, length, access)
+        MemoryRegion::new(self, None, length, access)
+    }
+
+    /// `ibv_reg_mr_iova`: work requests and peers know the first byte as `address`.
+    pub fn register_at(
+        &self,
+        address: u64,
+        length: usize,
+        access: Access,
+    ) -> Result<MemoryRegion, Error> {
+        MemoryRegion::new(self, Some(address), length, access)
+    }
+
+    /// `ibv_alloc_mw`.
+    pub fn alloc_window(&self, kind: WindowType) -> Result<MemoryWindow, Error> {
+        MemoryWindow::new(self, kind)
+    }
+
+    /// `ibv_create_srq`.
+    pub fn create_srq(&self, attributes: SrqAttributes) -> Result<SharedReceiveQueue, Error> {
+        SharedReceiveQueue::new(self, attributes)
     }
 
     /// `ibv_create_qp`, with the default [`QpCapacity`].
@@ -43,7 +63,25 @@ impl ProtectionDomain {
         recv_cq: &CompletionQueue,
         capacity: QpCapacity,
     ) -> Result<QueuePair, Error> {
-        QueuePair::new(self, qp_type, [send_cq.clone(), recv_cq.clone()], capacity)
+        QueuePair::new(self, qp_type, [send_cq.clone(), recv_cq.clone()], None, capacity)
+    }
+
+    /// `ibv_create_qp`, for a queue pair that takes its receives from `srq`.
+    pub fn create_qp_on(
+        &self,
+        srq: &SharedReceiveQueue,
+        qp_type: QpType,
+        send_cq: &CompletionQueue,
+        recv_cq: &CompletionQueue,
+        capacity: QpCapacity,
+    ) -> Result<QueuePair, Error> {
+        QueuePair::new(
+            self,
+            qp_type,
+            [send_cq.clone(), recv_cq.clone()],
+            Some(srq.clone()),
+            capacity,
+        )
     }
 
     /// `ibv_create_ah`.

@@ -21,16 +21,21 @@
 #![forbid(unsafe_code)]
 
 mod backend;
+mod channel;
 mod connect;
 mod cq;
 mod device;
 mod domain;
 mod error;
+mod mailbox;
 mod options;
 mod qp;
 mod region;
 mod soft;
+mod srq;
+mod window;
 
+pub use channel::CompletionChannel;
 pub use connect::{ConnectOptions, Endpoint, connect_pair};
 pub use cq::CompletionQueue;
 pub use device::Device;
@@ -45,10 +50,13 @@ pub use softrnic_link::{
 };
 pub use softrnic_packet::{Gid, Immediate, Mac, Mtu, Pkey, Psn, Qkey, Qpn, Rkey};
 pub use softrnic_qp::{
-    Access, Completion, CompletionKind, Counters, Data, Destination, DropReason, Drops,
+    Access, Bind, Completion, CompletionKind, Counters, CqId, Data, Destination, DropReason, Drops,
     Error as Refusal, Event, Lkey, Notify, QpAttributes, QpCapacity, QpState, QpType, RecvRequest,
-    Remote, ResumedRead, Route, SendOp, SendRequest, Sge, Status, limits,
+    Remote, ResumedRead, Route, SendOp, SendRequest, Sge, SrqAttributes, SrqId, Status, WindowType,
+    limits,
 };
+pub use srq::SharedReceiveQueue;
+pub use window::MemoryWindow;
 
 /// The bytes of network header that open every UD receive, before the payload.
 pub const GRH_LEN: usize = softrnic_packet::Grh::LEN;

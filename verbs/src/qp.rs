@@ -5,7 +5,7 @@ use softrnic_qp::QpInit;
 use crate::backend::Owned;
 use crate::{
     CompletionQueue, Error, Port, PostError, ProtectionDomain, Psn, QpAttributes, QpCapacity,
-    QpType, Qpn, RecvRequest, SendRequest,
+    QpType, Qpn, RecvRequest, SendRequest, SharedReceiveQueue,
 };
 
 /// A queue pair: `ibv_qp`. It starts in RESET; [`connect`](Self::connect) or
@@ -13,7 +13,7 @@ use crate::{
 #[derive(Debug)]
 pub struct QueuePair {
     handle: Owned<Qpn>,
-    _parents: (ProtectionDomain, [CompletionQueue; 2]),
+    _parents: (ProtectionDomain, [CompletionQueue; 2], Option<SharedReceiveQueue>),
     qp_type: QpType,
     /// What the connection helpers send from. It is random, so that packets left over from an
     /// earlier connection are unlikely to fit this one.
@@ -25,15 +25,16 @@ impl QueuePair {
         domain: &ProtectionDomain,
         qp_type: QpType,
         cqs: [CompletionQueue; 2],
+        srq: Option<SharedReceiveQueue>,
         capacity: QpCapacity,
     ) -> Result<Self, Error> {
         let first_psn = Psn::new(crate::soft::random()? as u32);
         let mut init = QpInit::new(qp_type, domain.0.id, cqs[0].0.id, cqs[1].0.id);
-        init.capacity = capacity;
+        (init.capacity, init.srq) = (capacity, srq.as_ref().map(SharedReceiveQueue::id));
         let backend = &domain.0.backend;
         let handle =
             Owned::new(backend, backend.create_qp(init)?, |backend, qpn| backend.destroy_qp(qpn));
-        Ok(Self { handle, _parents: (domain.clone(), cqs), qp_type, first_psn })
+        Ok(Self { handle, _parents: (domain.clone(), cqs, srq), qp_type, first_psn })
     }
 
     /// The number that peers address it by.

@@ -25,13 +25,27 @@ pub struct MemoryRegion {
 impl MemoryRegion {
     pub(crate) fn new(
         domain: &ProtectionDomain,
+        address: Option<u64>,
         length: usize,
         access: Access,
     ) -> Result<Self, Error> {
         let backend = &domain.0.backend;
-        let Registered { address, keys, memory } = backend.register(domain.0.id, length, access)?;
+        let Registered { address, keys, memory } =
+            backend.register(domain.0.id, address, length, access)?;
         let registration = Owned::new(backend, keys.lkey, |backend, key| backend.deregister(key));
         Ok(Self { registration, memory, _domain: domain.clone(), address, length, rkey: keys.rkey })
+    }
+
+    /// `ibv_rereg_mr`: gives it another domain, address or rights. Its bytes and keys stay.
+    pub fn reregister(
+        &mut self,
+        domain: &ProtectionDomain,
+        address: u64,
+        access: Access,
+    ) -> Result<(), Error> {
+        self.registration.backend.reregister(self.registration.id, domain.0.id, address, access)?;
+        (self._domain, self.address) = (domain.clone(), address);
+        Ok(())
     }
 
     /// The length in bytes.
@@ -44,7 +58,7 @@ impl MemoryRegion {
         self.length == 0
     }
 
-    /// What a peer needs to reach the first byte: its address, which is page-aligned, and the key.
+    /// What a peer needs to reach the first byte: its address, page-aligned by default, and the key.
     pub fn remote(&self) -> Remote {
         Remote { address: self.address, rkey: self.rkey }
     }
@@ -82,7 +96,7 @@ impl MemoryRegion {
     }
 
     /// The offset and length. A range that ends before it starts gets a length that nothing takes.
-    fn resolve(&self, range: impl RangeBounds<usize>) -> (usize, usize) {
+    pub(crate) fn resolve(&self, range: impl RangeBounds<usize>) -> (usize, usize) {
         let start = match range.start_bound() {
             Bound::Included(&start) => start,
             Bound::Excluded(&start) => start.saturating_add(1),

@@ -1,7 +1,9 @@
 //! The API between two devices on loopback.
 
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
+use nix::poll::{PollFd, PollFlags, ppoll};
 use softrnic_verbs::*;
 
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -204,4 +206,62 @@ fn mistakes_are_errors_and_not_panics() {
     near.qp.connect(&peer).unwrap();
     assert!(near.qp.connect(&peer).is_err());
     assert_eq!(near.qp.query().unwrap().state, QpState::Rts);
+}
+
+fn is_readable(descriptor: BorrowedFd<'_>, patience: Duration) -> bool {
+    ppoll(&mut [PollFd::new(descriptor, PollFlags::POLLIN)], Some(patience.into()), None).unwrap()
+        == 1
+}
+
+#[test]
+fn a_channel_s_descriptor_wakes_for_a_solicited_receive_and_names_its_queue() {
+    let (near, far) = connected(&DeviceOptions::default());
+    let channel = far.device.create_channel().unwrap();
+    let [idle, busy] = [(); 2].map(|()| far.device.create_cq_on(&channel, 4).unwrap());
+    let sender = near.pd.create_qp(QpType::Rc, &near.cq, &near.cq).unwrap();
+    let receiver = far.pd.create_qp(QpType::Rc, &idle, &busy).unwrap();
+    connect_pair(&sender, &receiver).unwrap();
+    receiver.post_recv_list(&[RecvRequest::new(Data::EMPTY); 2]).unwrap();
+    [&idle, &busy].iter().for_each(|cq| cq.request_notify(Notify::Solicited).unwrap());
+
+    let before = far.device.clock();
+    sender.post_send(&SendRequest::send(Data::EMPTY)).unwrap();
+    let stamp = busy.wait_one(PATIENCE).unwrap().timestamp;
+    assert!((before..=far.device.clock()).contains(&stamp));
+    assert!(!is_readable(channel.as_fd(), Duration::ZERO));
+
+    sender.post_send(&SendRequest::send(Data::EMPTY).solicited()).unwrap();
+    assert!(is_readable(channel.as_fd(), PATIENCE));
+    assert_eq!(channel.wait(Duration::ZERO), Some(busy.id()));
+    assert!(!is_readable(channel.as_fd(), Duration::ZERO));
+}
+
+#[test]
+fn the_event_descriptor_is_readable_while_an_event_waits() {
+    let (near, _far) = connected(&DeviceOptions::default());
+    assert!(!is_readable(near.device.event_descriptor(), Duration::ZERO));
+    near.qp.modify(&QpAttributes::new(QpState::Sqd)).unwrap();
+    assert!(is_readable(near.device.event_descriptor(), PATIENCE));
+    assert_eq!(near.device.wait_event(Duration::ZERO), Some(Event::Drained(near.qp.qpn())));
+    assert!(!is_readable(near.device.event_descriptor(), Duration::ZERO));
+}
+
+#[test]
+fn a_region_moves_to_another_domain_and_address_and_takes_its_windows_with_it_when_dropped() {
+    let (near, far) = connected(&DeviceOptions::default());
+    let mut region = far.device.alloc_pd().unwrap().register_at(0, 8, Access::empty()).unwrap();
+    assert_eq!(region.remote().address, 0);
+    region.reregister(&far.pd, 0x1001, Access::LOCAL_WRITE | Access::MW_BIND).unwrap();
+    let mut window = far.pd.alloc_window(WindowType::One).unwrap();
+    let bind = window.next_bind(&region, 3.., Access::REMOTE_WRITE);
+    far.qp.post_send(&SendRequest::bind(bind)).unwrap();
+    assert_eq!((status(&far), bind.remote().address), (Status::Success, 0x1004));
+
+    let write = SendRequest::write(Data::Inline(b"hello"), bind.remote());
+    near.qp.post_send(&write).unwrap();
+    assert_eq!(status(&near), Status::Success);
+    assert_eq!(region.to_vec(..).unwrap(), b"\0\0\0hello");
+    drop(region);
+    near.qp.post_send(&write).unwrap();
+    assert_eq!(status(&near), Status::RemoteAccess);
 }

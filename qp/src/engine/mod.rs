@@ -1,6 +1,8 @@
-//! The engine: one device's objects, and the verbs that make and use them.
+//! The engine: one device's objects, and the verbs for its queue pairs.
 
+mod domains;
 mod numbers;
+mod queues;
 mod schedule;
 mod table;
 mod traffic;
@@ -13,13 +15,14 @@ use self::numbers::QueuePairs;
 use self::schedule::Schedule;
 use self::table::Table;
 use crate::cq::CompletionQueue;
-use crate::error::{require, within};
+use crate::error::require;
 use crate::memory::Regions;
 use crate::pair::QueuePair;
+use crate::srq::SharedReceives;
 use crate::window::Windows;
 use crate::{
-    Access, AhId, Completion, Config, Counters, CqId, DomainId, Error, Event, Keys, Lkey, Memory,
-    Notify, QpAttributes, QpInit, RecvRequest, Route, SendRequest, limits,
+    Completion, Config, Counters, CqId, DomainId, Error, Event, QpAttributes, QpInit, RecvRequest,
+    Route, SendRequest, SrqId, Time,
 };
 
 /// One RoCE device's transport.
@@ -40,12 +43,25 @@ pub(crate) struct Shared {
     pub(crate) events: VecDeque<Event>,
     pub(crate) windows: Windows,
     cqs: Table<CompletionQueue>,
+    srqs: Table<SharedReceives>,
+    /// The latest time that the driver has told, for timestamps.
+    now: Time,
     completions: u64,
 }
 
 impl Shared {
+    pub(crate) fn srq(&mut self, id: SrqId) -> &mut SharedReceives {
+        self.srqs.get_mut(id.0).expect("a queue pair holds its shared receive queue")
+    }
+
     /// Returns whether the completion found room.
-    pub(crate) fn complete(&mut self, id: CqId, completion: Completion, solicited: bool) -> bool {
+    pub(crate) fn complete(
+        &mut self,
+        id: CqId,
+        mut completion: Completion,
+        solicited: bool,
+    ) -> bool {
+        completion.timestamp = self.now.since_start();
         let cq = self.cqs.get_mut(id.0).expect("a queue pair holds its completion queues");
         self.events.extend(cq.push(id, completion, solicited));
         self.completions += 1;
@@ -69,6 +85,8 @@ impl Engine {
                 counters: Counters::default(),
                 events: VecDeque::new(),
                 completions: 0,
+                now: Time::ZERO,
+                srqs: Table::new("shared receive queue", "shared receive queues", &mut random),
                 cqs: Table::new("completion queue", "completion queues", &mut random),
             },
             random,
@@ -85,100 +103,18 @@ impl Engine {
         self.shared.events.pop_front()
     }
 
-    /// `ibv_alloc_pd`.
-    pub fn create_domain(&mut self) -> Result<DomainId, Error> {
-        self.domains.insert(()).map(DomainId)
-    }
-
-    /// `ibv_dealloc_pd`.
-    pub fn destroy_domain(&mut self, domain: DomainId) -> Result<(), Error> {
-        self.domains.remove(domain.0)
-    }
-
-    /// `ibv_reg_mr`: work requests and peers will know the first byte of `memory` as `address`.
-    pub fn register(
-        &mut self,
-        domain: DomainId,
-        address: u64,
-        memory: Box<dyn Memory>,
-        access: Access,
-    ) -> Result<Keys, Error> {
-        self.domains.get_mut(domain.0)?;
-        let keys =
-            self.shared.regions.register(domain, address, memory, access, &mut self.random)?;
-        self.domains.hold(domain.0);
-        Ok(keys)
-    }
-
-    /// `ibv_dereg_mr`. Work that still needs the region fails when it next touches it.
-    pub fn deregister(&mut self, lkey: Lkey) -> Result<(), Error> {
-        let domain = self.shared.regions.deregister(lkey)?;
-        self.domains.release(domain.0);
-        Ok(())
-    }
-
-    /// `ibv_create_ah`.
-    pub fn create_ah(&mut self, domain: DomainId, route: Route) -> Result<AhId, Error> {
-        self.domains.get_mut(domain.0)?;
-        route.check(self.shared.config.gid)?;
-        let id = self.address_handles.insert((domain, route))?;
-        self.domains.hold(domain.0);
-        Ok(AhId(id))
-    }
-
-    /// `ibv_destroy_ah`. Datagrams already posted keep their route.
-    pub fn destroy_ah(&mut self, ah: AhId) -> Result<(), Error> {
-        let (domain, _) = self.address_handles.remove(ah.0)?;
-        self.domains.release(domain.0);
-        Ok(())
-    }
-
-    /// `ibv_create_cq`.
-    pub fn create_cq(&mut self, depth: u32) -> Result<CqId, Error> {
-        within("the completion queue's depth", depth, 1..=limits::CQ_DEPTH)?;
-        self.shared.cqs.insert(CompletionQueue::new(depth)).map(CqId)
-    }
-
-    /// `ibv_destroy_cq`.
-    pub fn destroy_cq(&mut self, cq: CqId) -> Result<(), Error> {
-        self.shared.cqs.remove(cq.0).map(drop)
-    }
-
-    /// `ibv_poll_cq`: appends up to `most` completions, and returns how many.
-    pub fn poll_cq(
-        &mut self,
-        cq: CqId,
-        into: &mut Vec<Completion>,
-        most: usize,
-    ) -> Result<usize, Error> {
-        self.shared.cqs.get_mut(cq.0)?.poll(into, most)
-    }
-
-    /// Whether [`Engine::poll_cq`] would return nothing, and no error either.
-    pub fn cq_is_idle(&mut self, cq: CqId) -> bool {
-        self.shared.cqs.get_mut(cq.0).is_ok_and(|cq| cq.is_idle())
-    }
-
-    /// How many completions there have been, on all queues.
-    pub fn completions(&self) -> u64 {
-        self.shared.completions
-    }
-
-    /// `ibv_req_notify_cq`: the next such completion raises [`Event::Notified`], once.
-    pub fn arm_cq(&mut self, cq: CqId, notify: Notify) -> Result<(), Error> {
-        self.shared.cqs.get_mut(cq.0).map(|cq| cq.arm(notify))
-    }
-
     /// `ibv_create_qp`.
     pub fn create_qp(&mut self, init: QpInit) -> Result<Qpn, Error> {
         init.capacity.check()?;
         self.domains.get_mut(init.domain.0)?;
         self.shared.cqs.get_mut(init.send_cq.0)?;
         self.shared.cqs.get_mut(init.recv_cq.0)?;
+        init.srq.map(|srq| self.shared.srqs.get_mut(srq.0)).transpose()?;
         let qpn = self.pairs.insert(|qpn| QueuePair::new(qpn, init))?;
         self.domains.hold(init.domain.0);
         self.shared.cqs.hold(init.send_cq.0);
         self.shared.cqs.hold(init.recv_cq.0);
+        init.srq.inspect(|srq| self.shared.srqs.hold(srq.0));
         Ok(qpn)
     }
 
@@ -191,6 +127,7 @@ impl Engine {
         self.domains.release(init.domain.0);
         self.shared.cqs.release(init.send_cq.0);
         self.shared.cqs.release(init.recv_cq.0);
+        init.srq.inspect(|srq| self.shared.srqs.release(srq.0));
         Ok(())
     }
 
@@ -232,7 +169,7 @@ impl Engine {
         let slot = self.pairs.get_mut(qpn)?;
         let before = slot.pair.load();
         let result = act(&mut slot.pair, &mut self.shared);
-        slot.pair.flush(&mut self.shared);
+        slot.pair.settle(&mut self.shared);
         let after = slot.pair.load();
         if before != after {
             self.shared.windows.update(before, after);

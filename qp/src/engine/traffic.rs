@@ -9,8 +9,14 @@ use crate::pair::Arrival;
 use crate::{DropReason, Outbox, Time};
 
 impl Engine {
+    /// Tells the time, for the timestamps of what the next verbs calls complete at once.
+    pub fn set_time(&mut self, now: Time) {
+        self.shared.now = now;
+    }
+
     /// Takes one packet, from its BTH to the end of its pad. The caller has checked the ICRC.
     pub fn handle_packet(&mut self, now: Time, network: &Network, packet: &[u8]) {
+        self.set_time(now);
         self.shared.counters.packets_received += 1;
         if let Err(reason) = self.deliver(now, network, packet) {
             self.shared.counters.drops.add(reason, 1);
@@ -34,6 +40,7 @@ impl Engine {
 
     /// Fills `outbox`, giving the queue pairs turns, until it is full or none has more to send.
     pub fn poll_transmit(&mut self, now: Time, outbox: &mut dyn Outbox) {
+        self.set_time(now);
         while outbox.room().is_some()
             && let Some(qpn) = self.schedule.pop_ready()
         {
@@ -58,6 +65,7 @@ impl Engine {
 
     /// Runs the timers that have expired by `now`.
     pub fn handle_timeout(&mut self, now: Time) {
+        self.set_time(now);
         while let Some(qpn) = self.schedule.pop_due(now) {
             if let Some(slot) = self.pairs.get_mut(qpn) {
                 slot.booking.alarm = None;

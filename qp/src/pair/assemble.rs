@@ -35,7 +35,6 @@ impl Assembly {
         shared: &mut Shared,
     ) -> Result<(), DropReason> {
         let (headers, position) = (&arrival.packet.headers, arrival.operation.position());
-        require(headers.invalidate.is_none(), DropReason::NotAllowed)?;
         check_payload(arrival.packet.payload, position, core.path.mtu)?;
         let next = match (*self, arrival.operation.kind(), position.starts(), headers.reth) {
             (Self::Idle, Kind::Send, true, _) => send(0, arrival, core, shared),
@@ -76,7 +75,7 @@ pub(super) fn check_target(
     require(reth.length <= limits::MESSAGE_BYTES, DropReason::BadLength)?;
     // An empty range has no key or address to check (C9-88).
     if reth.length > 0 {
-        let gate = shared.regions.of(core.init.domain);
+        let gate = core.gate(&shared.regions);
         gate.remote(reth.rkey, reth.address, reth.length as usize, access)?;
     }
     Ok(())
@@ -99,15 +98,15 @@ fn send(
     core: &mut Core,
     shared: &mut Shared,
 ) -> Result<Assembly, DropReason> {
-    let payload = arrival.packet.payload;
-    let received = offset + payload.len() as u32;
-    let wqe = core.receives.oldest().ok_or(DropReason::NoReceive)?;
-    require(received <= wqe.capacity, DropReason::ReceiveTooShort)?;
-    let gate = shared.regions.of(core.init.domain);
-    gate.scatter(core.receives.sges(wqe), offset, payload)
-        .map_err(|_| DropReason::BadLocalBuffer)?;
+    let (headers, payload) = (&arrival.packet.headers, arrival.packet.payload);
+    let (domain, qpn, received) = (core.init.domain, core.qpn, offset + payload.len() as u32);
+    core.claim_receive(0, shared)?;
+    core.fill_receive(offset, payload, shared)?;
+    if let Some(rkey) = headers.invalidate {
+        shared.regions.invalidate(rkey, domain, qpn)?;
+    }
     if arrival.operation.position().ends() {
-        core.complete_recv(&arrival.packet.headers, CompletionKind::Recv, received, shared);
+        core.complete_recv(headers, CompletionKind::Recv, received, shared);
     }
     Ok(Assembly::Send { received })
 }
@@ -125,11 +124,12 @@ fn write(
     let fits = if ends { received == whole.length } else { received < whole.length };
     require(fits, DropReason::BadLength)?;
     // The immediate data comes last, so a WRITE can meet RNR in the middle of a message.
-    require(headers.immediate.is_none() || core.receives.len() > 0, DropReason::NoReceive)?;
+    if headers.immediate.is_some() {
+        core.claim_receive(0, shared)?;
+    }
     if !payload.is_empty() {
         // The region may have gone since the first packet.
-        let (gate, address) =
-            (shared.regions.of(core.init.domain), whole.address + u64::from(offset));
+        let (gate, address) = (core.gate(&shared.regions), whole.address + u64::from(offset));
         gate.remote(whole.rkey, address, payload.len(), Access::REMOTE_WRITE)?.write(payload);
     }
     if headers.immediate.is_some() {

@@ -2,12 +2,14 @@
 
 use softrnic_packet::{Bth, Gid, Headers, Mtu, Opcode, Operation, Pkey, Qpn};
 
-use super::queues::{RecvQueue, SendQueue, Seq};
+use super::queues::{SendQueue, Seq};
+use super::receives::RecvQueue;
 use crate::engine::Shared;
 use crate::error::require;
+use crate::memory::{Gate, Regions};
 use crate::{
-    Access, Completion, CompletionKind, Config, CqId, DropReason, QpAttributes, QpInit, QpState,
-    QpType, Route, Status,
+    Access, Completion, CompletionKind, Config, CqId, DropReason, Event, QpAttributes, QpInit,
+    QpState, QpType, Route, SendOp, Status,
 };
 
 pub(super) struct Core {
@@ -67,6 +69,58 @@ impl Core {
         require(allowed.contains(access), DropReason::NotAllowed)
     }
 
+    pub(super) fn gate<'a>(&self, regions: &'a Regions) -> Gate<'a> {
+        regions.of(self.init.domain, self.qpn)
+    }
+
+    /// Makes sure that a receive with `room` is at hand, taking one from the shared queue if need be.
+    pub(super) fn claim_receive(
+        &mut self,
+        room: u32,
+        shared: &mut Shared,
+    ) -> Result<(), DropReason> {
+        if let Some(id) = self.init.srq.filter(|_| self.receives.len() == 0)
+            && shared.srq(id).give(&mut self.receives, room)?
+        {
+            shared.events.push_back(Event::SrqLimit(id));
+        }
+        let capacity = self.receives.oldest().ok_or(DropReason::NoReceive)?.capacity;
+        require(room <= capacity, DropReason::ReceiveTooShort)
+    }
+
+    /// Puts `bytes` into the receive at hand. One from a shared queue is of that queue's domain.
+    pub(super) fn fill_receive(
+        &self,
+        offset: u32,
+        bytes: &[u8],
+        shared: &mut Shared,
+    ) -> Result<(), DropReason> {
+        let wqe = self.receives.oldest().ok_or(DropReason::NoReceive)?;
+        require(
+            offset as usize + bytes.len() <= wqe.capacity as usize,
+            DropReason::ReceiveTooShort,
+        )?;
+        let domain = self.init.srq.map_or(self.init.domain, |id| shared.srq(id).domain);
+        let gate = shared.regions.of(domain, self.qpn);
+        gate.scatter(self.receives.sges(wqe), offset, bytes).map_err(|_| DropReason::BadLocalBuffer)
+    }
+
+    /// Runs the binds and local invalidates whose turn has come.
+    pub(super) fn run_local_work(&mut self, shared: &mut Shared) {
+        let (domain, qpn) = (self.init.domain, self.qpn);
+        while self.state() == QpState::Rts {
+            let result = match self.sends.oldest().map(|wqe| &wqe.op) {
+                Some(&SendOp::Bind(bind)) => shared.regions.bind(bind, domain, qpn),
+                Some(&SendOp::Invalidate(rkey)) => shared.regions.invalidate(rkey, domain, qpn),
+                _ => return,
+            };
+            match result {
+                Ok(()) => self.complete_send(Status::Success, shared),
+                Err(_) => self.fail_send(Status::WindowBind, shared),
+            }
+        }
+    }
+
     /// The BTH of a packet to the peer.
     pub(super) fn headers(&self, operation: Operation, seq: Seq) -> Headers {
         let opcode = Opcode::new(self.init.qp_type.service(), operation);
@@ -95,15 +149,16 @@ impl Core {
         let Some(wqe) = self.receives.pop() else { return };
         let mut entry = Completion::new(wqe.id, Status::Success, kind, self.qpn);
         entry.length = length;
-        entry.immediate = headers.immediate;
+        (entry.immediate, entry.invalidated) = (headers.immediate, headers.invalidate);
         entry.source_qp = headers.deth.map(|deth| deth.source_qp);
         self.report(self.init.recv_cq, entry, headers.bth.solicited, shared);
     }
 
     /// A queue pair whose completion is lost must not go on, least of all acknowledge the message.
     fn report(&mut self, cq: CqId, entry: Completion, solicited: bool, shared: &mut Shared) {
-        if !shared.complete(cq, entry, solicited) {
+        if !shared.complete(cq, entry, solicited) && self.state() != QpState::Error {
             self.attributes.state = QpState::Error;
+            shared.events.push_back(Event::Fatal(self.qpn));
         }
     }
 

@@ -5,6 +5,7 @@ mod core;
 mod post;
 mod queues;
 mod rc;
+mod receives;
 mod segment;
 mod ud;
 mod unreliable;
@@ -13,6 +14,7 @@ use softrnic_packet::{Gid, Network, Operation, Packet, Qpn, Service};
 
 use self::core::Core;
 use self::rc::Rc;
+pub(crate) use self::receives::RecvQueue;
 use self::unreliable::{Sender, UcReceiver};
 use crate::engine::Shared;
 use crate::error::require;
@@ -35,7 +37,8 @@ pub(crate) struct Arrival<'a> {
 pub(crate) struct QueuePair {
     core: Core,
     transport: Transport,
-    established: bool,
+    /// The state whose one event has been raised.
+    announced: Option<QpState>,
 }
 
 enum Transport {
@@ -51,7 +54,7 @@ impl QueuePair {
             QpType::Uc => Transport::Uc(Sender::default(), UcReceiver::default()),
             QpType::Ud => Transport::Ud(Sender::default()),
         };
-        Self { core: Core::new(qpn, init), transport, established: false }
+        Self { core: Core::new(qpn, init), transport, announced: None }
     }
 
     pub(crate) fn init(&self) -> &QpInit {
@@ -68,6 +71,13 @@ impl QueuePair {
         shared: &mut Shared,
     ) -> Result<(), Error> {
         transition::check(self.core.init.qp_type, self.core.state(), change, &shared.config)?;
+        require(
+            (self.core.state(), change.state) != (QpState::Sqd, QpState::Sqd) || self.is_drained(),
+            Error::Invalid("the send queue is still draining: wait for its event"),
+        )?;
+        if change.state != self.core.state() {
+            self.announced = None;
+        }
         match change.state {
             QpState::Reset => *self = Self::new(self.core.qpn, self.core.init),
             QpState::Error => self.core.enter_error(shared),
@@ -110,7 +120,7 @@ impl QueuePair {
         let core = &self.core;
         require(arrival.service == core.init.qp_type.service(), DropReason::WrongService)?;
         let ready = match core.state() {
-            QpState::Rts => true,
+            QpState::Rts | QpState::Sqd => true,
             QpState::Rtr | QpState::Sqe => !arrival.operation.kind().is_response(),
             _ => false,
         };
@@ -120,16 +130,33 @@ impl QueuePair {
             return Ok(());
         }
         require(arrival.network.source() == core.path.route.gid, DropReason::WrongPeer)?;
-        if core.state() == QpState::Rtr && !std::mem::replace(&mut self.established, true) {
-            shared.events.push_back(Event::Established(core.qpn));
+        if core.state() == QpState::Rtr {
+            self.announce(Event::Established, shared);
         }
         Ok(())
+    }
+
+    /// Raises an event once for each stay in a state.
+    fn announce(&mut self, event: fn(Qpn) -> Event, shared: &mut Shared) {
+        if self.announced.replace(self.core.state()) != Some(self.core.state()) {
+            shared.events.push_back(event(self.core.qpn));
+        }
+    }
+
+    /// Whether no send has begun and not ended.
+    fn is_drained(&self) -> bool {
+        match &self.transport {
+            Transport::Rc(rc) => {
+                self.core.sends.oldest().is_none_or(|wqe| !rc.requester.has_begun(wqe))
+            }
+            Transport::Uc(sender, _) | Transport::Ud(sender) => !sender.has_begun(),
+        }
     }
 
     pub(crate) fn has_packets(&self, shared: &Shared) -> bool {
         match &self.transport {
             Transport::Rc(rc) => rc.has_packets(&self.core, shared),
-            Transport::Uc(..) | Transport::Ud(_) => !self.core.sends.is_empty(),
+            Transport::Uc(sender, _) | Transport::Ud(sender) => sender.has_packets(&self.core),
         }
     }
 
@@ -142,9 +169,17 @@ impl QueuePair {
         }
     }
 
-    /// Ends the work that the queue pair's state no longer allows.
-    pub(crate) fn flush(&mut self, shared: &mut Shared) {
+    /// Does what follows from any change: local work, flushing, and the state's event.
+    pub(crate) fn settle(&mut self, shared: &mut Shared) {
+        self.core.run_local_work(shared);
         self.core.flush(shared);
+        match self.core.state() {
+            QpState::Sqd if self.is_drained() => self.announce(Event::Drained, shared),
+            QpState::Error if self.core.init.srq.is_some() => {
+                self.announce(Event::LastReceive, shared)
+            }
+            _ => {}
+        }
     }
 
     pub(crate) fn load(&self) -> Option<Load> {

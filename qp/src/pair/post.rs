@@ -15,7 +15,7 @@ pub(super) fn send(
     route: Option<Route>,
 ) -> Result<(), Error> {
     let state = core.state();
-    let accepts = matches!(state, QpState::Rts | QpState::Sqe | QpState::Error);
+    let accepts = matches!(state, QpState::Rts | QpState::Sqd | QpState::Sqe | QpState::Error);
     require(accepts, Error::WrongState { state, needed: QpState::Rts })?;
     check_operation(core, request)?;
     check_data(core, request)?;
@@ -30,28 +30,38 @@ pub(super) fn send(
 pub(super) fn recv(core: &mut Core, request: &RecvRequest<'_>) -> Result<(), Error> {
     let state = core.state();
     require(state != QpState::Reset, Error::WrongState { state, needed: QpState::Init })?;
-    require(!matches!(request.data, Data::Inline(_)), NOT_INLINE)?;
-    let (sges, capacity) = (request.data.sges().len() as u64, core.init.capacity);
-    within("the number of SGEs (see max_recv_sge)", sges, 0..=capacity.max_recv_sge.into())?;
-    let depth = capacity.max_recv_wr;
-    require(core.receives.len() < depth as usize, Error::QueueFull { queue: "receive", depth })?;
-
-    core.receives.push(request);
-    Ok(())
+    require(
+        core.init.srq.is_none(),
+        Error::Invalid("the QP has a shared receive queue: post receives there"),
+    )?;
+    let capacity = core.init.capacity;
+    core.receives.post(request, capacity.max_recv_wr, capacity.max_recv_sge)
 }
 
-const NOT_INLINE: Error =
+pub(super) const NOT_INLINE: Error =
     Error::Invalid("only a SEND or WRITE can be inline: give registered memory");
 
 fn check_operation(core: &Core, request: &SendRequest<'_>) -> Result<(), Error> {
     let qp_type = core.init.qp_type;
     let (operation, supported) = match request.op {
+        SendOp::Send if request.invalidate.is_some() => {
+            ("SEND with invalidate", qp_type == QpType::Rc)
+        }
         SendOp::Send => ("SEND", true),
+        SendOp::Bind(_) | SendOp::Invalidate(_) => ("memory windows", qp_type != QpType::Ud),
         SendOp::Write(_) => ("RDMA WRITE", qp_type != QpType::Ud),
         SendOp::Read(_) => ("RDMA READ", qp_type == QpType::Rc),
         SendOp::FetchAdd { .. } | SendOp::CompareSwap { .. } => ("atomics", qp_type == QpType::Rc),
     };
     require(supported, Error::Unsupported { qp_type, operation })?;
+    require(
+        request.invalidate.is_none() || request.op == SendOp::Send && request.immediate.is_none(),
+        Error::Invalid("only a SEND without immediate data can invalidate a key"),
+    )?;
+    require(
+        !request.op.is_local() || request.data.length() == 0 && request.immediate.is_none(),
+        Error::Invalid("a bind or local invalidate carries no data"),
+    )?;
     if !request.op.fetches() {
         return Ok(());
     }

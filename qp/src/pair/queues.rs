@@ -1,11 +1,11 @@
-//! The send and receive queues. They grow to their high-water mark, and then stop allocating.
+//! The send queue. It grows to its high-water mark, and then stops allocating.
 
 use std::collections::VecDeque;
 use std::ops::{Add, Range};
 
-use softrnic_packet::{Immediate, Mtu, Psn, Qkey, Qpn};
+use softrnic_packet::{Immediate, Mtu, Psn, Qkey, Qpn, Rkey};
 
-use crate::{Data, RecvRequest, Route, SendOp, SendRequest, Sge, limits};
+use crate::{Data, Route, SendOp, SendRequest, Sge};
 
 /// A PSN that never wraps, so that plain comparison works. The wire carries its low 24 bits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -48,24 +48,24 @@ impl Add<u32> for Seq {
 
 /// The parts of work requests that vary in length, kept end to end in the order of posting.
 #[derive(Default)]
-struct Spool<T> {
+pub(super) struct Spool<T> {
     items: VecDeque<T>,
     released: u64,
 }
 
 impl<T: Copy> Spool<T> {
-    fn append(&mut self, items: &[T]) -> Range<u64> {
+    pub(super) fn append(&mut self, items: impl Iterator<Item = T>) -> Range<u64> {
         let start = self.released + self.items.len() as u64;
         self.items.extend(items);
-        start..start + items.len() as u64
+        start..self.released + self.items.len() as u64
     }
 
-    fn get(&self, range: &Range<u64>) -> impl Iterator<Item = T> + use<'_, T> {
+    pub(super) fn get(&self, range: &Range<u64>) -> impl Iterator<Item = T> + use<'_, T> {
         let index = |position: u64| (position - self.released) as usize;
         self.items.range(index(range.start)..index(range.end)).copied()
     }
 
-    fn release(&mut self, oldest: &Range<u64>) {
+    pub(super) fn release(&mut self, oldest: &Range<u64>) {
         self.items.drain(..(oldest.end - oldest.start) as usize);
         self.released = oldest.end;
     }
@@ -84,6 +84,7 @@ pub(super) struct SendWqe {
     pub(super) op: SendOp,
     pub(super) length: u32,
     pub(super) immediate: Option<Immediate>,
+    pub(super) invalidate: Option<Rkey>,
     pub(super) signaled: bool,
     pub(super) solicited: bool,
     pub(super) fence: bool,
@@ -155,23 +156,22 @@ impl SendQueue {
         mtu: Mtu,
     ) {
         let length = request.data.length() as u32;
+        let inline = if let Data::Inline(bytes) = request.data { bytes } else { &[] };
+        let packets = if request.op.is_local() { 0 } else { mtu.packets(length) };
         let wqe = SendWqe {
             id: request.id,
             op: request.op,
             length,
             immediate: request.immediate,
+            invalidate: request.invalidate,
             signaled: request.signaled,
             solicited: request.solicited,
             fence: request.fence,
             addressee,
-            seqs: self.next_seq..self.next_seq + mtu.packets(length),
+            seqs: self.next_seq..self.next_seq + packets,
             receives_before: self.receives_taken,
-            sges: self.sges.append(request.data.sges()),
-            inline: self.inline.append(if let Data::Inline(bytes) = request.data {
-                bytes
-            } else {
-                &[]
-            }),
+            sges: self.sges.append(request.data.sges().iter().copied()),
+            inline: self.inline.append(inline.iter().copied()),
         };
         self.next_seq = wqe.seqs.end;
         self.receives_taken += u64::from(wqe.takes_receive());
@@ -192,43 +192,5 @@ impl SendQueue {
     pub(super) fn copy_inline(&self, wqe: &SendWqe, offset: u32, into: &mut [u8]) {
         let bytes = self.inline.get(&(wqe.inline.start + u64::from(offset)..wqe.inline.end));
         into.iter_mut().zip(bytes).for_each(|(to, byte)| *to = byte);
-    }
-}
-
-pub(super) struct RecvWqe {
-    pub(super) id: u64,
-    pub(super) capacity: u32,
-    sges: Range<u64>,
-}
-
-#[derive(Default)]
-pub(super) struct RecvQueue {
-    wqes: VecDeque<RecvWqe>,
-    sges: Spool<Sge>,
-}
-
-impl RecvQueue {
-    pub(super) fn len(&self) -> usize {
-        self.wqes.len()
-    }
-
-    pub(super) fn oldest(&self) -> Option<&RecvWqe> {
-        self.wqes.front()
-    }
-
-    pub(super) fn push(&mut self, request: &RecvRequest<'_>) {
-        let capacity = request.data.length().min(limits::MESSAGE_BYTES.into()) as u32;
-        let sges = self.sges.append(request.data.sges());
-        self.wqes.push_back(RecvWqe { id: request.id, capacity, sges });
-    }
-
-    pub(super) fn pop(&mut self) -> Option<RecvWqe> {
-        let wqe = self.wqes.pop_front()?;
-        self.sges.release(&wqe.sges);
-        Some(wqe)
-    }
-
-    pub(super) fn sges(&self, wqe: &RecvWqe) -> impl Iterator<Item = Sge> + use<'_> {
-        self.sges.get(&wqe.sges)
     }
 }

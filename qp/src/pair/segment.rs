@@ -53,7 +53,7 @@ fn headers(core: &Core, wqe: &SendWqe, seqs: &Range<Seq>) -> Headers {
         Some(AtomicEth { address, rkey, swap_or_add, compare })
     };
     match wqe.op {
-        SendOp::Send => {}
+        SendOp::Send | SendOp::Bind(_) | SendOp::Invalidate(_) => {}
         SendOp::Write(remote) => headers.reth = position.starts().then(|| reth(remote, wqe.length)),
         SendOp::Read(remote) => {
             let (offset, length) = wqe.slice(seqs, core.path.mtu);
@@ -65,7 +65,7 @@ fn headers(core: &Core, wqe: &SendWqe, seqs: &Range<Seq>) -> Headers {
         }
     }
     if position.ends() {
-        headers.immediate = wqe.immediate;
+        (headers.immediate, headers.invalidate) = (wqe.immediate, wqe.invalidate);
         headers.bth.solicited = wqe.solicited && wqe.takes_receive();
     }
     if let Some(to) = wqe.addressee {
@@ -80,6 +80,8 @@ fn operation(wqe: &SendWqe, position: Position) -> Operation {
     match (wqe.op, position, wqe.immediate) {
         (SendOp::Send, First, _) => Operation::SendFirst,
         (SendOp::Send, Middle, _) => Operation::SendMiddle,
+        (SendOp::Send, Last, _) if wqe.invalidate.is_some() => Operation::SendLastInv,
+        (SendOp::Send, Only, _) if wqe.invalidate.is_some() => Operation::SendOnlyInv,
         (SendOp::Send, Last, None) => Operation::SendLast,
         (SendOp::Send, Last, Some(_)) => Operation::SendLastImm,
         (SendOp::Send, Only, None) => Operation::SendOnly,
@@ -93,5 +95,6 @@ fn operation(wqe: &SendWqe, position: Position) -> Operation {
         (SendOp::Read(_), ..) => Operation::ReadRequest,
         (SendOp::FetchAdd { .. }, ..) => Operation::FetchAdd,
         (SendOp::CompareSwap { .. }, ..) => Operation::CompareSwap,
+        (SendOp::Bind(_) | SendOp::Invalidate(_), ..) => unreachable!("local work has no PSN"),
     }
 }

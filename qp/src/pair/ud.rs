@@ -20,14 +20,12 @@ pub(super) fn receive(
         DropReason::BadQkey,
     )?;
     require(packet.payload.len() <= core.path.mtu.bytes() as usize, DropReason::BadLength)?;
-    let wqe = core.receives.oldest().ok_or(DropReason::NoReceive)?;
     let length = (Grh::LEN + packet.payload.len()) as u32;
-    // The receive stays posted: anyone can send a long datagram, and must not end the queue pair.
-    require(length <= wqe.capacity, DropReason::ReceiveTooShort)?;
+    // A short receive stays posted: anyone can send a long datagram, and must not end the queue pair.
+    core.claim_receive(length, shared)?;
 
     let grh = arrival.network.to_grh_bytes(packet.wire_len() + icrc::LEN);
-    let gate = shared.regions.of(core.init.domain);
-    let put = |offset, bytes| gate.scatter(core.receives.sges(wqe), offset, bytes);
+    let mut put = |offset, bytes| core.fill_receive(offset, bytes, shared);
     if put(0, &grh).and_then(|()| put(Grh::LEN as u32, packet.payload)).is_err() {
         core.fail_recv(Status::LocalProtection, shared);
         return Err(DropReason::BadLocalBuffer);

@@ -18,8 +18,18 @@ pub(super) struct Sender {
 }
 
 impl Sender {
+    pub(super) fn has_begun(&self) -> bool {
+        self.sent > 0
+    }
+
+    pub(super) fn has_packets(&self, core: &Core) -> bool {
+        let may_send =
+            core.state() == QpState::Rts || core.state() == QpState::Sqd && self.has_begun();
+        may_send && core.sends.oldest().is_some_and(|wqe| !wqe.op.is_local())
+    }
+
     pub(super) fn transmit(&mut self, turn: &mut Turn<'_>, core: &mut Core, shared: &mut Shared) {
-        while turn.has_room() && !core.sends.is_empty() && core.state() == QpState::Rts {
+        while turn.has_room() && self.has_packets(core) {
             let Some(status) = self.send_next(turn, core, shared) else { continue };
             self.sent = 0;
             match status {
@@ -42,7 +52,7 @@ impl Sender {
             shared.counters.drops.add(DropReason::OversizedDatagram, 1);
             return Some(Status::Success);
         }
-        let (seq, gate) = (wqe.seqs.start + self.sent, shared.regions.of(core.init.domain));
+        let (seq, gate) = (wqe.seqs.start + self.sent, core.gate(&shared.regions));
         if segment::send(core, wqe, seq..seq + 1, false, gate, turn).is_err() {
             return Some(Status::LocalProtection);
         }

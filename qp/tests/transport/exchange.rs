@@ -32,6 +32,15 @@ impl Exchange {
         Self { node, envelope, now: Time::ZERO }
     }
 
+    /// Connects another queue pair, which is the node's own from now on.
+    pub fn add_queue_pair(&mut self, srq: Option<SrqId>) -> Qpn {
+        let mut init = QpInit::new(self.setup.qp_type, self.domain, self.cq, self.cq);
+        init.srq = srq;
+        self.node.qpn = self.node.engine.create_qp(init).unwrap();
+        self.node.connect(self.envelope.source, PEER_QPN);
+        self.qpn
+    }
+
     pub fn inject(&mut self, line: &str) {
         self.inject_bytes(&self.build(line));
     }

@@ -3,7 +3,9 @@
 mod exchange;
 mod large;
 mod lossy;
+mod memory;
 mod node;
+mod queues;
 mod requester;
 mod responder;
 mod unreliable;

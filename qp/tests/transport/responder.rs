@@ -204,7 +204,7 @@ fn assert_fatal(
 #[test]
 fn invalid_requests_end_the_connection() {
     const OPEN: &str = "WRITE_FIRST 0 total=600 len=256";
-    let cases: [(&[&str], DropReason); 15] = [
+    let cases: [(&[&str], DropReason); 14] = [
         (&["SEND_MIDDLE 0 len=256"], OpcodeOrder),
         (&[OPEN, "SEND_LAST 1 len=4"], OpcodeOrder),
         (&[OPEN, "WRITE_ONLY 1 len=4"], OpcodeOrder),
@@ -218,7 +218,6 @@ fn invalid_requests_end_the_connection() {
         (&[OPEN, "WRITE_LAST 1 len=0"], BadLength),
         (&["READ_REQUEST 0 total=0x80000001"], BadLength),
         (&["READ_REQUEST 0 len=4"], BadLength),
-        (&["SEND_ONLY_INV 0"], NotAllowed),
         (&["ATOMIC_WRITE 0 len=8"], NotAllowed),
     ];
     for (lines, reason) in cases {

@@ -5,7 +5,8 @@
 //   load FILE | save FILE                               ok    (the whole region)
 //   recv OFFSET LENGTH                                  ok
 //   post OPCODE OFFSET LENGTH ADDRESS RKEY A B          ok    (A: immediate, addend or compare; B: swap)
-//   poll                                                STATUS LENGTH IMMEDIATE
+//   bind OFFSET LENGTH                                  RKEY  (of a new type 2 window)
+//   poll                                                STATUS LENGTH IMMEDIATE_OR_INVALIDATED_KEY
 #include <arpa/inet.h>
 #include <infiniband/verbs.h>
 #include <inttypes.h>
@@ -37,7 +38,7 @@ static void open_device(void) {
   require(context != NULL, "open the device");
   struct ibv_pd *pd = ibv_alloc_pd(context);
   require(pd != NULL, "allocate a domain");
-  mr = ibv_reg_mr(pd, region, sizeof region, EVERYTHING);
+  mr = ibv_reg_mr(pd, region, sizeof region, EVERYTHING | IBV_ACCESS_MW_BIND);
   cq = ibv_create_cq(context, 256, NULL, NULL, 0);
   require(mr && cq, "register memory and create a CQ");
   struct ibv_qp_init_attr init = {.send_cq = cq, .recv_cq = cq, .cap = {64, 64, 1, 1, 0}, .qp_type = IBV_QPT_RC, .sq_sig_all = 1};
@@ -93,16 +94,30 @@ static void post_send(enum ibv_wr_opcode opcode, struct ibv_sge sge, uint64_t ad
   struct ibv_send_wr request = {.sg_list = &sge, .num_sge = sge.length > 0, .opcode = opcode, .imm_data = htonl(a)}, *bad;
   if (opcode == IBV_WR_ATOMIC_CMP_AND_SWP || opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
     request.wr.atomic = (__typeof__(request.wr.atomic)){address, a, b, rkey};
+  } else if (opcode == IBV_WR_SEND_WITH_INV) {
+    request.invalidate_rkey = rkey;
   } else {
     request.wr.rdma = (__typeof__(request.wr.rdma)){address, rkey};
   }
   require(!ibv_post_send(qp, &request, &bad), "post a send");
 }
 
+static uint32_t bind_window(struct ibv_sge range) {
+  struct ibv_mw *window = ibv_alloc_mw(mr->pd, IBV_MW_TYPE_2);
+  require(window != NULL, "allocate a window");
+  struct ibv_send_wr request = {
+      .opcode = IBV_WR_BIND_MW,
+      .bind_mw = {window, ibv_inc_rkey(window->rkey), {mr, range.addr, range.length, IBV_ACCESS_REMOTE_WRITE}}}, *bad;
+  require(!ibv_post_send(qp, &request, &bad), "post a bind");
+  return request.bind_mw.rkey;
+}
+
 static void print_completion(void) {
   struct ibv_wc done;
   while (ibv_poll_cq(cq, 1, &done) < 1) usleep(200);
-  printf("%d %u %u\n", (int)done.status, done.byte_len, done.wc_flags & IBV_WC_WITH_IMM ? ntohl(done.imm_data) : 0);
+  // rxe passes on the kernel's flag for this, which in libibverbs is the one for a good IP checksum.
+  uint32_t invalidated = done.wc_flags & (IBV_WC_WITH_INV | IBV_WC_IP_CSUM_OK) ? done.invalidated_rkey : 0;
+  printf("%d %u %u\n", (int)done.status, done.byte_len, done.wc_flags & IBV_WC_WITH_IMM ? ntohl(done.imm_data) : invalidated);
 }
 
 static void obey(const char *line) {
@@ -117,6 +132,9 @@ static void obey(const char *line) {
     save(text);
   } else if (sscanf(line, "recv %u %u", &n[0], &n[1]) == 2) {
     post_recv(sge_at(n[0], n[1]));
+  } else if (sscanf(line, "bind %u %u", &n[0], &n[1]) == 2) {
+    printf("%u\n", bind_window(sge_at(n[0], n[1])));
+    return;
   } else {
     require(sscanf(line, "post %u %u %u %" SCNu64 " %u %" SCNu64 " %" SCNu64, &n[0], &n[1], &n[2], &address, &n[3], &a, &b) == 7, line);
     post_send(n[0], sge_at(n[1], n[2]), address, n[3], a, b);

@@ -4,31 +4,33 @@ mod buffer;
 mod nic;
 mod progress;
 
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use crossbeam_channel::{Receiver, bounded};
 use softrnic_link::Neighbours;
 use softrnic_qp::{AhId, Config, CqId, DomainId, Engine, QpInit};
 
 use self::buffer::Buffer;
-use self::nic::Nic;
+use self::nic::{Bell, Nic};
 use self::progress::Progress;
 use crate::backend::{Backend, Polled, Registered};
+use crate::mailbox::Mailbox;
 use crate::{
-    Access, Completion, Counters, DeviceOptions, Error, Event, LinkError, Lkey, Notify, Port,
-    PostError, QpAttributes, Qpn, RecvRequest, Refusal, Route, SendRequest, Tcp,
+    Access, Completion, CompletionChannel, Counters, DeviceOptions, Error, Event, LinkError, Lkey,
+    Notify, Port, PostError, QpAttributes, Qpn, RecvRequest, Refusal, Rkey, Route, SendRequest,
+    SrqAttributes, SrqId, Tcp, WindowType,
 };
 
 const PAGE: u64 = 4096;
-const WAITING_EVENTS: usize = 4096;
 
 pub(crate) struct Soft {
     port: Port,
     progress: Progress,
     neighbours: Option<Neighbours>,
     tcp: Option<Tcp>,
-    events: Receiver<Event>,
+    events: Arc<Mailbox<Event>>,
     /// Regions get addresses of their own, which tell a peer nothing of this process's.
     next_address: AtomicU64,
 }
@@ -44,8 +46,8 @@ impl Soft {
         let mut config = Config::new(port.gid, random()?);
         (config.mtu, config.window_bytes) = (port.mtu, port.window_bytes);
         (config.pkeys, config.resumed_read) = (options.pkeys.clone(), options.resumed_read);
-        let (announcer, events) = bounded(WAITING_EVENTS);
-        let progress = Progress::start(Nic::new(config, link, announcer), descriptor)?;
+        let events = Arc::new(Mailbox::new()?);
+        let progress = Progress::start(Nic::new(config, link, Arc::clone(&events)), descriptor)?;
         Ok(Self { port, progress, neighbours, tcp, events, next_address: AtomicU64::new(1 << 40) })
     }
 
@@ -95,7 +97,15 @@ impl Backend for Soft {
     }
 
     fn wait_event(&self, timeout: Duration) -> Option<Event> {
-        self.events.recv_timeout(timeout).ok()
+        self.events.take(timeout)
+    }
+
+    fn event_descriptor(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+
+    fn clock(&self) -> Duration {
+        self.progress.with(|nic| nic.now().since_start())
     }
 
     fn create_domain(&self) -> Result<DomainId, Error> {
@@ -109,19 +119,63 @@ impl Backend for Soft {
     fn register(
         &self,
         domain: DomainId,
+        address: Option<u64>,
         length: usize,
         access: Access,
     ) -> Result<Registered, Error> {
         let buffer = Buffer::zeroed(length)?;
-        let address =
-            self.next_address.fetch_add((length as u64 + 1).next_multiple_of(PAGE), Relaxed);
+        let address = address.unwrap_or_else(|| {
+            self.next_address.fetch_add((length as u64 + 1).next_multiple_of(PAGE), Relaxed)
+        });
         let keys =
             self.call(|engine| engine.register(domain, address, Box::new(buffer.clone()), access))?;
         Ok(Registered { address, keys, memory: Box::new(buffer) })
     }
 
+    fn reregister(
+        &self,
+        lkey: Lkey,
+        domain: DomainId,
+        address: u64,
+        access: Access,
+    ) -> Result<(), Error> {
+        self.call(|engine| engine.reregister(lkey, domain, address, None, access))
+    }
+
     fn deregister(&self, lkey: Lkey) -> Result<(), Error> {
-        self.call(|engine| engine.deregister(lkey))
+        self.call(|engine| {
+            engine.unbind_windows(lkey);
+            engine.deregister(lkey)
+        })
+    }
+
+    fn create_window(&self, domain: DomainId, kind: WindowType) -> Result<Rkey, Error> {
+        self.call(|engine| engine.create_window(domain, kind))
+    }
+
+    fn destroy_window(&self, rkey: Rkey) -> Result<(), Error> {
+        self.call(|engine| engine.destroy_window(rkey))
+    }
+
+    fn create_srq(&self, domain: DomainId, attributes: SrqAttributes) -> Result<SrqId, Error> {
+        self.call(|engine| engine.create_srq(domain, attributes))
+    }
+
+    fn destroy_srq(&self, srq: SrqId) -> Result<(), Error> {
+        self.call(|engine| engine.destroy_srq(srq))
+    }
+
+    fn modify_srq(&self, srq: SrqId, attributes: SrqAttributes) -> Result<(), Error> {
+        self.call(|engine| engine.modify_srq(srq, attributes))
+    }
+
+    fn query_srq(&self, srq: SrqId) -> Result<SrqAttributes, Error> {
+        self.call(|engine| engine.query_srq(srq))
+    }
+
+    fn post_srq_recv(&self, srq: SrqId, requests: &[RecvRequest<'_>]) -> Result<(), PostError> {
+        self.progress
+            .with(|nic| post_each(requests, |request| nic.engine.post_srq_recv(srq, request)))
     }
 
     fn create_ah(&self, domain: DomainId, route: Route) -> Result<AhId, Error> {
@@ -133,18 +187,24 @@ impl Backend for Soft {
         self.call(|engine| engine.destroy_ah(ah))
     }
 
-    fn create_cq(&self, depth: u32) -> Result<CqId, Error> {
+    fn create_cq(&self, depth: u32, channel: Option<&CompletionChannel>) -> Result<CqId, Error> {
         self.progress.with(|nic| {
             let cq = nic.engine.create_cq(depth)?;
-            nic.bells.insert(cq, bounded(1));
+            nic.bells.insert(cq, Bell::new(channel.cloned()));
             Ok(cq)
         })
+    }
+
+    fn resize_cq(&self, cq: CqId, depth: u32) -> Result<(), Error> {
+        self.call(|engine| engine.resize_cq(cq, depth))
     }
 
     fn destroy_cq(&self, cq: CqId) -> Result<(), Error> {
         self.progress.with(|nic| {
             nic.engine.destroy_cq(cq)?;
-            nic.bells.remove(&cq);
+            if let Some(channel) = nic.bells.remove(&cq).and_then(|bell| bell.channel) {
+                channel.0.retain(|&waiting| waiting != cq);
+            }
             Ok(())
         })
     }
@@ -156,7 +216,10 @@ impl Backend for Soft {
             if completions > 0 {
                 return Ok(Polled { completions, moved_packets: false });
             }
-            self.progress.take_over();
+            // After an empty poll of an armed queue, the program is going to sleep.
+            if !nic.engine.cq_is_armed(cq) {
+                self.progress.take_over();
+            }
             let moved_packets = nic.turn();
             Ok(Polled { completions: nic.engine.poll_cq(cq, into, most)?, moved_packets })
         })
@@ -167,11 +230,12 @@ impl Backend for Soft {
     }
 
     fn arm_cq(&self, cq: CqId, notify: Notify) -> Result<(), Error> {
+        self.progress.hand_back();
         self.call(|engine| engine.arm_cq(cq, notify))
     }
 
     fn wait_cq(&self, cq: CqId, timeout: Duration) -> bool {
-        let bell = self.progress.with(|nic| nic.bells.get(&cq).map(|(_, bell)| bell.clone()));
+        let bell = self.progress.with(|nic| nic.bells.get(&cq).map(|bell| bell.ear.clone()));
         self.progress.hand_back();
         bell.is_some_and(|bell| bell.recv_timeout(timeout).is_ok())
     }
@@ -195,6 +259,7 @@ impl Backend for Soft {
 
     fn post_send(&self, qpn: Qpn, requests: &[SendRequest<'_>]) -> Result<(), PostError> {
         self.progress.with(|nic| {
+            nic.engine.set_time(nic.now());
             let posted = post_each(requests, |request| nic.engine.post_send(qpn, request));
             nic.transmit();
             posted

@@ -1,30 +1,53 @@
 //! An engine joined to a link and a clock.
 
+use std::sync::Arc;
 use std::time::Instant;
 
-use crossbeam_channel::Sender;
+use crossbeam_channel::{Receiver, Sender, bounded};
 use rustc_hash::FxHashMap;
 use softrnic_link::{Batch, Link, Report};
 use softrnic_packet::icrc;
 use softrnic_qp::{Config, CqId, Engine, Time};
 
-use crate::{DropReason, Event};
+use crate::mailbox::Mailbox;
+use crate::{CompletionChannel, DropReason, Event};
+
+const WAITING_EVENTS: usize = 4096;
 
 pub(super) struct Nic {
     pub(super) engine: Engine,
     /// Rings when an armed completion queue notifies.
     pub(super) bells: FxHashMap<CqId, Bell>,
-    events: Sender<Event>,
+    events: Arc<Mailbox<Event>>,
     link: Box<dyn Link>,
     batch: Batch,
     bad_icrcs: u64,
     start: Instant,
 }
 
-pub(super) type Bell = (Sender<()>, crossbeam_channel::Receiver<()>);
+/// One notification that nobody has taken stands for any that follow it.
+pub(super) struct Bell {
+    rope: Sender<()>,
+    pub(super) ear: Receiver<()>,
+    pub(super) channel: Option<CompletionChannel>,
+}
+
+impl Bell {
+    pub(super) fn new(channel: Option<CompletionChannel>) -> Self {
+        let (rope, ear) = bounded(1);
+        Self { rope, ear, channel }
+    }
+
+    fn ring(&self, cq: CqId) {
+        let _ = self.rope.try_send(());
+        if let Some(channel) = &self.channel {
+            channel.0.put_if(cq, |waiting| !waiting.contains(&cq));
+        }
+    }
+}
 
 impl Nic {
-    pub(super) fn new(config: Config, link: Box<dyn Link>, events: Sender<Event>) -> Self {
+    pub(super) fn new(config: Config, link: Box<dyn Link>, events: Arc<Mailbox<Event>>) -> Self {
         let (engine, batch) = (Engine::new(config), link.new_batch());
         Self {
             engine,
@@ -64,16 +87,16 @@ impl Nic {
         true
     }
 
-    /// Passes on the engine's events. A full channel already has news that nobody has taken.
+    /// Passes on the engine's events.
     pub(super) fn announce(&mut self) {
         while let Some(event) = self.engine.poll_event() {
             if let Event::Notified(cq) | Event::CqOverrun(cq) = event
-                && let Some((bell, _)) = self.bells.get(&cq)
+                && let Some(bell) = self.bells.get(&cq)
             {
-                let _ = bell.try_send(());
+                bell.ring(cq);
             }
             if !matches!(event, Event::Notified(_)) {
-                let _ = self.events.try_send(event);
+                self.events.put_if(event, |waiting| waiting.len() < WAITING_EVENTS);
             }
         }
     }
@@ -96,7 +119,7 @@ impl Nic {
         report
     }
 
-    fn now(&self) -> Time {
+    pub(super) fn now(&self) -> Time {
         Time::ZERO + self.start.elapsed()
     }
 }

@@ -30,6 +30,9 @@ impl Rc {
             self.requester =
                 Requester::new(psn, &core.attributes, shared.windows.read_piece(core.path.mtu));
         }
+        if change.state == QpState::Sqd {
+            self.requester.retune(&core.attributes);
+        }
     }
 
     pub(super) fn receive(
@@ -66,7 +69,7 @@ impl Rc {
     }
 
     pub(super) fn deadline(&self, core: &Core) -> Option<Time> {
-        self.requester.deadline().filter(|_| core.state() == QpState::Rts)
+        self.requester.deadline().filter(|_| matches!(core.state(), QpState::Rts | QpState::Sqd))
     }
 
     pub(super) fn handle_timeout(&mut self, now: Time, core: &mut Core, shared: &mut Shared) {

@@ -55,12 +55,15 @@ struct Pending {
 pub(super) struct Standing {
     pub(super) newest: Seq,
     pub(super) msn: Msn,
-    pub(super) receives: usize,
+    /// A shared queue gives no credits, since others may take its receives.
+    pub(super) receives: Option<usize>,
 }
 
 impl Standing {
     fn ack(self, msn: Msn) -> Option<Aeth> {
-        Some(Aeth { syndrome: Syndrome::Ack(Credits::at_most(self.receives as u32)), msn })
+        let credits =
+            self.receives.map_or(Credits::UNKNOWN, |count| Credits::at_most(count as u32));
+        Some(Aeth { syndrome: Syndrome::Ack(credits), msn })
     }
 }
 
@@ -231,7 +234,7 @@ fn send_data(
         if payload.is_empty() {
             return Ok(None);
         }
-        let gate = shared.regions.of(core.init.domain);
+        let gate = core.gate(&shared.regions);
         Ok(gate
             .remote(range.rkey, range.address, payload.len(), Access::REMOTE_READ)?
             .provide(payload, 0))

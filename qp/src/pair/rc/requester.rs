@@ -18,7 +18,7 @@ use crate::pair::core::Core;
 use crate::pair::queues::{SendWqe, Seq};
 use crate::pair::segment;
 use crate::window::Load;
-use crate::{QpAttributes, Status, Time};
+use crate::{QpAttributes, QpState, Status, Time};
 
 const RNR_RETRY_FOREVER: u8 = 7;
 
@@ -64,9 +64,9 @@ struct Policy {
     read_piece: u32,
 }
 
-impl Requester {
-    pub(super) fn new(first: Psn, set: &QpAttributes, read_piece: u32) -> Self {
-        let policy = Policy {
+impl Policy {
+    fn new(set: &QpAttributes, read_piece: u32) -> Self {
+        Self {
             timeout: set
                 .timeout
                 .filter(|&code| code > 0)
@@ -75,7 +75,13 @@ impl Requester {
             rnr_retry: set.rnr_retry.unwrap_or_default(),
             max_rd_atomic: set.max_rd_atomic.unwrap_or_default(),
             read_piece,
-        };
+        }
+    }
+}
+
+impl Requester {
+    pub(super) fn new(first: Psn, set: &QpAttributes, read_piece: u32) -> Self {
+        let policy = Policy::new(set, read_piece);
         let first = Seq::from(first);
         Self {
             unacked: first,
@@ -87,6 +93,15 @@ impl Requester {
         }
     }
 
+    /// In SQD the attributes may change. So may the peer, whose line is then the wrong one.
+    pub(super) fn retune(&mut self, set: &QpAttributes) {
+        (self.policy, self.in_line) = (Policy::new(set, self.policy.read_piece), false);
+    }
+
+    pub(in crate::pair) fn has_begun(&self, wqe: &SendWqe) -> bool {
+        wqe.seqs.start < self.frontier
+    }
+
     pub(super) fn has_packets(&self, core: &Core, shared: &Shared) -> bool {
         self.cursor < core.sends.len() && self.sendable(core, window(core, shared)).is_some()
     }
@@ -95,7 +110,8 @@ impl Requester {
     fn sendable<'a>(&self, core: &'a Core, window: u32) -> Option<&'a SendWqe> {
         let wqe = core.sends.get(self.cursor)?;
         let paused = self.stalled || self.in_line || self.is_waiting_for_receiver();
-        (!paused && self.window_allows(window) && self.order_allows(wqe)).then_some(wqe)
+        let held = wqe.op.is_local() || core.state() == QpState::Sqd && !self.has_begun(wqe);
+        (!paused && !held && self.window_allows(window) && self.order_allows(wqe)).then_some(wqe)
     }
 
     /// The window can shrink under packets in flight. If none of them asked for an ACK, one more
@@ -109,7 +125,7 @@ impl Requester {
         let fenced = wqe.fence && self.fetches > 0;
         // One message beyond the credits may go: its ACK or RNR NAK brings news of the peer.
         let beyond_credits = wqe.takes_receive()
-            && wqe.seqs.start >= self.frontier
+            && !self.has_begun(wqe)
             && self.receive_limit.is_some_and(|limit| wqe.receives_before > limit);
         !too_many_fetches && (self.cursor == 0 || !(fenced || beyond_credits))
     }
@@ -159,7 +175,7 @@ impl Requester {
             let ask = wqe.op.fetches()
                 || end == wqe.seqs.end
                 || end.since(self.asked.max(self.unacked)) >= window / 4;
-            let gate = shared.regions.of(core.init.domain);
+            let gate = core.gate(&shared.regions);
             match segment::send(core, wqe, self.next..end, ask, gate, turn) {
                 Ok(()) => {
                     shared.counters.retransmits += u64::from(self.next < self.frontier);

@@ -122,7 +122,7 @@ impl Responder {
         self.check_fetch(arrival, core)?;
         core.allow(Access::REMOTE_ATOMIC)?;
         require(atomic.address.is_multiple_of(8), DropReason::Misaligned)?;
-        let gate = shared.regions.of(core.init.domain);
+        let gate = core.gate(&shared.regions);
         let word = gate.remote(atomic.rkey, atomic.address, 8, Access::REMOTE_ATOMIC)?;
         let original = word.update(&|old| match arrival.operation {
             Operation::FetchAdd => old.wrapping_add(atomic.swap_or_add),
@@ -190,7 +190,9 @@ impl Responder {
             let standing = Standing {
                 newest: self.expected.previous(),
                 msn: self.msn,
-                receives: core.receives.len().saturating_sub(self.assembly.holds_receive().into()),
+                receives: core.init.srq.is_none().then(|| {
+                    core.receives.len().saturating_sub(self.assembly.holds_receive().into())
+                }),
             };
             if let Err((seq, refusal)) = self.replies.send_next(standing, turn, core, shared) {
                 shared.counters.drops.add(refusal, 1);

@@ -135,8 +135,7 @@ impl Requester {
             core.fail_send(Status::BadResponse, shared);
             return Err(DropReason::BadResponse);
         }
-        if shared.regions.of(core.init.domain).scatter(core.sends.sges(wqe), offset, bytes).is_err()
-        {
+        if core.gate(&shared.regions).scatter(core.sends.sges(wqe), offset, bytes).is_err() {
             core.fail_send(Status::LocalProtection, shared);
             return Err(DropReason::BadLocalBuffer);
         }

@@ -1,0 +1,87 @@
+//! The verbs for completion queues and shared receive queues.
+
+use super::Engine;
+use crate::cq::CompletionQueue;
+use crate::error::within;
+use crate::srq::SharedReceives;
+use crate::{Completion, CqId, DomainId, Error, Notify, RecvRequest, SrqAttributes, SrqId, limits};
+
+impl Engine {
+    /// `ibv_create_cq`.
+    pub fn create_cq(&mut self, depth: u32) -> Result<CqId, Error> {
+        within("the completion queue's depth", depth, 1..=limits::CQ_DEPTH)?;
+        self.shared.cqs.insert(CompletionQueue::new(depth)).map(CqId)
+    }
+
+    /// `ibv_destroy_cq`.
+    pub fn destroy_cq(&mut self, cq: CqId) -> Result<(), Error> {
+        self.shared.cqs.remove(cq.0).map(drop)
+    }
+
+    /// `ibv_poll_cq`: appends up to `most` completions, and returns how many.
+    pub fn poll_cq(
+        &mut self,
+        cq: CqId,
+        into: &mut Vec<Completion>,
+        most: usize,
+    ) -> Result<usize, Error> {
+        self.shared.cqs.get_mut(cq.0)?.poll(into, most)
+    }
+
+    /// Whether [`Engine::poll_cq`] would return nothing, and no error either.
+    pub fn cq_is_idle(&mut self, cq: CqId) -> bool {
+        self.shared.cqs.get_mut(cq.0).is_ok_and(|cq| cq.is_idle())
+    }
+
+    /// How many completions there have been, on all queues.
+    pub fn completions(&self) -> u64 {
+        self.shared.completions
+    }
+
+    /// `ibv_req_notify_cq`: the next such completion raises [`Event::Notified`](crate::Event::Notified), once.
+    pub fn arm_cq(&mut self, cq: CqId, notify: Notify) -> Result<(), Error> {
+        self.shared.cqs.get_mut(cq.0).map(|cq| cq.arm(notify))
+    }
+
+    /// Whether the queue waits to notify.
+    pub fn cq_is_armed(&mut self, cq: CqId) -> bool {
+        self.shared.cqs.get_mut(cq.0).is_ok_and(|cq| cq.is_armed())
+    }
+
+    /// `ibv_resize_cq`, to no less than it holds.
+    pub fn resize_cq(&mut self, cq: CqId, depth: u32) -> Result<(), Error> {
+        self.shared.cqs.get_mut(cq.0)?.resize(depth)
+    }
+
+    /// `ibv_create_srq`.
+    pub fn create_srq(
+        &mut self,
+        domain: DomainId,
+        attributes: SrqAttributes,
+    ) -> Result<SrqId, Error> {
+        self.domains.get_mut(domain.0)?;
+        let id = self.shared.srqs.insert(SharedReceives::new(domain, attributes)?)?;
+        self.domains.hold(domain.0);
+        Ok(SrqId(id))
+    }
+
+    /// `ibv_destroy_srq`. Its receives are discarded without completions.
+    pub fn destroy_srq(&mut self, srq: SrqId) -> Result<(), Error> {
+        self.shared.srqs.remove(srq.0).map(|srq| self.domains.release(srq.domain.0))
+    }
+
+    /// `ibv_modify_srq`.
+    pub fn modify_srq(&mut self, srq: SrqId, attributes: SrqAttributes) -> Result<(), Error> {
+        self.shared.srqs.get_mut(srq.0)?.modify(attributes)
+    }
+
+    /// `ibv_query_srq`.
+    pub fn query_srq(&mut self, srq: SrqId) -> Result<SrqAttributes, Error> {
+        self.shared.srqs.get_mut(srq.0).map(|srq| srq.attributes)
+    }
+
+    /// `ibv_post_srq_recv`.
+    pub fn post_srq_recv(&mut self, srq: SrqId, request: &RecvRequest<'_>) -> Result<(), Error> {
+        self.shared.srqs.get_mut(srq.0)?.post(request)
+    }
+}

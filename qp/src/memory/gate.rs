@@ -1,0 +1,146 @@
+//! The one gate through which every access to registered memory passes.
+
+use std::ops::Range;
+
+use softrnic_packet::{Qpn, Rkey};
+
+use super::{Access, DomainId, Loan, Memory, Regions, window};
+use crate::error::require;
+use crate::{DropReason, Sge};
+
+/// A range that has passed the gate. Only this can touch a region's bytes.
+pub(crate) struct Admitted<'a> {
+    memory: &'a dyn Memory,
+    offset: usize,
+    length: usize,
+}
+
+impl<'a> Admitted<'a> {
+    /// Fills `payload` from `at`. If this is the whole of a long one with no pad, lends it instead.
+    pub(crate) fn provide(&self, payload: &mut [u8], at: usize) -> Option<Loan<'a>> {
+        let worthwhile = self.length == payload.len()
+            && self.length >= Loan::LEAST
+            && self.length.is_multiple_of(4);
+        let lender = worthwhile.then(|| self.memory.lender()).flatten();
+        if lender.is_none() {
+            self.memory.read(self.offset, &mut payload[at..][..self.length]);
+        }
+        lender.map(|lender| Loan { lender, range: self.offset..self.offset + self.length })
+    }
+
+    pub(crate) fn write(&self, bytes: &[u8]) {
+        self.memory.write(self.offset, &bytes[..self.length]);
+    }
+
+    pub(crate) fn update(&self, change: &dyn Fn(u64) -> u64) -> u64 {
+        debug_assert_eq!(self.length, size_of::<u64>());
+        self.memory.update(self.offset, change)
+    }
+}
+
+impl Regions {
+    /// Key, domain, rights and range.
+    fn admit(
+        &self,
+        domain: DomainId,
+        key: u32,
+        address: u64,
+        length: usize,
+        rights: Access,
+    ) -> Result<Admitted<'_>, DropReason> {
+        let region = self.regions.get(&key).ok_or(DropReason::BadKey)?;
+        require(region.domain == domain, DropReason::WrongDomain)?;
+        require(region.access.contains(rights), DropReason::NoRights)?;
+        let offset = region.extent.offset_of(address, length as u64)?;
+        Ok(Admitted { memory: &*region.memory, offset: offset as usize, length })
+    }
+
+    /// The regions as one queue pair of `domain` sees them.
+    pub(crate) fn of(&self, domain: DomainId, qpn: Qpn) -> Gate<'_> {
+        Gate { regions: self, domain, qpn }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Gate<'a> {
+    regions: &'a Regions,
+    domain: DomainId,
+    qpn: Qpn,
+}
+
+impl<'a> Gate<'a> {
+    pub(crate) fn remote(
+        self,
+        rkey: Rkey,
+        address: u64,
+        length: usize,
+        rights: Access,
+    ) -> Result<Admitted<'a>, DropReason> {
+        if !window::is_window(rkey) {
+            return self.regions.admit(self.domain, rkey.0, address, length, rights);
+        }
+        let binding = self.regions.window(rkey, self.domain, self.qpn)?.binding()?;
+        let address = binding.translate(address, length as u64, rights)?;
+        self.regions.admit(self.domain, binding.region.0, address, length, Access::MW_BIND)
+    }
+
+    /// Checks a whole scatter/gather list without touching it.
+    pub(crate) fn check(
+        self,
+        sges: impl Iterator<Item = Sge>,
+        rights: Access,
+    ) -> Result<(), DropReason> {
+        self.walk(sges, 0..u64::MAX, rights, |_, _| {})
+    }
+
+    /// Fills `into` from `offset` bytes into the list, or lends those bytes.
+    pub(crate) fn gather(
+        self,
+        sges: impl Iterator<Item = Sge>,
+        offset: u32,
+        into: &mut [u8],
+    ) -> Result<Option<Loan<'a>>, DropReason> {
+        let (wanted, mut loan) = (span(offset, into.len()), None);
+        self.walk(sges, wanted, Access::empty(), |piece, at| loan = piece.provide(into, at))?;
+        Ok(loan)
+    }
+
+    /// Puts `bytes` at `offset` bytes into the list.
+    pub(crate) fn scatter(
+        self,
+        sges: impl Iterator<Item = Sge>,
+        offset: u32,
+        bytes: &[u8],
+    ) -> Result<(), DropReason> {
+        let wanted = span(offset, bytes.len());
+        self.walk(sges, wanted, Access::LOCAL_WRITE, |piece, at| piece.write(&bytes[at..]))
+    }
+
+    /// Visits each piece of the list that lies in `wanted`, with its offset from `wanted.start`.
+    fn walk(
+        self,
+        sges: impl Iterator<Item = Sge>,
+        wanted: Range<u64>,
+        rights: Access,
+        mut visit: impl FnMut(Admitted<'a>, usize),
+    ) -> Result<(), DropReason> {
+        let mut start = 0;
+        for sge in sges {
+            let end = start + u64::from(sge.length);
+            let (from, to) = (wanted.start.max(start), wanted.end.min(end));
+            if from < to {
+                let address =
+                    sge.address.checked_add(from - start).ok_or(DropReason::OutOfRange)?;
+                let length = (to - from) as usize;
+                let piece = self.regions.admit(self.domain, sge.lkey.0, address, length, rights)?;
+                visit(piece, (from - wanted.start) as usize);
+            }
+            start = end;
+        }
+        Ok(())
+    }
+}
+
+fn span(offset: u32, length: usize) -> Range<u64> {
+    u64::from(offset)..u64::from(offset) + length as u64
+}

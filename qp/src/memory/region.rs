@@ -1,0 +1,102 @@
+//! Memory regions by key.
+
+use rustc_hash::FxHashMap;
+use softrnic_packet::Rkey;
+
+use super::window::{self, Window};
+use super::{Access, DomainId, Keys, Lkey, Memory};
+use crate::error::require;
+use crate::{DropReason, Error, limits};
+
+const NO_SUCH_REGION: Error = Error::NoSuch("memory region");
+
+#[derive(Default)]
+pub(crate) struct Regions {
+    pub(super) regions: FxHashMap<u32, Region>,
+    /// By the upper 24 bits of their keys.
+    pub(super) windows: FxHashMap<u32, Window>,
+}
+
+pub(super) struct Region {
+    pub(super) domain: DomainId,
+    pub(super) extent: Extent,
+    pub(super) access: Access,
+    pub(super) memory: Box<dyn Memory>,
+    pub(super) bound_windows: usize,
+}
+
+/// A range of addresses.
+#[derive(Clone, Copy)]
+pub(super) struct Extent {
+    pub(super) address: u64,
+    pub(super) length: u64,
+}
+
+impl Extent {
+    /// Where a range starts within this one, by no sum that can overflow.
+    pub(super) fn offset_of(self, address: u64, length: u64) -> Result<u64, DropReason> {
+        let offset = address.checked_sub(self.address).ok_or(DropReason::OutOfRange)?;
+        let room = self.length.checked_sub(offset).ok_or(DropReason::OutOfRange)?;
+        require(length <= room, DropReason::OutOfRange).map(|()| offset)
+    }
+}
+
+fn check(address: u64, length: u64, access: Access) -> Result<Extent, Error> {
+    require(
+        !access.lets_peer_write() || access.contains(Access::LOCAL_WRITE),
+        Error::Invalid("REMOTE_WRITE and REMOTE_ATOMIC need LOCAL_WRITE as well"),
+    )?;
+    address.checked_add(length).ok_or(Error::Invalid("the region ends beyond 2^64"))?;
+    Ok(Extent { address, length })
+}
+
+impl Regions {
+    pub(crate) fn register(
+        &mut self,
+        domain: DomainId,
+        address: u64,
+        memory: Box<dyn Memory>,
+        access: Access,
+        random: &mut fastrand::Rng,
+    ) -> Result<Keys, Error> {
+        let limit = limits::OBJECTS;
+        require(self.regions.len() < limit, Error::TooMany { what: "memory regions", limit })?;
+        let extent = check(address, memory.size() as u64, access)?;
+        // Random, so that one key does not give away the next.
+        let mut key = 0;
+        while key == 0 || window::is_window(Rkey(key)) || self.regions.contains_key(&key) {
+            key = random.u32(..);
+        }
+        self.regions.insert(key, Region { domain, extent, access, memory, bound_windows: 0 });
+        Ok(Keys { lkey: Lkey(key), rkey: Rkey(key) })
+    }
+
+    /// Returns the domain that it was in.
+    pub(crate) fn reregister(
+        &mut self,
+        lkey: Lkey,
+        domain: DomainId,
+        address: u64,
+        memory: Option<Box<dyn Memory>>,
+        access: Access,
+    ) -> Result<DomainId, Error> {
+        let region = self.without_windows(lkey)?;
+        let length = memory.as_ref().map_or(region.extent.length, |memory| memory.size() as u64);
+        (region.extent, region.access) = (check(address, length, access)?, access);
+        if let Some(memory) = memory {
+            region.memory = memory;
+        }
+        Ok(std::mem::replace(&mut region.domain, domain))
+    }
+
+    pub(crate) fn deregister(&mut self, lkey: Lkey) -> Result<DomainId, Error> {
+        self.without_windows(lkey)?;
+        self.regions.remove(&lkey.0).map(|region| region.domain).ok_or(NO_SUCH_REGION)
+    }
+
+    fn without_windows(&mut self, lkey: Lkey) -> Result<&mut Region, Error> {
+        let region = self.regions.get_mut(&lkey.0).ok_or(NO_SUCH_REGION)?;
+        let in_use = Error::Invalid("memory windows are bound to the region: unbind them first");
+        require(region.bound_windows == 0, in_use).map(|()| region)
+    }
+}

@@ -1,0 +1,47 @@
+//! Shared receive queues.
+
+use std::sync::Arc;
+
+use crate::backend::Owned;
+use crate::{Error, PostError, ProtectionDomain, RecvRequest, SrqAttributes, SrqId};
+
+/// Receives for any number of queue pairs: `ibv_srq`. Each completes on the queue pair that took it.
+#[derive(Clone, Debug)]
+pub struct SharedReceiveQueue {
+    handle: Arc<Owned<SrqId>>,
+    _domain: ProtectionDomain,
+}
+
+impl SharedReceiveQueue {
+    pub(crate) fn new(domain: &ProtectionDomain, attributes: SrqAttributes) -> Result<Self, Error> {
+        let backend = &domain.0.backend;
+        let id = backend.create_srq(domain.0.id, attributes)?;
+        let handle = Arc::new(Owned::new(backend, id, |backend, id| backend.destroy_srq(id)));
+        Ok(Self { handle, _domain: domain.clone() })
+    }
+
+    /// Its name in [`Event::SrqLimit`](crate::Event::SrqLimit).
+    pub fn id(&self) -> SrqId {
+        self.handle.id
+    }
+
+    /// `ibv_query_srq`.
+    pub fn query(&self) -> Result<SrqAttributes, Error> {
+        self.handle.backend.query_srq(self.id())
+    }
+
+    /// `ibv_modify_srq`: resizes it, or sets its limit.
+    pub fn modify(&self, attributes: SrqAttributes) -> Result<(), Error> {
+        self.handle.backend.modify_srq(self.id(), attributes)
+    }
+
+    /// `ibv_post_srq_recv`.
+    pub fn post_recv(&self, request: &RecvRequest<'_>) -> Result<(), Error> {
+        Ok(self.post_recv_list(std::slice::from_ref(request))?)
+    }
+
+    /// `ibv_post_srq_recv` of a list.
+    pub fn post_recv_list(&self, requests: &[RecvRequest<'_>]) -> Result<(), PostError> {
+        self.handle.backend.post_srq_recv(self.id(), requests)
+    }
+}
