@@ -135,6 +135,10 @@ drop_reasons! {
     StaleResponse "stale_response"
     /// It is not the kind or length of answer that the request calls for.
     BadResponse "bad_response"
+    /// It asks for a connection, and the listener's backlog is full.
+    BacklogFull "backlog_full"
+    /// It is a CM message that fits no connection, or not its state.
+    StrayCmMessage "stray_cm_message"
     /// It is a UD send above the MTU.
     OversizedDatagram "oversized_datagram"
 }

@@ -56,6 +56,9 @@ pub enum Error {
     )]
     CqOverrun,
 
+    #[error("something listens on port {0} of the connection manager already: choose another")]
+    PortInUse(u16),
+
     #[error("{0}")]
     Invalid(&'static str),
 }

@@ -14,6 +14,7 @@
 #![forbid(unsafe_code)]
 
 mod attributes;
+mod cm;
 mod completion;
 mod config;
 mod counters;
@@ -33,6 +34,7 @@ mod window;
 mod work;
 
 pub use attributes::{QpAttributes, QpCapacity, QpInit, QpState, QpType};
+pub use cm::{CmOptions, CmPeer, CmState, Ending};
 pub use completion::{Completion, CompletionKind, Status};
 pub use config::{Config, ResumedRead};
 pub use counters::{Counters, DropReason, Drops};

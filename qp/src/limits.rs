@@ -17,3 +17,7 @@ pub const INLINE_BYTES: u32 = 1024;
 pub const RD_ATOMIC: u8 = 128;
 /// Bytes in one message: 2 GiB.
 pub const MESSAGE_BYTES: u32 = 1 << 31;
+/// Connections of the connection manager, with those in time-wait.
+pub const CONNECTIONS: usize = 1 << 18;
+/// Requests that wait at one listener.
+pub const BACKLOG: u32 = 1 << 16;

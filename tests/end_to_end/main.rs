@@ -7,6 +7,7 @@ mod links;
 mod page;
 mod perf;
 mod pingpong;
+mod rxe_cm;
 mod rxe_pingpong;
 mod rxe_verbs;
 mod setting_up;

@@ -2,16 +2,18 @@
 //!
 //! Ownership, ordering and convenience live above this line, once for all backends.
 
+use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use softrnic_packet::cm::CommId;
 use softrnic_qp::{AhId, CqId, DomainId, Keys, Memory, QpInit};
 
 use crate::{
-    Access, Completion, CompletionChannel, Counters, Error, Event, Lkey, Notify, Port, PostError,
-    QpAttributes, Qpn, RecvRequest, Rkey, Route, SendRequest, SrqAttributes, SrqId, Tcp,
-    WindowType,
+    Access, CmOptions, CmPeer, CmState, Completion, CompletionChannel, Counters, Error, Event,
+    Lkey, Notify, Port, PostError, QpAttributes, QpType, Qpn, RecvRequest, Rkey, Route,
+    SendRequest, SrqAttributes, SrqId, Tcp, WindowType,
 };
 
 pub(crate) trait Backend: Send + Sync {
@@ -64,6 +66,27 @@ pub(crate) trait Backend: Send + Sync {
     fn arm_cq(&self, cq: CqId, notify: Notify) -> Result<(), Error>;
     /// Blocks until the armed queue notifies, and returns whether it did in time.
     fn wait_cq(&self, cq: CqId, timeout: Duration) -> bool;
+
+    fn listen(&self, qp_type: QpType, port: u16, backlog: u32) -> Result<u16, Error>;
+    fn stop_listening(&self, qp_type: QpType, port: u16) -> Result<(), Error>;
+    fn next_request(&self, qp_type: QpType, port: u16, timeout: Duration) -> Option<CommId>;
+    fn connect(
+        &self,
+        qpn: Qpn,
+        listener: SocketAddr,
+        options: &CmOptions<'_>,
+    ) -> Result<CommId, Error>;
+    fn accept(&self, id: CommId, qpn: Qpn, options: &CmOptions<'_>) -> Result<(), Error>;
+    fn reject(&self, id: CommId, private_data: &[u8]) -> Result<(), Error>;
+    fn disconnect(&self, id: CommId);
+    fn close_connection(&self, id: CommId) -> Result<(), Error>;
+    /// Blocks while the connection is in one of the `pending` states.
+    fn await_connection(
+        &self,
+        id: CommId,
+        pending: &[CmState],
+        timeout: Duration,
+    ) -> Result<(CmState, CmPeer), Error>;
 
     fn create_qp(&self, init: QpInit) -> Result<Qpn, Error>;
     fn destroy_qp(&self, qpn: Qpn) -> Result<(), Error>;

@@ -9,8 +9,8 @@ use crate::backend::Backend;
 use crate::mailbox::Mailbox;
 use crate::soft::Soft;
 use crate::{
-    CompletionChannel, CompletionQueue, Counters, DeviceOptions, Error, Event, Port,
-    ProtectionDomain, Tcp,
+    CompletionChannel, CompletionQueue, Counters, DeviceOptions, Error, Event, Listener, Port,
+    ProtectionDomain, QpType, Tcp,
 };
 
 /// An open RDMA device with one port: `ibv_context`.
@@ -55,6 +55,11 @@ impl Device {
         depth: u32,
     ) -> Result<CompletionQueue, Error> {
         CompletionQueue::new(&self.0, depth, Some(channel))
+    }
+
+    /// `rdma_listen`. RC and UC share their ports, and UD has its own. Port 0 picks one.
+    pub fn listen(&self, qp_type: QpType, port: u16, backlog: u32) -> Result<Listener, Error> {
+        Listener::new(&self.0, qp_type, port, backlog)
     }
 
     /// `ibv_get_async_event`. Up to 4,096 events wait to be taken; later ones are dropped.

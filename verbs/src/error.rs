@@ -1,8 +1,9 @@
 //! What can go wrong.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
-use crate::{Completion, LinkError, Mtu, Refusal};
+use crate::{Completion, Ending, LinkError, Mtu, Refusal};
 
 /// What can go wrong. Each message says what to change.
 #[derive(Debug, thiserror::Error)]
@@ -28,6 +29,9 @@ pub enum Error {
 
     #[error("{0:?} is not an endpoint: write ADDRESS/QPN/PSN/MTU, as in 127.0.0.1/17/5000/4096")]
     BadEndpoint(String),
+
+    #[error("no connection was made with {peer}: {ending}")]
+    NotConnected { peer: SocketAddr, ending: Ending, private_data: Vec<u8> },
 
     #[error("no completion came within {0:?}")]
     Timeout(Duration),

@@ -22,6 +22,7 @@
 
 mod backend;
 mod channel;
+mod cm;
 mod connect;
 mod cq;
 mod device;
@@ -36,6 +37,7 @@ mod srq;
 mod window;
 
 pub use channel::CompletionChannel;
+pub use cm::{Connection, ConnectionRequest, Listener};
 pub use connect::{ConnectOptions, Endpoint, connect_pair};
 pub use cq::CompletionQueue;
 pub use device::Device;
@@ -48,12 +50,14 @@ pub use softrnic_link::{
     Error as LinkError, Faults, FaultsError, Kind as LinkKind, Options as LinkOptions, Port, Tcp,
     TcpListener, XdpMode,
 };
+pub use softrnic_packet::cm::RejectReason;
 pub use softrnic_packet::{Gid, Immediate, Mac, Mtu, Pkey, Psn, Qkey, Qpn, Rkey};
+use softrnic_qp::CmState;
 pub use softrnic_qp::{
-    Access, Bind, Completion, CompletionKind, Counters, CqId, Data, Destination, DropReason, Drops,
-    Error as Refusal, Event, Lkey, Notify, QpAttributes, QpCapacity, QpState, QpType, RecvRequest,
-    Remote, ResumedRead, Route, SendOp, SendRequest, Sge, SrqAttributes, SrqId, Status, WindowType,
-    limits,
+    Access, Bind, CmOptions, CmPeer, Completion, CompletionKind, Counters, CqId, Data, Destination,
+    DropReason, Drops, Ending, Error as Refusal, Event, Lkey, Notify, QpAttributes, QpCapacity,
+    QpState, QpType, RecvRequest, Remote, ResumedRead, Route, SendOp, SendRequest, Sge,
+    SrqAttributes, SrqId, Status, WindowType, limits,
 };
 pub use srq::SharedReceiveQueue;
 pub use window::MemoryWindow;

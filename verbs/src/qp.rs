@@ -12,7 +12,7 @@ use crate::{
 /// [`activate`](Self::activate) brings it to RTS.
 #[derive(Debug)]
 pub struct QueuePair {
-    handle: Owned<Qpn>,
+    pub(crate) handle: Owned<Qpn>,
     _parents: (ProtectionDomain, [CompletionQueue; 2], Option<SharedReceiveQueue>),
     qp_type: QpType,
     /// What the connection helpers send from. It is random, so that packets left over from an

@@ -2,13 +2,23 @@
 
 use core::net::{IpAddr, SocketAddr};
 
-use crate::wire::field;
+use crate::wire::{field, join};
 
 /// The name of a listener. Those of rdma_cm are a fixed prefix, an IP protocol and a port.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct ServiceId(pub u64);
 
 impl ServiceId {
+    /// A port in the space of RC and UC.
+    pub const fn tcp(port: u16) -> Self {
+        Self(0x0106 << 16 | port as u64)
+    }
+
+    /// A port in the space of UD.
+    pub const fn udp(port: u16) -> Self {
+        Self(0x0111 << 16 | port as u64)
+    }
+
     /// The port, if this is one of rdma_cm's.
     pub const fn port(self) -> Option<u16> {
         if self.0 >> 24 == 1 { Some(self.0 as u16) } else { None }
@@ -28,6 +38,26 @@ pub struct IpHeader {
 impl IpHeader {
     /// The length on the wire.
     pub const LEN: usize = 36;
+
+    /// A header between two addresses of one IP version.
+    pub const fn new(source: SocketAddr, destination: SocketAddr) -> Self {
+        Self { source, destination }
+    }
+
+    /// The header as it opens the private data.
+    pub fn to_bytes(&self) -> [u8; Self::LEN] {
+        let padded = |address: SocketAddr| match address.ip() {
+            IpAddr::V4(ip) => u128::from(ip.to_bits()).to_be_bytes(),
+            IpAddr::V6(ip) => ip.octets(),
+        };
+        let version = if self.source.is_ipv4() { 4 } else { 6 };
+        join(&[
+            &[0, version << 4],
+            &self.source.port().to_be_bytes(),
+            &padded(self.source),
+            &padded(self.destination),
+        ])
+    }
 
     /// Reads the header, if the service is one of rdma_cm's and the data starts with one.
     pub(super) fn parse(service_id: ServiceId, private_data: &[u8]) -> Option<Self> {

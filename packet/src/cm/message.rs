@@ -232,6 +232,13 @@ messages! {
     }
 }
 
+impl SidrRep {
+    /// The status if nothing offers the service.
+    pub const NO_SERVICE: u8 = 1;
+    /// The status if the program has refused.
+    pub const REJECTED: u8 = 2;
+}
+
 impl Req {
     /// The path MTU, unless its code has no meaning.
     pub fn mtu(&self) -> Option<Mtu> {

@@ -6,6 +6,23 @@ use core::fmt;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct RejectReason(pub u16);
 
+impl RejectReason {
+    /// The sender has given up.
+    pub const TIMEOUT: Self = Self(4);
+    /// The communication ID is not known.
+    pub const UNKNOWN_ID: Self = Self(6);
+    /// Nothing listens on the service ID.
+    pub const NO_LISTENER: Self = Self(8);
+    /// The transport is wrong.
+    pub const TRANSPORT: Self = Self(9);
+    /// A stale connection holds the queue pair.
+    pub const STALE: Self = Self(10);
+    /// The path MTU is not accepted.
+    pub const MTU: Self = Self(26);
+    /// The program has refused.
+    pub const BY_PROGRAM: Self = Self(28);
+}
+
 impl fmt::Display for RejectReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self.0 {

@@ -1,5 +1,6 @@
 //! The engine: one device's objects, and the verbs for its queue pairs.
 
+mod cm;
 mod domains;
 mod numbers;
 mod queues;
@@ -14,6 +15,7 @@ use softrnic_packet::{Gid, Qpn};
 use self::numbers::QueuePairs;
 use self::schedule::Schedule;
 use self::table::Table;
+use crate::cm::Manager;
 use crate::cq::CompletionQueue;
 use crate::error::require;
 use crate::memory::Regions;
@@ -30,6 +32,7 @@ pub struct Engine {
     shared: Shared,
     pairs: QueuePairs,
     schedule: Schedule,
+    manager: Manager,
     domains: Table<()>,
     address_handles: Table<(DomainId, Route)>,
     random: fastrand::Rng,
@@ -42,6 +45,8 @@ pub(crate) struct Shared {
     pub(crate) counters: Counters,
     pub(crate) events: VecDeque<Event>,
     pub(crate) windows: Windows,
+    /// The queue pairs that the connection manager watches, and that have had a packet.
+    pub(crate) heard: Vec<Qpn>,
     cqs: Table<CompletionQueue>,
     srqs: Table<SharedReceives>,
     /// The latest time that the driver has told, for timestamps.
@@ -76,6 +81,7 @@ impl Engine {
         Self {
             pairs: QueuePairs::new(&mut random),
             schedule: Schedule::default(),
+            manager: Manager::new(config.clone(), fastrand::Rng::with_seed(!config.seed)),
             domains: Table::new("protection domain", "protection domains", &mut random),
             address_handles: Table::new("address handle", "address handles", &mut random),
             shared: Shared {
@@ -85,6 +91,7 @@ impl Engine {
                 counters: Counters::default(),
                 events: VecDeque::new(),
                 completions: 0,
+                heard: Vec::new(),
                 now: Time::ZERO,
                 srqs: Table::new("shared receive queue", "shared receive queues", &mut random),
                 cqs: Table::new("completion queue", "completion queues", &mut random),
@@ -122,6 +129,8 @@ impl Engine {
     pub fn destroy_qp(&mut self, qpn: Qpn) -> Result<(), Error> {
         self.modify_qp(qpn, &QpAttributes::new(crate::QpState::Reset))?;
         let mut slot = self.pairs.remove(qpn).ok_or(NO_SUCH_QP)?;
+        self.manager.disconnect_qp(self.shared.now, qpn);
+        self.obey_manager();
         self.schedule.forget(qpn, &mut slot.booking);
         let init = slot.pair.init();
         self.domains.release(init.domain.0);

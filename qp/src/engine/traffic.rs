@@ -1,6 +1,6 @@
 //! The engine's side towards the link: packets and time in, packets and deadlines out.
 
-use softrnic_packet::{Network, Opcode, Packet};
+use softrnic_packet::{Network, Opcode, Packet, cm};
 
 use super::Engine;
 use crate::error::require;
@@ -21,6 +21,7 @@ impl Engine {
         if let Err(reason) = self.deliver(now, network, packet) {
             self.shared.counters.drops.add(reason, 1);
         }
+        self.obey_manager();
     }
 
     fn deliver(&mut self, now: Time, network: &Network, bytes: &[u8]) -> Result<(), DropReason> {
@@ -34,6 +35,9 @@ impl Engine {
         }
         let (service, operation) = bth.opcode.split().ok_or(DropReason::UnknownOpcode)?;
         let arrival = Arrival { now, network, service, operation, packet };
+        if bth.dest_qp == cm::QPN {
+            return self.receive_management(&arrival);
+        }
         self.with_pair(bth.dest_qp, |pair, shared| pair.receive(&arrival, shared))
             .ok_or(DropReason::UnknownQp)?
     }
@@ -41,6 +45,7 @@ impl Engine {
     /// Fills `outbox`, giving the queue pairs turns, until it is full or none has more to send.
     pub fn poll_transmit(&mut self, now: Time, outbox: &mut dyn Outbox) {
         self.set_time(now);
+        self.transmit_management(outbox);
         while outbox.room().is_some()
             && let Some(qpn) = self.schedule.pop_ready()
         {
@@ -55,17 +60,19 @@ impl Engine {
 
     /// Whether [`Engine::poll_transmit`] has anything to do.
     pub fn has_packets(&self) -> bool {
-        self.schedule.has_ready()
+        self.schedule.has_ready() || !self.manager.unsent.is_empty()
     }
 
     /// When to call [`Engine::handle_timeout`] next. It may be early, and is never late.
     pub fn next_deadline(&self) -> Option<Time> {
-        self.schedule.next_alarm()
+        self.schedule.next_alarm().into_iter().chain(self.manager.deadline()).min()
     }
 
     /// Runs the timers that have expired by `now`.
     pub fn handle_timeout(&mut self, now: Time) {
         self.set_time(now);
+        self.manager.handle_timeout(now);
+        self.obey_manager();
         while let Some(qpn) = self.schedule.pop_due(now) {
             if let Some(slot) = self.pairs.get_mut(qpn) {
                 slot.booking.alarm = None;

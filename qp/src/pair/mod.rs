@@ -39,6 +39,7 @@ pub(crate) struct QueuePair {
     transport: Transport,
     /// The state whose one event has been raised.
     announced: Option<QpState>,
+    is_watched: bool,
 }
 
 enum Transport {
@@ -54,11 +55,16 @@ impl QueuePair {
             QpType::Uc => Transport::Uc(Sender::default(), UcReceiver::default()),
             QpType::Ud => Transport::Ud(Sender::default()),
         };
-        Self { core: Core::new(qpn, init), transport, announced: None }
+        Self { core: Core::new(qpn, init), transport, is_watched: false, announced: None }
     }
 
     pub(crate) fn init(&self) -> &QpInit {
         &self.core.init
+    }
+
+    /// Has its next packet reported to the connection manager.
+    pub(crate) fn watch(&mut self) {
+        self.is_watched = true;
     }
 
     pub(crate) fn attributes(&self) -> QpAttributes {
@@ -130,6 +136,9 @@ impl QueuePair {
             return Ok(());
         }
         require(arrival.network.source() == core.path.route.gid, DropReason::WrongPeer)?;
+        if std::mem::take(&mut self.is_watched) {
+            shared.heard.push(core.qpn);
+        }
         if core.state() == QpState::Rtr {
             self.announce(Event::Established, shared);
         }

@@ -1,5 +1,6 @@
 //! The engine on virtual time: rule by rule against a scripted peer, then as a pair under faults.
 
+mod cm;
 mod exchange;
 mod large;
 mod lossy;

@@ -4,12 +4,14 @@ mod buffer;
 mod nic;
 mod progress;
 
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use softrnic_link::Neighbours;
+use softrnic_packet::cm::CommId;
 use softrnic_qp::{AhId, Config, CqId, DomainId, Engine, QpInit};
 
 use self::buffer::Buffer;
@@ -18,9 +20,9 @@ use self::progress::Progress;
 use crate::backend::{Backend, Polled, Registered};
 use crate::mailbox::Mailbox;
 use crate::{
-    Access, Completion, CompletionChannel, Counters, DeviceOptions, Error, Event, LinkError, Lkey,
-    Notify, Port, PostError, QpAttributes, Qpn, RecvRequest, Refusal, Rkey, Route, SendRequest,
-    SrqAttributes, SrqId, Tcp, WindowType,
+    Access, CmOptions, CmPeer, CmState, Completion, CompletionChannel, Counters, DeviceOptions,
+    Error, Event, LinkError, Lkey, Notify, Port, PostError, QpAttributes, QpType, Qpn, RecvRequest,
+    Refusal, Rkey, Route, SendRequest, SrqAttributes, SrqId, Tcp, WindowType,
 };
 
 const PAGE: u64 = 4096;
@@ -55,6 +57,21 @@ impl Soft {
     fn resolve(&self, route: Option<Route>) -> Result<(), Error> {
         let way = self.neighbours.as_ref().zip(route);
         Ok(way.map_or(Ok(()), |(neighbours, route)| neighbours.wait_for(route.gid))?)
+    }
+
+    fn resolve_peer(&self, id: CommId) -> Result<(), Error> {
+        let peer = self.call(|engine| engine.query_connection(id).map(|(_, peer)| peer.address))?;
+        self.resolve(Some(Route::to(peer.ip().into())))
+    }
+
+    /// What the connection manager has to say leaves at once, in case the device is about to close.
+    fn manage<T>(&self, verb: impl FnOnce(&mut Engine) -> T) -> T {
+        self.progress.with(|nic| {
+            nic.engine.set_time(nic.now());
+            let result = verb(&mut nic.engine);
+            nic.transmit();
+            result
+        })
     }
 
     fn call<T>(&self, verb: impl FnOnce(&mut Engine) -> Result<T, Refusal>) -> Result<T, Error> {
@@ -240,12 +257,72 @@ impl Backend for Soft {
         bell.is_some_and(|bell| bell.recv_timeout(timeout).is_ok())
     }
 
+    fn listen(&self, qp_type: QpType, port: u16, backlog: u32) -> Result<u16, Error> {
+        self.call(|engine| engine.listen(qp_type, port, backlog))
+    }
+
+    fn stop_listening(&self, qp_type: QpType, port: u16) -> Result<(), Error> {
+        self.manage(|engine| engine.stop_listening(qp_type, port));
+        Ok(())
+    }
+
+    fn next_request(&self, qp_type: QpType, port: u16, timeout: Duration) -> Option<CommId> {
+        let mut found = None;
+        self.progress.block_while(timeout, |nic| {
+            found = found.or_else(|| nic.engine.next_request(qp_type, port));
+            found.is_none()
+        });
+        found
+    }
+
+    fn connect(
+        &self,
+        qpn: Qpn,
+        listener: SocketAddr,
+        options: &CmOptions<'_>,
+    ) -> Result<CommId, Error> {
+        let route = Route::to(listener.ip().into());
+        self.resolve(Some(route))?;
+        Ok(self.manage(|engine| engine.connect(qpn, route, listener.port(), options))?)
+    }
+
+    fn accept(&self, id: CommId, qpn: Qpn, options: &CmOptions<'_>) -> Result<(), Error> {
+        self.resolve_peer(id)?;
+        Ok(self.manage(|engine| engine.accept(id, qpn, options))?)
+    }
+
+    fn reject(&self, id: CommId, private_data: &[u8]) -> Result<(), Error> {
+        self.resolve_peer(id)?;
+        Ok(self.manage(|engine| engine.reject(id, private_data))?)
+    }
+
+    fn disconnect(&self, id: CommId) {
+        self.manage(|engine| engine.disconnect(id));
+    }
+
+    fn close_connection(&self, id: CommId) -> Result<(), Error> {
+        self.manage(|engine| engine.close(id));
+        Ok(())
+    }
+
+    fn await_connection(
+        &self,
+        id: CommId,
+        pending: &[CmState],
+        timeout: Duration,
+    ) -> Result<(CmState, CmPeer), Error> {
+        self.progress.block_while(timeout, |nic| {
+            nic.engine.query_connection(id).is_ok_and(|(state, _)| pending.contains(&state))
+        });
+        self.call(|engine| engine.query_connection(id).map(|(state, peer)| (state, peer.clone())))
+    }
+
     fn create_qp(&self, init: QpInit) -> Result<Qpn, Error> {
         self.call(|engine| engine.create_qp(init))
     }
 
     fn destroy_qp(&self, qpn: Qpn) -> Result<(), Error> {
-        self.call(|engine| engine.destroy_qp(qpn))
+        Ok(self.manage(|engine| engine.destroy_qp(qpn))?)
     }
 
     fn modify_qp(&self, qpn: Qpn, change: &QpAttributes) -> Result<(), Error> {

@@ -27,7 +27,7 @@ pub(super) struct Progress {
 
 struct Shared {
     state: Mutex<State>,
-    /// Notified when there are new completions.
+    /// Notified when there are new completions, or a connection has changed.
     completed: Condvar,
     waker: Waker,
     polled: AtomicBool,
@@ -37,7 +37,7 @@ struct Shared {
 struct State {
     nic: Nic,
     thread: Thread,
-    /// How many completions have been announced.
+    /// How many of those have been announced.
     announced: u64,
 }
 
@@ -84,7 +84,7 @@ impl Progress {
         self.shared.polled.store(true, Relaxed);
     }
 
-    /// Blocks while `idle` holds, which is asked again after any completion.
+    /// Blocks while `idle` holds, which is asked again after any completion or change of a connection.
     pub(super) fn block_while(&self, timeout: Duration, mut idle: impl FnMut(&mut Nic) -> bool) {
         self.hand_back();
         let mut state = self.shared.state.lock();
@@ -124,8 +124,8 @@ impl Shared {
 
     fn announce(&self, state: &mut State) {
         state.nic.announce();
-        let completions = state.nic.engine.completions();
-        if std::mem::replace(&mut state.announced, completions) != completions {
+        let changes = state.nic.engine.completions() + state.nic.engine.connection_changes();
+        if std::mem::replace(&mut state.announced, changes) != changes {
             self.completed.notify_all();
         }
     }

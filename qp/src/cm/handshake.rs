@@ -1,0 +1,139 @@
+//! What the handshake's messages say, and the queue pair attributes that follow from them.
+
+use softrnic_packet::cm::{CommId, Message, Rej, RejectReason, Rep, Req, ServiceId, SidrRep};
+use softrnic_packet::{Gid, Mtu, Psn, Qpn};
+
+use super::connection::{CmOptions, RESPONSE_TIMEOUT, RETRIES};
+use crate::{Config, QpAttributes, QpState, QpType, Route, limits};
+
+/// What a REJ or MRA is about.
+pub(super) const ABOUT_REQ: u8 = 0;
+pub(super) const ABOUT_REP: u8 = 1;
+pub(super) const ABOUT_NEITHER: u8 = 2;
+
+/// 0.64 ms. Linux asks for 655 ms, which makes one RNR look like a hang.
+const MIN_RNR_TIMER: u8 = 12;
+
+/// RC and UC share TCP's port space, and UD has UDP's.
+pub(crate) fn service(qp_type: QpType, port: u16) -> ServiceId {
+    if qp_type == QpType::Ud { ServiceId::udp(port) } else { ServiceId::tcp(port) }
+}
+
+/// Linux tells adapters apart by this, when it looks for stale connections.
+fn guid(gid: Gid) -> u64 {
+    let bits = u128::from_be_bytes(gid.0);
+    (bits >> 64) as u64 ^ bits as u64
+}
+
+/// Our own queue pair, as a handshake names it.
+#[derive(Clone, Copy)]
+pub(crate) struct Local {
+    pub(crate) qpn: Qpn,
+    pub(crate) qp_type: QpType,
+    pub(crate) qkey: softrnic_packet::Qkey,
+    pub(crate) has_srq: bool,
+}
+
+pub(super) fn req(
+    port: &Config,
+    route: Route,
+    local: Local,
+    psn: Psn,
+    options: &CmOptions<'_>,
+) -> Req {
+    let mut req = Req::default();
+    (req.guid, req.qp, req.starting_psn, req.srq) = (guid(port.gid), local.qpn, psn, local.has_srq);
+    (req.transport, req.flow_control) = ((local.qp_type == QpType::Uc).into(), true);
+    (req.responder_resources, req.initiator_depth) =
+        (options.responder_resources, options.initiator_depth);
+    (req.ack_timeout, req.retry_count, req.rnr_retry_count) =
+        (options.timeout, options.retry_cnt, options.rnr_retry);
+    (req.remote_response_timeout, req.local_response_timeout, req.max_retries) =
+        (RESPONSE_TIMEOUT, RESPONSE_TIMEOUT, RETRIES);
+    req.mtu_code = (port.mtu.bytes().ilog2() - 7) as u8;
+    (req.local_gid, req.remote_gid) = (port.gid, route.gid);
+    (req.flow_label, req.traffic_class, req.hop_limit) =
+        (route.flow_label, route.traffic_class, route.hop_limit);
+    req
+}
+
+/// Each READ depth is the lesser of what one end wants and the other serves.
+pub(super) fn rep(
+    port: &Config,
+    req: &Req,
+    local: Local,
+    psn: Psn,
+    options: &CmOptions<'_>,
+) -> Rep {
+    let mut rep = Rep::default();
+    (rep.guid, rep.qp, rep.starting_psn, rep.srq) = (guid(port.gid), local.qpn, psn, local.has_srq);
+    rep.responder_resources = options.responder_resources.min(req.initiator_depth);
+    rep.initiator_depth = options.initiator_depth.min(req.responder_resources);
+    (rep.remote_id, rep.rnr_retry_count, rep.flow_control) =
+        (req.local_id, options.rnr_retry, true);
+    rep
+}
+
+/// The refusal of `request`, or of an answer to it.
+pub(super) fn refusal(
+    request: &Message,
+    [local_id, remote_id]: [CommId; 2],
+    about: u8,
+    reason: RejectReason,
+) -> Message {
+    if let Message::SidrReq(req) = request {
+        let mut rep = SidrRep::default();
+        (rep.request_id, rep.service_id) = (req.request_id, req.service_id);
+        rep.status = if reason == RejectReason::NO_LISTENER {
+            SidrRep::NO_SERVICE
+        } else {
+            SidrRep::REJECTED
+        };
+        return Message::SidrRep(rep);
+    }
+    let mut rej = Rej::default();
+    (rej.local_id, rej.remote_id, rej.about, rej.reason) = (local_id, remote_id, about, reason);
+    Message::Rej(rej)
+}
+
+/// The moves to RTR and RTS. The PSN that an end names is the one that it expects.
+pub(super) fn attributes(
+    req: &Req,
+    rep: &Rep,
+    route: Route,
+    is_active: bool,
+) -> Box<[QpAttributes; 2]> {
+    let (serves, initiates) = (
+        rep.responder_resources.min(req.initiator_depth),
+        rep.initiator_depth.min(req.responder_resources),
+    );
+    let (dest_qpn, [rq_psn, sq_psn], depths, rnr_retry) = match is_active {
+        true => (
+            rep.qp,
+            [req.starting_psn, rep.starting_psn],
+            [req.responder_resources, serves],
+            rep.rnr_retry_count,
+        ),
+        false => {
+            (req.qp, [rep.starting_psn, req.starting_psn], [serves, initiates], req.rnr_retry_count)
+        }
+    };
+    let [theirs, ours] = depths.map(|depth| depth.min(limits::RD_ATOMIC));
+    let mtu = req.mtu().unwrap_or(Mtu::B256);
+    let rtr = QpAttributes::new(QpState::Rtr)
+        .route(route)
+        .path_mtu(mtu)
+        .dest_qpn(dest_qpn)
+        .rq_psn(rq_psn);
+    let rts = QpAttributes::new(QpState::Rts).sq_psn(sq_psn);
+    Box::new(match req.transport {
+        0 => [
+            rtr.max_dest_rd_atomic(theirs).min_rnr_timer(MIN_RNR_TIMER),
+            rts.max_rd_atomic(ours)
+                .timeout(req.ack_timeout)
+                .retry_cnt(req.retry_count)
+                .rnr_retry(rnr_retry),
+        ],
+        _ => [rtr, rts],
+    })
+}

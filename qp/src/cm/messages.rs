@@ -1,0 +1,238 @@
+//! What the peer's messages mean, in each state.
+
+use softrnic_packet::cm::{
+    CommId, Drep, Dreq, IpHeader, Mad, Message, Mra, Rej, RejectReason, Rep, Req, Rtu, ServiceId,
+    SidrRep,
+};
+use softrnic_packet::{Gid, Qpn};
+
+use super::connection::{Connection, RESPONSE_TIMEOUT, Retry, SERVICE_TIMEOUT, timeout};
+use super::handshake::{self, ABOUT_REP, ABOUT_REQ};
+use super::{CmState, Effect, Ending, Manager};
+use crate::error::require;
+use crate::{DropReason, QpType, Route, Time};
+
+const STRAY: DropReason = DropReason::StrayCmMessage;
+
+impl Manager {
+    pub(crate) fn receive(&mut self, now: Time, from: Gid, mad: &Mad) -> Result<(), DropReason> {
+        Route::to(from).check(self.port.gid).map_err(|_| DropReason::WrongPeer)?;
+        match &mad.message {
+            Message::Req(req) => self.take_request(now, from, mad, req.local_id, req.service_id)?,
+            Message::SidrReq(req) => {
+                self.take_request(now, from, mad, req.request_id, req.service_id)?
+            }
+            Message::Mra(mra) => self.take_mra(self.find(from, mra.remote_id)?, mra),
+            Message::Rej(rej) => self.take_rej(now, from, rej)?,
+            Message::Rep(rep) => self.take_rep(now, from, mad, rep),
+            Message::Rtu(rtu) => self.confirm(self.find(from, rtu.remote_id)?),
+            Message::Dreq(dreq) => self.take_dreq(now, from, mad, dreq),
+            Message::Drep(drep) => {
+                let id = self.find(from, drep.remote_id)?;
+                require(self.at(id).state == CmState::Disconnecting, STRAY)?;
+                self.end(now, id, Ending::Disconnected);
+            }
+            Message::SidrRep(rep) => {
+                self.take_sidr_rep(now, self.find(from, rep.request_id)?, rep)?
+            }
+            _ => return Err(STRAY),
+        }
+        Ok(())
+    }
+
+    /// Only its own peer has a say in a connection.
+    fn find(&self, from: Gid, id: CommId) -> Result<CommId, DropReason> {
+        require(self.get(id).is_ok_and(|connection| connection.route.gid == from), STRAY)
+            .map(|()| id)
+    }
+
+    fn take_request(
+        &mut self,
+        now: Time,
+        from: Gid,
+        mad: &Mad,
+        remote_id: CommId,
+        service: ServiceId,
+    ) -> Result<(), DropReason> {
+        if let Some(&id) = self.by_request.get(&(from, remote_id)) {
+            self.take_repeated_request(id);
+            return Ok(());
+        }
+        let mut connection = match self.admit(now, from, mad, service) {
+            Ok(connection) => connection,
+            Err(reason) => {
+                let refusal =
+                    handshake::refusal(&mad.message, [CommId(0), remote_id], ABOUT_REQ, reason);
+                self.send(Route::to(from), Mad::new(mad.transaction, refusal));
+                return Ok(());
+            }
+        };
+        // In silence, so that the peer tries again.
+        let has_room =
+            self.listeners.get(&service).is_some_and(|one| one.waiting.len() < one.backlog);
+        require(has_room, DropReason::BacklogFull)?;
+        connection.remote_id = remote_id;
+        let their_qp =
+            (connection.peer.qp_type != QpType::Ud).then_some((from, connection.peer.qpn));
+        let id = self.insert(connection).map_err(|_| DropReason::BacklogFull)?;
+        self.by_request.insert((from, remote_id), id);
+        self.by_peer_qp.extend(their_qp.map(|qp| (qp, id)));
+        self.listeners.entry(service).and_modify(|listener| listener.waiting.push_back(id));
+        Ok(())
+    }
+
+    fn take_repeated_request(&mut self, id: CommId) {
+        let connection = self.at(id);
+        match (connection.state, connection.peer.qp_type) {
+            (CmState::Requested, QpType::Rc | QpType::Uc) => {
+                let mut mra = Mra::default();
+                (mra.local_id, mra.remote_id, mra.service_timeout) =
+                    (id, connection.remote_id, SERVICE_TIMEOUT);
+                let mad = connection.in_handshake(Message::Mra(mra));
+                self.say(id, mad);
+            }
+            (CmState::Accepting | CmState::Ended(Ending::Rejected(_) | Ending::Unreachable), _)
+            | (_, QpType::Ud) => self.repeat(id),
+            _ => {}
+        }
+    }
+
+    fn admit(
+        &mut self,
+        now: Time,
+        from: Gid,
+        mad: &Mad,
+        service: ServiceId,
+    ) -> Result<Connection, RejectReason> {
+        let is_ours = |header: &IpHeader| Gid::from(header.destination.ip()) == self.port.gid;
+        let header =
+            mad.ip_header().filter(is_ours).filter(|_| self.listeners.contains_key(&service));
+        let (source, mut route) =
+            (header.ok_or(RejectReason::NO_LISTENER)?.source, Route::to(from));
+        let (qp_type, qpn, private_data) = match &mad.message {
+            Message::Req(req) => {
+                (route.flow_label, route.traffic_class) = (req.flow_label, req.traffic_class);
+                (self.check_req(now, from, req)?, req.qp, &req.private_data[..])
+            }
+            Message::SidrReq(req) => (QpType::Ud, Qpn::default(), &req.private_data[..]),
+            _ => return Err(RejectReason::NO_LISTENER),
+        };
+        require(handshake::service(qp_type, service.0 as u16) == service, RejectReason::TRANSPORT)?;
+        let address = (from.ip(), source.port()).into();
+        let mut connection = Connection::new(CmState::Requested, address, qp_type, route, *mad);
+        (connection.peer.qpn, connection.peer.private_data) =
+            (qpn, private_data[IpHeader::LEN..].into());
+        Ok(connection)
+    }
+
+    fn check_req(&mut self, now: Time, from: Gid, req: &Req) -> Result<QpType, RejectReason> {
+        require(req.mtu().is_some_and(|mtu| mtu <= self.port.mtu), RejectReason::MTU)?;
+        let qp_type = [QpType::Rc, QpType::Uc]
+            .get(usize::from(req.transport))
+            .ok_or(RejectReason::TRANSPORT)?;
+        self.end_stale(now, from, req.qp).map(|()| *qp_type)
+    }
+
+    /// A peer that offers a queue pair anew has forgotten the connection that it had.
+    fn end_stale(&mut self, now: Time, from: Gid, qpn: Qpn) -> Result<(), RejectReason> {
+        let Some(&stale) = self.by_peer_qp.get(&(from, qpn)) else { return Ok(()) };
+        self.disconnect(now, stale);
+        Err(RejectReason::STALE)
+    }
+
+    /// Only the first MRA extends the wait, so that a peer cannot keep us for ever.
+    fn take_mra(&mut self, id: CommId, mra: &Mra) {
+        let (connection, slow) = (self.at(id), timeout(RESPONSE_TIMEOUT + 2));
+        if let Some(retry) = connection.retry.as_mut().filter(|retry| retry.interval < slow) {
+            let until = retry.until + timeout(mra.service_timeout.min(SERVICE_TIMEOUT));
+            *retry = Retry { interval: slow, until };
+        }
+    }
+
+    fn take_rej(&mut self, now: Time, from: Gid, rej: &Rej) -> Result<(), DropReason> {
+        // One that gives up before our REP does not know our name for the connection.
+        let by_request = self.by_request.get(&(from, rej.local_id)).copied();
+        let id = self.find(from, by_request.unwrap_or(rej.remote_id))?;
+        let connection = self.at(id);
+        require(!matches!(connection.state, CmState::Ended(_)), STRAY)?;
+        // That is about a late copy of our REQ, which the peer has taken for another.
+        let is_up = matches!(connection.state, CmState::Established | CmState::Disconnecting);
+        require(!is_up || connection.remote_id == rej.local_id, STRAY)?;
+        (connection.peer.private_data, connection.last) = (rej.private_data.into(), None);
+        self.end(now, id, if is_up { Ending::Disconnected } else { Ending::Rejected(rej.reason) });
+        Ok(())
+    }
+
+    fn take_rep(&mut self, now: Time, from: Gid, mad: &Mad, rep: &Rep) {
+        let id = rep.remote_id;
+        let known = self.find(from, id).ok().map(|id| &self.connections[&id]);
+        let reason = match known
+            .map(|one| (one.state, one.request.message, one.remote_id == rep.local_id))
+        {
+            Some((CmState::Connecting, Message::Req(req), _)) => {
+                match self.end_stale(now, from, rep.qp) {
+                    Ok(()) => return self.establish(id, &req, rep),
+                    Err(reason) => {
+                        self.end(now, id, Ending::Rejected(reason));
+                        reason
+                    }
+                }
+            }
+            Some((CmState::Established | CmState::Disconnecting, _, true)) => {
+                return self.repeat(id);
+            }
+            _ => RejectReason::UNKNOWN_ID,
+        };
+        let refusal = handshake::refusal(&mad.message, [id, rep.local_id], ABOUT_REP, reason);
+        self.send(Route::to(from), Mad::new(mad.transaction, refusal));
+    }
+
+    fn establish(&mut self, id: CommId, req: &Req, rep: &Rep) {
+        let (mut rtu, connection) = (Rtu::default(), self.at(id));
+        (rtu.local_id, rtu.remote_id, connection.remote_id) = (id, rep.local_id, rep.local_id);
+        (connection.peer.qpn, connection.peer.private_data) = (rep.qp, rep.private_data.into());
+        let (route, mad) = (connection.route, connection.in_handshake(Message::Rtu(rtu)));
+        self.effects
+            .push_back(Effect::Connect(req.qp, handshake::attributes(req, rep, route, true)));
+        self.by_peer_qp.insert((route.gid, rep.qp), id);
+        self.say(id, mad);
+        self.enter(id, CmState::Established);
+    }
+
+    fn confirm(&mut self, id: CommId) {
+        if self.at(id).state == CmState::Accepting {
+            self.enter(id, CmState::Established);
+        }
+    }
+
+    pub(crate) fn hear_traffic(&mut self, qpn: Qpn) {
+        self.by_qp.get(&qpn).copied().into_iter().for_each(|id| self.confirm(id));
+    }
+
+    /// It is answered even if the connection is not known, since our first answer may be lost.
+    fn take_dreq(&mut self, now: Time, from: Gid, mad: &Mad, dreq: &Dreq) {
+        if let Ok(id) = self.find(from, dreq.remote_id) {
+            let &mut Connection { state, remote_id, .. } = self.at(id);
+            // While we connect, it has overtaken the REP or taken its place.
+            let is_ours = remote_id == dreq.local_id || state == CmState::Connecting;
+            if is_ours && !matches!(state, CmState::Ended(_)) {
+                self.end(now, id, Ending::Disconnected);
+            }
+        }
+        let mut drep = Drep::default();
+        (drep.local_id, drep.remote_id) = (dreq.remote_id, dreq.local_id);
+        self.send(Route::to(from), Mad::new(mad.transaction, Message::Drep(drep)));
+    }
+
+    fn take_sidr_rep(&mut self, now: Time, id: CommId, rep: &SidrRep) -> Result<(), DropReason> {
+        let Connection { state, peer, .. } = self.at(id);
+        require((*state, peer.qp_type) == (CmState::Connecting, QpType::Ud), STRAY)?;
+        (peer.qpn, peer.qkey, peer.private_data) = (rep.qp, rep.qkey, rep.private_data.into());
+        match rep.status {
+            0 => self.enter(id, CmState::Established),
+            SidrRep::NO_SERVICE => self.end(now, id, Ending::Rejected(RejectReason::NO_LISTENER)),
+            _ => self.end(now, id, Ending::Rejected(RejectReason::BY_PROGRAM)),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,141 @@
+//! The connection manager's verbs, and what joins it to QP 1 and to the queue pairs.
+
+use softrnic_packet::cm::{self, CommId, Mad};
+use softrnic_packet::{Bth, Deth, Headers, Opcode, Operation, Psn, Qpn, Service};
+
+use super::{Engine, NO_SUCH_QP};
+use crate::cm::{Effect, Local};
+use crate::error::require;
+use crate::outbox::Turn;
+use crate::pair::Arrival;
+use crate::{
+    CmOptions, CmPeer, CmState, DropReason, Error, Outbox, QpAttributes, QpState, QpType, Route,
+};
+
+/// These calls start timers, so tell the time first with [`Engine::set_time`].
+impl Engine {
+    /// `rdma_listen`, on a port of this type's space. Port 0 picks one. Returns the port.
+    pub fn listen(&mut self, qp_type: QpType, port: u16, backlog: u32) -> Result<u16, Error> {
+        self.manager.listen(qp_type, port, backlog)
+    }
+
+    /// Frees the port, and rejects the requests that wait there.
+    pub fn stop_listening(&mut self, qp_type: QpType, port: u16) {
+        self.manager.stop_listening(self.shared.now, qp_type, port);
+    }
+
+    /// The oldest request that waits at a port. Its name has to be [closed](Self::close).
+    pub fn next_request(&mut self, qp_type: QpType, port: u16) -> Option<CommId> {
+        self.manager.next_request(self.shared.now, qp_type, port)
+    }
+
+    /// `rdma_connect`, for an RC or UC queue pair in INIT, or any UD queue pair with a Q_Key.
+    pub fn connect(
+        &mut self,
+        qpn: Qpn,
+        route: Route,
+        port: u16,
+        options: &CmOptions<'_>,
+    ) -> Result<CommId, Error> {
+        self.manager.connect(self.shared.now, self.local(qpn)?, route, port, options)
+    }
+
+    /// `rdma_accept`, with a queue pair as for [`Engine::connect`].
+    pub fn accept(&mut self, id: CommId, qpn: Qpn, options: &CmOptions<'_>) -> Result<(), Error> {
+        self.manager.accept(self.shared.now, id, self.local(qpn)?, options)?;
+        self.obey_manager();
+        Ok(())
+    }
+
+    /// `rdma_reject`.
+    pub fn reject(&mut self, id: CommId, private_data: &[u8]) -> Result<(), Error> {
+        self.manager.reject(self.shared.now, id, private_data)
+    }
+
+    /// `rdma_disconnect`. The queue pairs at both ends go to ERROR.
+    pub fn disconnect(&mut self, id: CommId) {
+        self.manager.disconnect(self.shared.now, id);
+        self.obey_manager();
+    }
+
+    /// `rdma_destroy_id`. It rejects or disconnects first if need be.
+    pub fn close(&mut self, id: CommId) {
+        self.manager.close(self.shared.now, id);
+        self.obey_manager();
+    }
+
+    /// Where a connection stands, and what is known of its peer.
+    pub fn query_connection(&self, id: CommId) -> Result<(CmState, &CmPeer), Error> {
+        self.manager.get(id).map(|connection| (connection.state, &connection.peer))
+    }
+
+    /// How many connections are remembered, those in time-wait included.
+    pub fn connections(&self) -> usize {
+        self.manager.len()
+    }
+
+    /// How often a connection has come or changed its state.
+    pub fn connection_changes(&self) -> u64 {
+        self.manager.changes
+    }
+
+    fn local(&self, qpn: Qpn) -> Result<Local, Error> {
+        let pair = &self.pairs.get(qpn).ok_or(NO_SUCH_QP)?.pair;
+        let (QpAttributes { state, qkey, .. }, init) = (pair.attributes(), pair.init());
+        require(
+            state == QpState::Init || qkey.is_some(),
+            Error::Invalid("the QP has to be in INIT to be connected"),
+        )?;
+        Ok(Local {
+            qpn,
+            qp_type: init.qp_type,
+            qkey: qkey.unwrap_or_default(),
+            has_srq: init.srq.is_some(),
+        })
+    }
+
+    pub(super) fn obey_manager(&mut self) {
+        while let Some(qpn) = self.shared.heard.pop() {
+            self.manager.hear_traffic(qpn);
+        }
+        while let Some(effect) = self.manager.effects.pop_front() {
+            match effect {
+                Effect::Connect(qpn, steps) => {
+                    // It fails if the program has moved the queue pair meanwhile.
+                    if steps.iter().try_for_each(|step| self.modify_qp(qpn, step)).is_err() {
+                        self.manager.disconnect_qp(self.shared.now, qpn);
+                    }
+                }
+                Effect::Watch(qpn) => _ = self.with_pair(qpn, |pair, _| pair.watch()),
+                Effect::Stop(qpn) => _ = self.modify_qp(qpn, &QpAttributes::new(QpState::Error)),
+            }
+        }
+    }
+
+    pub(super) fn receive_management(&mut self, arrival: &Arrival<'_>) -> Result<(), DropReason> {
+        let headers = &arrival.packet.headers;
+        require(arrival.service == Service::Ud, DropReason::WrongService)?;
+        require(self.manager.pkey().admits(headers.bth.pkey), DropReason::BadPkey)?;
+        require(headers.deth.is_some_and(|deth| deth.qkey == cm::QKEY), DropReason::BadQkey)?;
+        let mad = Mad::parse(arrival.packet.payload).map_err(|_| DropReason::Malformed)?;
+        self.manager.receive(arrival.now, arrival.network.source(), &mad)
+    }
+
+    /// One turn, so that a flood of requests cannot starve the queue pairs.
+    pub(super) fn transmit_management(&mut self, outbox: &mut dyn Outbox) {
+        let mut turn = Turn::new(outbox);
+        while turn.has_room()
+            && let Some((route, mad)) = self.manager.unsent.pop_front()
+        {
+            let opcode = Opcode::new(Service::Ud, Operation::SendOnly);
+            let bth = Bth::new(opcode, cm::QPN, Psn::new(self.shared.counters.packets_sent as u32));
+            let mut headers = Headers::new(Bth { pkey: self.manager.pkey(), ..bth });
+            headers.deth = Some(Deth { qkey: cm::QKEY, reserved: 0, source_qp: cm::QPN });
+            let sent = turn.send(&route, &mut headers, Mad::LEN, |payload| {
+                payload.copy_from_slice(&mad.to_bytes());
+                Ok(None)
+            });
+            self.shared.counters.packets_sent += u64::from(sent.is_ok());
+        }
+    }
+}
