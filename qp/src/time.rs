@@ -3,6 +3,11 @@
 use std::ops::Add;
 use std::time::Duration;
 
+/// What a timeout code stands for: 4.096 us times 2 to that power.
+pub(crate) const fn timeout(code: u8) -> Duration {
+    Duration::from_nanos(4096 << code)
+}
+
 /// A moment, counted from whatever start the driver likes. It may be real or virtual.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Time {

@@ -8,6 +8,7 @@ use softrnic_packet::cm::{CommId, Mad, Message, RejectReason};
 use softrnic_packet::{Qkey, Qpn};
 
 use crate::error::within;
+use crate::time::timeout;
 use crate::{Error, QpType, Route, Time, limits};
 
 /// We wait 268 ms for an answer, and ask again 15 times.
@@ -17,10 +18,6 @@ pub(super) const RETRIES: u8 = 15;
 pub(super) const SERVICE_TIMEOUT: u8 = 24;
 /// As long as our own retries last.
 pub(super) const TIME_WAIT: Duration = timeout(RESPONSE_TIMEOUT + 4);
-
-pub(super) const fn timeout(code: u8) -> Duration {
-    Duration::from_nanos(4096 << code)
-}
 
 /// What one end asks of a connection: `rdma_conn_param`.
 #[derive(Clone, Copy, Debug)]

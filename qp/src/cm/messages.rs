@@ -6,10 +6,11 @@ use softrnic_packet::cm::{
 };
 use softrnic_packet::{Gid, Qpn};
 
-use super::connection::{Connection, RESPONSE_TIMEOUT, Retry, SERVICE_TIMEOUT, timeout};
+use super::connection::{Connection, RESPONSE_TIMEOUT, Retry, SERVICE_TIMEOUT};
 use super::handshake::{self, ABOUT_REP, ABOUT_REQ};
 use super::{CmState, Effect, Ending, Manager};
 use crate::error::require;
+use crate::time::timeout;
 use crate::{DropReason, QpType, Route, Time};
 
 const STRAY: DropReason = DropReason::StrayCmMessage;

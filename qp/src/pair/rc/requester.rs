@@ -17,6 +17,7 @@ use crate::outbox::Turn;
 use crate::pair::core::Core;
 use crate::pair::queues::{SendWqe, Seq};
 use crate::pair::segment;
+use crate::time::timeout;
 use crate::window::Load;
 use crate::{QpAttributes, QpState, Status, Time};
 
@@ -67,10 +68,7 @@ struct Policy {
 impl Policy {
     fn new(set: &QpAttributes, read_piece: u32) -> Self {
         Self {
-            timeout: set
-                .timeout
-                .filter(|&code| code > 0)
-                .map(|code| Duration::from_nanos(4096 << code)),
+            timeout: set.timeout.filter(|&code| code > 0).map(timeout),
             retry_cnt: set.retry_cnt.unwrap_or_default(),
             rnr_retry: set.rnr_retry.unwrap_or_default(),
             max_rd_atomic: set.max_rd_atomic.unwrap_or_default(),
