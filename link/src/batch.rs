@@ -6,9 +6,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use softrnic_packet::icrc;
-use softrnic_qp::{Lender, Loan, MAX_PACKET_LEN, Outbox, Route};
+use softrnic_qp::{Block, Lender, Loan, MAX_PACKET_LEN, Outbox, Route};
 
 use crate::outer::{Outer, Stamp};
+use crate::recipient;
 
 /// Eight full GSO trains: enough to spread a system call's cost, and still in the L2 cache.
 const BYTES: usize = 483 << 10;
@@ -31,6 +32,9 @@ pub(crate) struct Slot {
     /// From BTH to ICRC.
     pub(crate) range: Range<usize>,
     pub(crate) fate: Fate,
+    pub(crate) recipient: Block,
+    /// It is for this very device. Faults and the capture meet it once, on its way in.
+    pub(crate) comes_back: bool,
     /// The lender's bytes that belong just before the ICRC, where the batch has a hole for them.
     pub(crate) lent: Range<usize>,
 }
@@ -85,8 +89,16 @@ impl Batch {
         }
         let range = self.used()..self.used() + datagram.len();
         self.bytes[range.clone()].copy_from_slice(datagram);
-        self.slots.push(Slot { outer, range, fate, lent: 0..0 });
+        self.add_slot(outer, range, fate);
         true
+    }
+
+    #[inline]
+    fn add_slot(&mut self, outer: Outer, range: Range<usize>, fate: Fate) {
+        let recipient = recipient::block(&self.bytes[range.clone()]);
+        let comes_back =
+            recipient == self.stamp.block && outer.envelope.destination == outer.envelope.source;
+        self.slots.push(Slot { outer, range, fate, recipient, comes_back, lent: 0..0 });
     }
 
     /// Calls `act` with the lender's bytes, which stay as they are meanwhile.
@@ -150,12 +162,8 @@ impl Outbox for Batch {
 
     fn commit(&mut self, route: &Route, length: usize) {
         let range = self.used()..self.used() + length + icrc::LEN;
-        self.slots.push(Slot {
-            outer: self.stamp.outer(route),
-            range,
-            fate: Fate::Send,
-            lent: 0..0,
-        });
+        let outer = self.stamp.outer(route);
+        self.add_slot(outer, range, Fate::Send);
     }
 
     fn commit_lent(&mut self, route: &Route, length: usize, loan: Loan<'_>) {

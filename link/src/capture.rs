@@ -10,7 +10,7 @@ use softrnic_packet::Ethernet;
 use softrnic_pcap::{Writer, made_up_mac};
 
 use crate::batch::Fate;
-use crate::{Arrival, Batch, Error, Link, Neighbours, Outer, Port, Report, Tcp};
+use crate::{Arrival, Base, Batch, Error, Link, Outer, Port, Report};
 
 pub(crate) struct Capture {
     inner: Box<dyn Link>,
@@ -49,6 +49,9 @@ impl Link for Capture {
         batch.fill_holes();
         self.inner.transmit(batch);
         for index in 0..batch.slots.len() {
+            if batch.slots[index].comes_back {
+                continue;
+            }
             if batch.slots[index].fate == Fate::Withhold {
                 batch.seal(index, &[]);
             }
@@ -60,30 +63,23 @@ impl Link for Capture {
 
     fn receive(&mut self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
         let any = self.inner.receive(&mut |arrival| {
-            // What a device sends to itself was recorded on the way out.
-            if arrival.outer.envelope.source != arrival.outer.envelope.destination {
-                self.recorder.record(SystemTime::now(), arrival.outer, arrival.datagram);
-            }
+            self.recorder.record(SystemTime::now(), arrival.outer, arrival.datagram);
             deliver(arrival);
         });
         self.recorder.attempt(Writer::flush);
         any
     }
 
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        self.inner.descriptor()
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.inner.descriptors()
     }
 
     fn deadline(&self) -> Option<Instant> {
         self.inner.deadline()
     }
 
-    fn neighbours(&self) -> Option<Neighbours> {
-        self.inner.neighbours()
-    }
-
-    fn tcp(&self) -> Option<Tcp> {
-        self.inner.tcp()
+    fn base(&mut self) -> &mut dyn Base {
+        self.inner.base()
     }
 
     fn report(&self, report: &mut Report) {

@@ -12,10 +12,17 @@ use softrnic_packet::Mtu;
 #[non_exhaustive]
 pub enum Error {
     #[error(
-        "UDP {0} is taken, by another softrnic or by rxe (which takes the port on every address): \
-         choose another address (--addr), or another port at both ends (--udp-port)"
+        "UDP {0} is taken, by rxe (which takes the port on every address), a frame link or another \
+         user: choose another address (--addr), or another port at both ends (--udp-port)"
     )]
     PortTaken(SocketAddr),
+    #[error(
+        "the processes that use UDP {0} do not answer, and may be stopped: let one of them run, or \
+         choose another address (--addr)"
+    )]
+    NotAdmitted(SocketAddr),
+    #[error("{limit} devices share UDP {address} already: choose another address (--addr)")]
+    Crowded { address: SocketAddr, limit: usize },
 
     #[error(
         "{address} is not an address of {place}: choose one of {choices} (--addr). \

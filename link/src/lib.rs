@@ -9,14 +9,17 @@
 
 mod batch;
 mod capture;
+pub mod door;
 mod error;
 mod fault;
 mod frame;
 mod host;
 mod interface;
+mod mailbox;
 mod neighbour;
 mod options;
 mod outer;
+mod recipient;
 pub mod survey;
 mod sys;
 mod udp;
@@ -25,13 +28,15 @@ mod wake;
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
+use softrnic_packet::cm::ServiceId;
 use softrnic_packet::{Gid, Mac, Mtu};
-use softrnic_qp::Drops;
+use softrnic_qp::{Block, Drops};
 
 pub use batch::Batch;
 pub use error::Error;
 pub use fault::{Faults, FaultsError};
 pub use host::{Tcp, TcpListener};
+pub use mailbox::Mailbox;
 pub use neighbour::Neighbours;
 pub use options::{Kind, Options, XdpMode};
 pub use outer::Outer;
@@ -52,13 +57,39 @@ pub trait Link: Send {
     /// Returns whether there was anything.
     fn receive(&mut self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool;
 
-    /// Becomes readable when packets arrive.
-    fn descriptor(&self) -> BorrowedFd<'_>;
+    /// One of them becomes readable when packets arrive. There are three at most.
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
 
     /// When to call [`Link::receive`] even if nothing arrives.
     fn deadline(&self) -> Option<Instant> {
         None
     }
+
+    /// The link under any faults and capture.
+    fn base(&mut self) -> &mut dyn Base;
+
+    /// Adds what has gone wrong so far to `report`.
+    fn report(&self, report: &mut Report);
+}
+
+/// What a link does for its address, besides moving packets.
+pub trait Base {
+    /// The numbers that the link gets packets for.
+    fn block(&self) -> Block;
+
+    /// Joins a multicast group that it is not in, and tells the network.
+    fn join(&mut self, group: Gid) -> Result<(), Error>;
+
+    /// Leaves one.
+    fn leave(&mut self, group: Gid);
+
+    /// Has the requests for a service come here. Returns false if they go to another device.
+    fn claim(&mut self, _service: ServiceId) -> Result<bool, Error> {
+        Ok(true)
+    }
+
+    /// Gives up a claim.
+    fn release(&mut self, _service: ServiceId) {}
 
     /// On a link that writes Ethernet headers, its way to find their addresses.
     fn neighbours(&self) -> Option<Neighbours> {
@@ -69,9 +100,6 @@ pub trait Link: Send {
     fn tcp(&self) -> Option<Tcp> {
         None
     }
-
-    /// Adds what has gone wrong so far to `report`.
-    fn report(&self, report: &mut Report);
 }
 
 /// What a link is attached to.

@@ -46,7 +46,8 @@ pub enum XdpMode {
 pub struct Options {
     /// Which link.
     pub kind: Kind,
-    /// The local address. A frame link with an `iface` may own one that the kernel lacks.
+    /// The local address. On `udp`, one user's devices may share it. A frame link with an `iface`
+    /// may own one that the kernel lacks.
     pub addr: Option<IpAddr>,
     /// The network interface. Without an address, its first one is taken, IPv4 before IPv6.
     pub iface: Option<String>,
@@ -76,7 +77,7 @@ pub struct Options {
     pub mac: Option<Mac>,
     /// For an owned address: the VLAN, up to 4094.
     pub vlan: Option<u16>,
-    /// On a frame link: the priority in a VLAN tag, up to 7.
+    /// On a frame link: the priority in a VLAN tag, up to 7, in place of the service level's.
     pub priority: Option<u8>,
     /// On a frame link: RoCEv1 in place of RoCEv2.
     pub roce_v1: bool,

@@ -1,7 +1,7 @@
 //! The headers before the BTH, and making them for outgoing packets.
 
 use softrnic_packet::{Envelope, Ethernet, Grh, Network};
-use softrnic_qp::Route;
+use softrnic_qp::{Block, Route};
 
 use crate::Options;
 
@@ -13,11 +13,13 @@ pub struct Outer {
     /// For RoCEv1, only the fields that a GRH has count.
     pub envelope: Envelope,
     roce_v1: bool,
+    /// Only of a packet that is sent.
+    pub(crate) priority: u8,
 }
 
 impl Outer {
     pub(crate) const fn of_socket(envelope: Envelope) -> Self {
-        Self { ethernet: None, envelope, roce_v1: false }
+        Self { ethernet: None, envelope, roce_v1: false, priority: 0 }
     }
 
     pub(crate) fn of_frame(ethernet: Ethernet, network: Network) -> Self {
@@ -30,7 +32,12 @@ impl Outer {
                 envelope
             }
         };
-        Self { ethernet: Some(ethernet), envelope, roce_v1: matches!(network, Network::Grh(_)) }
+        Self {
+            ethernet: Some(ethernet),
+            envelope,
+            roce_v1: matches!(network, Network::Grh(_)),
+            priority: 0,
+        }
     }
 
     /// IP and UDP, or the GRH.
@@ -57,25 +64,34 @@ pub(crate) struct Stamp {
     /// The bits of a route's traffic class that stay. The template has the others.
     kept: u8,
     hop_limit: Option<u8>,
+    priority: Option<u8>,
+    pub(crate) block: Block,
     next_identification: u16,
 }
 
 impl Stamp {
-    pub(crate) fn of_socket(local: Envelope, options: &Options) -> Self {
-        Self::new(Outer::of_socket(local), options)
+    pub(crate) fn of_socket(local: Envelope, block: Block, options: &Options) -> Self {
+        Self::new(Outer::of_socket(local), block, options)
     }
 
     pub(crate) fn of_frames(ethernet: Ethernet, local: Envelope, options: &Options) -> Self {
         Self::new(
-            Outer { ethernet: Some(ethernet), envelope: local, roce_v1: options.roce_v1 },
+            Outer {
+                ethernet: Some(ethernet),
+                envelope: local,
+                roce_v1: options.roce_v1,
+                priority: 0,
+            },
+            Block::pick(fastrand::u64(..)),
             options,
         )
     }
 
-    fn new(mut template: Outer, options: &Options) -> Self {
+    fn new(mut template: Outer, block: Block, options: &Options) -> Self {
         template.envelope.traffic_class = options.dscp.unwrap_or(0) << 2 | options.ecn.unwrap_or(0);
         let kept = options.dscp.map_or(0xfc, |_| 0) | options.ecn.map_or(0x03, |_| 0);
-        Self { template, kept, hop_limit: options.hop_limit, next_identification: 0 }
+        let &Options { hop_limit, priority, .. } = options;
+        Self { template, kept, hop_limit, priority, block, next_identification: 0 }
     }
 
     pub(crate) fn network_len(&self) -> usize {
@@ -89,6 +105,7 @@ impl Stamp {
         outer.envelope.destination = route.gid;
         outer.envelope.traffic_class |= route.traffic_class & self.kept;
         outer.envelope.hop_limit = self.hop_limit.unwrap_or(route.hop_limit);
+        outer.priority = self.priority.unwrap_or(route.priority());
         if outer.ethernet.is_some() {
             (outer.envelope.source_port, outer.envelope.flow_label) =
                 (route.source_port(), route.flow_label);

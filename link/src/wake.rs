@@ -1,9 +1,10 @@
 //! Sleeping until a link has packets, a deadline passes, or another thread says so.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use crate::Error;
@@ -29,10 +30,16 @@ impl Waker {
         let _ = self.0.read();
     }
 
-    /// Sleeps until a wake-up, until `link` is readable, or for `timeout`. It may end early.
-    pub fn sleep(&self, link: Option<BorrowedFd<'_>>, timeout: Option<Duration>) {
-        let link = PollFd::new(link.unwrap_or(self.0.as_fd()), PollFlags::POLLIN);
-        self.sleep_among(&mut [self.watch(), link], timeout);
+    /// Sleeps until a wake-up, until one of up to three `others` is readable, or for `timeout`. It
+    /// may end early.
+    pub fn sleep(&self, others: &[BorrowedFd<'_>], timeout: Option<Duration>) {
+        let watch = |index| {
+            others.get(index).map_or(self.watch(), |&fd| PollFd::new(fd, PollFlags::POLLIN))
+        };
+        self.sleep_among(
+            &mut [self.watch(), watch(0), watch(1), watch(2)][..=others.len()],
+            timeout,
+        );
     }
 
     pub(crate) fn watch(&self) -> PollFd<'_> {
@@ -52,4 +59,19 @@ impl AsFd for Waker {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
+}
+
+/// One descriptor that is readable when any of these is.
+pub(crate) fn watch<'a>(
+    descriptors: impl IntoIterator<Item = BorrowedFd<'a>>,
+) -> Result<Epoll, Error> {
+    let epoll =
+        Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(Error::during("create an epoll"))?;
+    let added = descriptors.into_iter().try_for_each(|fd| epoll.add(fd, readable(&fd)));
+    added.map(|()| epoll).map_err(Error::during("watch a descriptor"))
+}
+
+/// The event carries the descriptor's number.
+pub(crate) fn readable(descriptor: &impl AsFd) -> EpollEvent {
+    EpollEvent::new(EpollFlags::EPOLLIN, descriptor.as_fd().as_raw_fd() as u64)
 }

@@ -46,7 +46,7 @@ fn drain(link: &mut dyn Link) -> Vec<Received> {
         }
         let (waiting, before) = (link.deadline().is_some(), std::time::Instant::now());
         let quiet = Duration::from_millis(if waiting { 1 } else { 100 });
-        waker.sleep(Some(link.descriptor()), Some(quiet));
+        waker.sleep(&link.descriptors(), Some(quiet));
         if !waiting && before.elapsed() >= quiet {
             return received;
         }
@@ -168,10 +168,16 @@ fn a_full_socket_is_counted() {
 
 #[test]
 fn what_cannot_be_opened_says_what_to_change() {
-    let taken = plain();
+    let taken = UdpSocket::bind("127.0.0.1:0").unwrap();
     let at = |gid: Gid| options(|o| o.addr = Some(gid.ip()));
     for (options, message) in [
-        (at(taken.port().gid), ":4791 is taken, by another softrnic or by rxe"),
+        (
+            options(|o| {
+                (o.addr, o.udp_port) =
+                    (Some([127, 0, 0, 1].into()), taken.local_addr().unwrap().port())
+            }),
+            "is taken, by rxe",
+        ),
         (
             at("0.0.0.0".parse().unwrap()),
             "0.0.0.0 is not an address of this machine: choose one of 127.0.0.1",

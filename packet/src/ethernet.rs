@@ -4,12 +4,24 @@ use core::fmt;
 
 use etherparse::{Ethernet2Header, SingleVlanHeader};
 
-use crate::ParseError;
 use crate::wire::{Reader, Writer};
+use crate::{Gid, ParseError};
 
 /// A MAC address.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Mac(pub [u8; 6]);
+
+impl Mac {
+    /// Where the frames of an IP multicast group go.
+    pub fn of_group(group: Gid) -> Self {
+        let [.., a, b, c, d] = group.0;
+        Self(if group.is_ipv4() {
+            [0x01, 0x00, 0x5e, b & 0x7f, c, d]
+        } else {
+            [0x33, 0x33, a, b, c, d]
+        })
+    }
+}
 
 impl fmt::Display for Mac {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -13,6 +13,11 @@ impl Gid {
         Ipv6Addr::from(self.0).to_canonical()
     }
 
+    /// Whether it names a multicast group.
+    pub fn is_multicast(self) -> bool {
+        self.ip().is_multicast()
+    }
+
     /// Whether it stands for an IPv4 address.
     pub fn is_ipv4(self) -> bool {
         u128::from_be_bytes(self.0) >> 32 == 0xffff

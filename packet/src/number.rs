@@ -78,6 +78,11 @@ impl ops::Sub<u32> for Psn {
     }
 }
 
+impl Qpn {
+    /// Stands for every queue pair that is attached to a multicast group.
+    pub const MULTICAST: Self = Self::MAX;
+}
+
 impl Msn {
     /// The number after this one.
     #[must_use]

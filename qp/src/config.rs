@@ -2,6 +2,8 @@
 
 use softrnic_packet::{Gid, Mtu, Pkey};
 
+use crate::Block;
+
 /// The port that an [`Engine`](crate::Engine) serves.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -16,6 +18,8 @@ pub struct Config {
     pub window_bytes: u32,
     /// How a READ that is asked for again from its middle is answered.
     pub resumed_read: ResumedRead,
+    /// Where its numbers come from. No other device on the address may have the same.
+    pub block: Block,
     /// Decides keys and queue pair numbers.
     pub seed: u64,
 }
@@ -29,9 +33,25 @@ impl Config {
             pkeys: vec![Pkey::DEFAULT],
             window_bytes: 1 << 20,
             resumed_read: ResumedRead::default(),
+            block: Block::pick(seed),
             seed,
         }
     }
+
+    /// The first entry of the partition table that may talk to `theirs`.
+    pub(crate) fn partition_of(&self, theirs: Pkey) -> Option<Partition> {
+        let mut entries = (0..=u16::MAX).zip(&self.pkeys);
+        entries
+            .find(|(_, ours)| ours.admits(theirs))
+            .map(|(index, &pkey)| Partition { index, pkey })
+    }
+}
+
+/// An entry of the partition table.
+#[derive(Clone, Copy)]
+pub(crate) struct Partition {
+    pub(crate) index: u16,
+    pub(crate) pkey: Pkey,
 }
 
 /// The opcode that opens the answer to a READ resumed from its middle.

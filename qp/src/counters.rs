@@ -2,7 +2,12 @@
 
 use std::{fmt, ops::AddAssign};
 
-/// Totals since the device was opened.
+use softrnic_packet::Qpn;
+
+use crate::outbox::Turn;
+use crate::{QpAttributes, QpType};
+
+/// Totals since a device was opened, or a queue pair created.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counters {
@@ -10,10 +15,18 @@ pub struct Counters {
     pub packets_sent: u64,
     /// Packets taken from the link with a good ICRC.
     pub packets_received: u64,
+    /// The bytes of the packets sent, from the BTH to the end of the pad.
+    pub bytes_sent: u64,
+    /// The same of the packets received.
+    pub bytes_received: u64,
     /// Request packets sent again.
     pub retransmits: u64,
     /// ACK timeouts.
     pub timeouts: u64,
+    /// Work that failed with `RETRY_EXC_ERR`.
+    pub retries_exceeded: u64,
+    /// Work that failed with `RNR_RETRY_EXC_ERR`.
+    pub rnr_retries_exceeded: u64,
     /// Requests received again, and not executed again.
     pub duplicate_requests: u64,
     /// Sequence NAKs sent.
@@ -36,14 +49,43 @@ pub struct Counters {
     pub drops: Drops,
 }
 
+/// One queue pair at one moment.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct QpStatus {
+    /// Its number.
+    pub qpn: Qpn,
+    /// Its service.
+    pub qp_type: QpType,
+    /// Its state, its peer and the rest.
+    pub attributes: QpAttributes,
+    /// The requests in its send queue.
+    pub sends: usize,
+    /// The requests in its own receive queue.
+    pub receives: usize,
+    /// Its part of the device's counters.
+    pub counters: Counters,
+}
+
 impl Counters {
+    pub(crate) fn count_sent(&mut self, turn: &Turn<'_>) {
+        self.packets_sent += u64::from(turn.sent());
+        self.bytes_sent += turn.bytes() as u64;
+    }
+
+    pub(crate) fn count_received(&mut self, length: usize) {
+        self.packets_received += 1;
+        self.bytes_received += length as u64;
+    }
+
     /// Every counter but the drops, under its field's name.
     pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
         macro_rules! named {
             ($($field:ident)*) => { [$((stringify!($field), self.$field)),*].into_iter() };
         }
         named!(
-            packets_sent packets_received retransmits timeouts duplicate_requests
+            packets_sent packets_received bytes_sent bytes_received
+            retransmits timeouts retries_exceeded rnr_retries_exceeded duplicate_requests
             sequence_naks_sent sequence_naks_received implied_naks rnr_naks_sent rnr_naks_received
             error_naks_sent error_naks_received cnps_received
         )
@@ -93,6 +135,8 @@ drop_reasons! {
     UnknownOpcode "unknown_opcode"
     /// No queue pair has its destination number.
     UnknownQp "unknown_qp"
+    /// It is for a multicast group that no queue pair is attached to.
+    UnknownGroup "unknown_group"
     /// Its opcode is of another service than the queue pair.
     WrongService "wrong_service"
     /// The queue pair is not ready to receive, or is in error.

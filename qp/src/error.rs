@@ -40,6 +40,8 @@ pub enum Error {
     )]
     Unreachable { local: Gid, remote: Gid },
 
+    #[error("{local} cannot join {group}: give a multicast address of the same IP version")]
+    NotAGroup { local: Gid, group: Gid },
     #[error("the QP is in {state}: move it to {needed} before posting this")]
     WrongState { state: QpState, needed: QpState },
 

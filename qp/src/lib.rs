@@ -14,6 +14,7 @@
 #![forbid(unsafe_code)]
 
 mod attributes;
+mod block;
 mod cm;
 mod completion;
 mod config;
@@ -34,10 +35,11 @@ mod window;
 mod work;
 
 pub use attributes::{QpAttributes, QpCapacity, QpInit, QpState, QpType};
-pub use cm::{CmOptions, CmPeer, CmState, Ending};
+pub use block::Block;
+pub use cm::{CmOptions, CmPeer, CmState, EPHEMERAL_PORTS, Ending, service};
 pub use completion::{Completion, CompletionKind, Status};
 pub use config::{Config, ResumedRead};
-pub use counters::{Counters, DropReason, Drops};
+pub use counters::{Counters, DropReason, Drops, QpStatus};
 pub use cq::{CqId, Notify};
 pub use engine::Engine;
 pub use error::Error;

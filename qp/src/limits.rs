@@ -21,3 +21,9 @@ pub const MESSAGE_BYTES: u32 = 1 << 31;
 pub const CONNECTIONS: usize = 1 << 18;
 /// Requests that wait at one listener.
 pub const BACKLOG: u32 = 1 << 16;
+/// Multicast groups that a device is in.
+pub const GROUPS: usize = 256;
+/// Queue pairs that are attached to one group.
+pub const GROUP_MEMBERS: usize = 1024;
+/// Entries in the partition table.
+pub const PKEYS: usize = 128;

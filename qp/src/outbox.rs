@@ -27,6 +27,7 @@ pub trait Outbox {
 pub(crate) struct Turn<'a> {
     outbox: &'a mut dyn Outbox,
     sent: u32,
+    bytes: usize,
 }
 
 impl<'a> Turn<'a> {
@@ -34,11 +35,15 @@ impl<'a> Turn<'a> {
     const PACKETS: u32 = 64;
 
     pub(crate) fn new(outbox: &'a mut dyn Outbox) -> Self {
-        Self { outbox, sent: 0 }
+        Self { outbox, sent: 0, bytes: 0 }
     }
 
     pub(crate) fn sent(&self) -> u32 {
         self.sent
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.bytes
     }
 
     pub(crate) fn has_room(&mut self) -> bool {
@@ -65,7 +70,7 @@ impl<'a> Turn<'a> {
                 self.outbox.commit(route, padded_end);
             }
         }
-        self.sent += 1;
+        (self.sent, self.bytes) = (self.sent + 1, self.bytes + padded_end);
         Ok(())
     }
 

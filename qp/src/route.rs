@@ -21,12 +21,14 @@ pub struct Route {
     pub hop_limit: u8,
     /// 20 bits that decide the UDP source port. 0 asks for one that follows from the two QPNs.
     pub flow_label: u32,
+    /// From 0 to 15. Its low three bits are the priority of the packets.
+    pub service_level: u8,
 }
 
 impl Route {
     /// Best effort, over at most 64 hops.
     pub const fn to(gid: Gid) -> Self {
-        Self { gid, traffic_class: 0, hop_limit: 64, flow_label: 0 }
+        Self { gid, traffic_class: 0, hop_limit: 64, flow_label: 0, service_level: 0 }
     }
 
     /// The way back to the sender of a datagram, from the 40 bytes that open its receive buffer.
@@ -54,11 +56,21 @@ impl Route {
         Self { flow_label: if self.flow_label == 0 { derived } else { self.flow_label }, ..self }
     }
 
+    /// The priority that its service level stands for.
+    pub const fn priority(&self) -> u8 {
+        self.service_level & 7
+    }
+
+    /// For a connection, which has one peer.
     pub(crate) fn check(&self, local: Gid) -> Result<(), Error> {
-        let peer = self.gid.ip();
-        let unicast = !peer.is_unspecified() && !peer.is_multicast();
-        let unreachable = Error::Unreachable { local, remote: self.gid };
-        require(unicast && peer.is_ipv4() == local.is_ipv4(), unreachable)?;
+        require(!self.gid.is_multicast(), Error::Unreachable { local, remote: self.gid })?;
+        self.check_for_datagrams(local)
+    }
+
+    pub(crate) fn check_for_datagrams(&self, local: Gid) -> Result<(), Error> {
+        let suits = !self.gid.ip().is_unspecified() && self.gid.is_ipv4() == local.is_ipv4();
+        require(suits, Error::Unreachable { local, remote: self.gid })?;
+        within("service_level", self.service_level, 0..=15)?;
         within("flow_label", self.flow_label, 0..=MAX_FLOW_LABEL)?;
         within("hop_limit", self.hop_limit, 1..=u8::MAX)
     }

@@ -9,6 +9,8 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 use softrnic_packet::{Gid, Mtu, Qpn};
 
+use crate::Block;
+
 /// What a packet costs a buffer beyond its payload.
 const PACKET_OVERHEAD: u32 = 512;
 /// Going back costs the whole share, so it stays small even when packets are.
@@ -16,11 +18,15 @@ const MAX_SHARE: u32 = 512;
 
 pub(crate) struct Windows {
     bytes: u32,
-    peers: FxHashMap<Gid, Peer>,
+    peers: FxHashMap<Peer, Window>,
 }
 
+/// A device, as far as can be told. Several may share an address, each with a buffer of its own.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Peer(pub(crate) Gid, pub(crate) Block);
+
 #[derive(Default)]
-struct Peer {
+struct Window {
     busy: u32,
     in_flight: u64,
     line: VecDeque<Qpn>,
@@ -29,12 +35,12 @@ struct Peer {
 /// What a queue pair with sends outstanding holds of its peer's window.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Load {
-    pub(crate) peer: Gid,
+    pub(crate) peer: Peer,
     bytes: u64,
 }
 
 impl Load {
-    pub(crate) fn new(peer: Gid, packets: u32, mtu: Mtu) -> Self {
+    pub(crate) fn new(peer: Peer, packets: u32, mtu: Mtu) -> Self {
         Self { peer, bytes: u64::from(packets) * u64::from(cost(mtu)) }
     }
 }
@@ -49,7 +55,7 @@ impl Windows {
     }
 
     /// How many PSNs one queue pair may have in flight to `peer`.
-    pub(crate) fn share(&self, peer: Gid, mtu: Mtu) -> u32 {
+    pub(crate) fn share(&self, peer: Peer, mtu: Mtu) -> u32 {
         let busy = self.peers.get(&peer).map_or(1, |peer| peer.busy);
         (self.bytes / (cost(mtu) * busy)).clamp(1, MAX_SHARE)
     }
@@ -61,13 +67,13 @@ impl Windows {
     }
 
     /// If the window is full, puts `qpn` in line and returns true.
-    pub(crate) fn must_wait(&mut self, peer: Gid, qpn: Qpn) -> bool {
+    pub(crate) fn must_wait(&mut self, peer: Peer, qpn: Qpn) -> bool {
         let full = self.peers.get_mut(&peer).filter(|peer| peer.in_flight > self.bytes.into());
         full.map(|peer| peer.line.push_back(qpn)).is_some()
     }
 
     /// The first in line, if there is room for it.
-    pub(crate) fn next_in_line(&mut self, peer: Gid) -> Option<Qpn> {
+    pub(crate) fn next_in_line(&mut self, peer: Peer) -> Option<Qpn> {
         self.peers
             .get_mut(&peer)
             .filter(|peer| peer.in_flight <= self.bytes.into())?

@@ -22,17 +22,13 @@ pub fn run(arguments: &Arguments) -> Outcome {
     if arguments.json {
         return terminal::print_json(&serde_json::json!({ "devices": interfaces }));
     }
-    let titles = ["INTERFACE", "STATE", "PATH MTU", "LINKS", "ADDRESSES"].map(String::from);
-    let rows: Vec<_> = [titles].into_iter().chain(interfaces.iter().map(row)).collect();
-    let line = |[name, state, mtu, links, addresses]: &[String; 5]| {
-        format!("{name:<16} {state:<11} {mtu:<9} {links:<16} {addresses}")
-    };
-    terminal::print(rows.iter().map(line).collect::<Vec<_>>().join("\n"))
+    let titles = ["INTERFACE", "STATE", "PATH MTU", "LINKS", "ADDRESSES"];
+    terminal::print(terminal::table("", titles, interfaces.iter().map(row)))
 }
 
 fn row(interface: &Interface) -> [String; 5] {
     [
-        terminal::printable(&interface.name),
+        interface.name.clone(),
         interface.state.into(),
         list(&Vec::from_iter(interface.path_mtu)),
         list(&interface.links),

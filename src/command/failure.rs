@@ -43,6 +43,7 @@ impl From<softrnic::Error> for Failure {
         match error {
             softrnic::Error::Failed(_)
             | softrnic::Error::Timeout(_)
+            | softrnic::Error::NotConnected { .. }
             | softrnic::Error::Link(softrnic::LinkError::Unreachable { .. }) => {
                 Self::Found(error.to_string())
             }

@@ -12,6 +12,7 @@ mod failure;
 mod perf;
 mod pingpong;
 mod rendezvous;
+mod stats;
 mod terminal;
 mod values;
 
@@ -36,6 +37,7 @@ enum Command {
     Explain(explain::Arguments),
     Craft(craft::Arguments),
     Devices(devices::Arguments),
+    Stats(stats::Arguments),
     Doctor(doctor::Arguments),
 }
 
@@ -48,6 +50,7 @@ fn main() -> ExitCode {
         Command::Explain(arguments) => explain::run(&arguments),
         Command::Craft(arguments) => craft::run(&arguments),
         Command::Devices(arguments) => devices::run(&arguments),
+        Command::Stats(arguments) => stats::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),
     };
     outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream, ToSocketAdd
 use std::time::{Duration, Instant};
 
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
-use softrnic::{Device, Error, LinkError};
+use softrnic::{Device, Error, LinkError, LinkKind};
 use softrnic_link::survey;
 
 use crate::device::{self, DeviceArguments};
@@ -73,12 +73,12 @@ fn open_towards(arguments: &DeviceArguments, server: SocketAddr) -> Outcome<Devi
     }
     let named = arguments.addr().or_else(|| arguments.addr_towards(server.ip()));
     let local = named.map_or_else(|| route_source(server), Ok)?;
-    if local == server.ip() {
+    let mut options = arguments.options(Some(local));
+    if local == server.ip() && options.link.kind != LinkKind::Udp {
         return Err(Failure::Usage(format!(
-            "two processes cannot share {local}: give this one another address (--addr); 127.0.0.0/8 has many"
+            "only the udp link can share {local} with the server: give this end another address (--addr)"
         )));
     }
-    let mut options = arguments.options(Some(local));
     options.link.addr = named.or(options.link.addr);
     Ok(device::open(&options)?)
 }

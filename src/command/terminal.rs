@@ -51,6 +51,28 @@ pub fn printable(text: &str) -> String {
     text.chars().take(1000).map(|c| if c.is_control() { '?' } else { c }).collect()
 }
 
+/// Columns as wide as their cells. One whose title starts with `>` is set to the right.
+pub fn table<const N: usize>(
+    indent: &str,
+    titles: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> String {
+    let head = titles.map(|title| title.trim_start_matches('>').to_owned());
+    let rows: Vec<_> =
+        [head].into_iter().chain(rows.map(|row| row.map(|cell| printable(&cell)))).collect();
+    let widths: [_; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
+    });
+    let line = |row: &[String; N]| {
+        let cell = |column: usize| match (&row[column], widths[column]) {
+            (text, width) if titles[column].starts_with('>') => format!("{text:>width$}"),
+            (text, width) => format!("{text:<width$}"),
+        };
+        format!("{indent}{}", Vec::from_iter((0..N).map(cell)).join("  ").trim_end())
+    };
+    Vec::from_iter(rows.iter().map(line)).join("\n")
+}
+
 static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
 /// From now on the first Ctrl-C asks the work to stop, and only a second ends the process.

@@ -131,7 +131,7 @@ pub struct End {
 impl End {
     pub const REGION: usize = 300_001;
 
-    fn new(device: Device) -> Self {
+    pub fn new(device: Device) -> Self {
         let (pd, cq) = (device.alloc_pd().unwrap(), device.create_cq(256).unwrap());
         Self { region: pd.register(Self::REGION, Access::all()).unwrap(), device, pd, cq }
     }
@@ -210,6 +210,27 @@ pub fn exercise_ud([near, far]: [&End; 2]) -> Vec<u8> {
     far.region.to_vec(..GRH_LEN).unwrap()
 }
 
+/// Connects through the connection manager, writes, and disconnects.
+pub fn meet([near, far]: [&End; 2]) {
+    let (listener, mut options) =
+        (far.device.listen(QpType::Rc, 0, 1).unwrap(), CmOptions::default());
+    let (address, qps) = (
+        (far.device.port().gid.ip(), listener.port()).into(),
+        [near, far].map(|end| end.qp(QpType::Rc)),
+    );
+    options.timeout = 15;
+    std::thread::scope(|scope| {
+        let accepted =
+            scope.spawn(|| listener.next_request(PATIENCE).unwrap().accept(&qps[1], &options));
+        let (ours, theirs) =
+            (qps[0].connect_to(address, &options).unwrap(), accepted.join().unwrap().unwrap());
+        qps[0].post_send(&SendRequest::write(Data::Inline(b"met"), far.region.remote())).unwrap();
+        near.complete();
+        ours.disconnect();
+        assert!(theirs.wait_disconnected(PATIENCE) && far.region.to_vec(..3).unwrap() == b"met");
+    });
+}
+
 /// Every service, in both directions.
 pub fn exercise([one, other]: &[End; 2]) {
     for ends @ [near, far] in [[one, other], [other, one]] {
@@ -220,5 +241,6 @@ pub fn exercise([one, other]: &[End; 2]) {
         assert_eq!((near.complete().status, far.complete().length), (Status::Success, 9001));
         assert_eq!(far.region.to_vec(..9001).unwrap(), bytes[..9001]);
         exercise_ud(ends);
+        meet(ends);
     }
 }

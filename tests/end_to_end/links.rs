@@ -121,8 +121,8 @@ fn assert_a_port_for_each_queue_pair(packets: &[Value]) {
             .len()
     };
     assert_eq!(distinct(&["dst", "dest_qp"]), distinct(&["dst", "dest_qp", "src_port"]));
-    // Six pairs of queue pairs, of which two may meet by chance.
-    assert!((5..=6).contains(&distinct(&["src_port"])));
+    // Eight pairs of queue pairs, of which two may meet by chance, and the connection manager.
+    assert!((8..=9).contains(&distinct(&["src_port"])));
     assert!(packets.iter().all(|packet| packet["src_port"].as_u64() >= Some(0xc000)));
 }
 
@@ -341,5 +341,35 @@ fn an_owned_address_answers_ping_and_follows_a_neighbour_that_moves() {
         // The router forgets its neighbours, and asks for them from its new address.
         run(&format!("ip link set net1 address 02:ff:00:00:0{step}:01"));
         exercise_rc(both, &qps[0]);
+    }
+}
+
+#[test]
+fn the_service_level_becomes_the_priority() {
+    let Some(fabric) = Fabric::switched().filter(|_| has_programs(&["nft"])) else { return };
+    let count = |table: &str, hook: &str, test: &str| {
+        run(&format!(
+            "nft add table {table} ; add chain {table} each {{ type filter hook {hook} priority 0 ; }} ; add rule {table} each {test} counter"
+        ));
+    };
+    fabric.hosts[0].enter(|| count("inet seen", "output", "meta priority 0:5"));
+    count("bridge seen", "forward", "vlan pcp 5");
+    for (ways, vlan) in [([UDP; 2], None), ([OWNING[0]; 2], Some(9))] {
+        let [near, far] = fabric.pair(ways, |_, link| link.vlan = vlan);
+        let qp = near.qp(QpType::Ud);
+        qp.activate(Qkey(1)).unwrap();
+        let handles = [13, 0, 5, 2].map(|level| {
+            let mut route = Route::to(far.device.port().gid);
+            route.service_level = level;
+            near.pd.create_ah(route).unwrap()
+        });
+        let send = |handle: &AddressHandle| {
+            SendRequest::send(Data::EMPTY).to(handle.destination(Qpn::new(9), Qkey(1)))
+        };
+        qp.post_send_list(&handles.each_ref().map(send)).unwrap();
+        wait_until("the datagrams", || (far.device.counters().packets_received == 4).then_some(()));
+    }
+    for rules in [fabric.hosts[0].run("nft list ruleset"), run("nft list ruleset")] {
+        assert!(rules.contains("counter packets 2 "), "{rules}");
     }
 }

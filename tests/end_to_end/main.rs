@@ -4,6 +4,7 @@ mod capture_commands;
 mod captures;
 mod fabric;
 mod links;
+mod multicast;
 mod page;
 mod perf;
 mod pingpong;
@@ -11,6 +12,7 @@ mod rxe_cm;
 mod rxe_pingpong;
 mod rxe_verbs;
 mod setting_up;
+mod sharing;
 mod tour;
 mod tshark;
 mod verdicts;
@@ -22,13 +24,41 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use pcap_file::pcap::PcapReader;
 use pcap_file::pcapng::PcapNgReader;
 use serde_json::Value;
-use softrnic_testkit::Process;
+use softrnic_testkit::{Process, has_programs, run};
 
 /// Starts the command with these arguments, which are split at spaces.
 fn softrnic(arguments: &str) -> Process {
     Process::spawn(
         Command::new(env!("CARGO_BIN_EXE_softrnic")).env_clear().args(arguments.split_whitespace()),
     )
+}
+
+/// A copy of the command that `nobody` may run.
+struct Unprivileged(tempfile::TempDir);
+
+impl Unprivileged {
+    fn new() -> Option<Self> {
+        let folder = has_programs(&["setpriv"]).then(|| tempfile::tempdir().unwrap())?;
+        run(&format!(
+            "install -m 755 {} {}",
+            env!("CARGO_BIN_EXE_softrnic"),
+            folder.path().display()
+        ));
+        run(&format!("chmod 755 {}", folder.path().display()));
+        Some(Self(folder))
+    }
+
+    /// Runs it as `nobody`, with only these capabilities.
+    fn run(&self, capabilities: &str, arguments: &str) -> Process {
+        let capabilities: String =
+            capabilities.split_terminator(',').map(|name| format!(",+{name}")).collect();
+        let mut setpriv = Command::new("setpriv");
+        setpriv.args("--reuid 65534 --regid 65534 --clear-groups".split(' '));
+        setpriv.args(
+            ["--inh-caps", "--ambient-caps"].map(|flag| format!("{flag}=-all{capabilities}")),
+        );
+        Process::spawn(setpriv.arg(self.0.path().join("softrnic")).args(arguments.split(' ')))
+    }
 }
 
 /// Starts a bash script in the checkout, with the command on its path and `$T` a scratch folder.

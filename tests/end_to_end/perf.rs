@@ -43,7 +43,9 @@ fn the_readmes_command_moves_verified_data() {
 #[test]
 fn every_operation_delivers_all_on_a_clean_link() {
     for test in TESTS {
-        for mode in ["--qps 3", "--latency", "--mtu 256 --socket-buffer 208K"] {
+        for mode in
+            ["--qps 3", "--cm --qps 3 --mtu 1024", "--latency", "--mtu 256 --socket-buffer 208K"]
+        {
             let report = perf(&format!("{test} {mode} --iters 1000 --verify"));
             assert!(report["verified"] == true && report["sent"] == 1000, "{report}");
             // A latency test gives up on a UC or UD message that a busy machine holds for too long.
@@ -186,6 +188,7 @@ fn when_one_end_is_killed_the_other_ends_too() {
 fn bad_usage_says_what_to_change() {
     let (_server, address) = server("perf write --listen");
     let (taken, port) = address.split_once(':').unwrap();
+    let _stranger = UdpSocket::bind((taken, 14791)).unwrap();
     for (arguments, message) in [
         ("read --transport uc", "UC has no read operation: use --transport rc"),
         ("send --transport ud --size 5K", "use --size 4096 or less"),
@@ -197,11 +200,11 @@ fn bad_usage_says_what_to_change() {
         ("write --fault loss=1", "write a percentage"),
         ("write --addr 0.0.0.0", "not an address of this machine"),
         ("write --pcap /nonexistent/x.pcap", "choose another file"),
-        (&format!("write --listen --addr {taken}"), "choose another address (--addr)"),
         (
-            &format!("write --listen --addr {taken} --udp-port 14791 --port {port}"),
-            "choose another port (--port)",
+            &format!("write --listen --addr {taken} --udp-port 14791"),
+            "choose another address (--addr)",
         ),
+        (&format!("write --listen --addr {taken} --port {port}"), "choose another port (--port)"),
     ] {
         assert_fails(softrnic(&format!("perf {arguments}")), 2, message);
     }

@@ -120,7 +120,7 @@ fn rping_passes_in_both_roles_on_ipv4_and_ipv6() {
         end.cqs.iter().for_each(|cq| _ = cq.poll(&mut Vec::new(), usize::MAX));
 
         let (server, qp, connection) =
-            end.call(&lab, QpType::Rc, &format!("rping -s -v -a {}", end.guest().ip()));
+            end.call(&lab, QpType::Rc, &format!("rping -s -v -V -a {}", end.guest().ip()));
         let text = format!("{:x<63}\0", "from softrnic ");
         end.region.write(TEXT.start, text.as_bytes()).unwrap();
         end.offer_text(&qp);

@@ -7,7 +7,7 @@ use softrnic::LinkKind;
 use softrnic_testkit::{Process, enter_namespace, has_programs, run};
 
 use crate::fabric::*;
-use crate::{assert_fails, softrnic};
+use crate::{Unprivileged, assert_fails, softrnic};
 
 fn arguments(fabric: &Fabric, side: usize, way: Way) -> String {
     let link = fabric.options(side, way).link;
@@ -180,59 +180,38 @@ fn an_unreachable_neighbour_is_named_when_a_route_to_it_is_given() {
     assert_eq!(end.device.port().kind, LinkKind::Raw);
 }
 
-/// Runs a copy of the command as `nobody`, with only these capabilities.
-fn unprivileged(folder: &tempfile::TempDir, capabilities: &str, arguments: &str) -> Process {
-    let capabilities: String =
-        capabilities.split_terminator(',').map(|name| format!(",+{name}")).collect();
-    let mut setpriv = Command::new("setpriv");
-    setpriv.args("--reuid 65534 --regid 65534 --clear-groups".split(' '));
-    setpriv.args(["--inh-caps", "--ambient-caps"].map(|flag| format!("{flag}=-all{capabilities}")));
-    Process::spawn(setpriv.arg(folder.path().join("softrnic")).args(arguments.split(' ')))
-}
-
 #[test]
 fn the_capabilities_that_are_asked_for_are_enough() {
     let Some(fabric) = Fabric::switched() else { return };
-    let folder = tempfile::tempdir().unwrap();
-    run(&format!("install -m 755 {} {}", env!("CARGO_BIN_EXE_softrnic"), folder.path().display()));
-    run(&format!("chmod 755 {}", folder.path().display()));
+    let Some(nobody) = Unprivileged::new() else { return };
     fabric.hosts[0].enter(|| {
         let devices: Value =
-            serde_json::from_str(&unprivileged(&folder, "", "devices --json").succeed()).unwrap();
+            serde_json::from_str(&nobody.run("", "devices --json").succeed()).unwrap();
         assert_eq!(devices["devices"][1]["links"], serde_json::json!(["udp"]));
         assert_fails(
-            unprivileged(
-                &folder,
-                "",
-                "perf write --listen --link tap --iface new0 --addr 10.9.0.1",
-            ),
+            nobody.run("", "perf write --listen --link tap --iface new0 --addr 10.9.0.1"),
             2,
             "the tap link may not",
         );
         for link in ["raw", "xdp"] {
-            let refusal =
-                unprivileged(&folder, "", &format!("perf write --link {link}")).finish().stderr;
+            let refusal = nobody.run("", &format!("perf write --link {link}")).finish().stderr;
             let asked = refusal
                 .split("setcap ")
                 .nth(1)
                 .and_then(|rest| rest.split('+').next())
                 .expect(&refusal)
                 .replace("cap_", "");
-            assert_fails(
-                unprivileged(&folder, "", &format!("doctor --link {link}")),
-                1,
-                "cannot be used",
-            );
-            unprivileged(&folder, &asked, &format!("doctor --link {link}")).succeed();
+            assert_fails(nobody.run("", &format!("doctor --link {link}")), 1, "cannot be used");
+            nobody.run(&asked, &format!("doctor --link {link}")).succeed();
 
             let mut server = fabric.hosts[1].enter(|| softrnic("perf write --listen --iface eth0"));
             server.await_log("listening on ");
-            unprivileged(
-                &folder,
-                &asked,
-                &format!("perf write --link {link} --connect 10.0.0.2 --iters 10 --verify"),
-            )
-            .succeed();
+            nobody
+                .run(
+                    &asked,
+                    &format!("perf write --link {link} --connect 10.0.0.2 --iters 10 --verify"),
+                )
+                .succeed();
         }
     });
 }

@@ -11,13 +11,14 @@ use softrnic_packet::cm::CommId;
 use softrnic_qp::{AhId, CqId, DomainId, Keys, Memory, QpInit};
 
 use crate::{
-    Access, CmOptions, CmPeer, CmState, Completion, CompletionChannel, Counters, Error, Event,
-    Lkey, Notify, Port, PostError, QpAttributes, QpType, Qpn, RecvRequest, Rkey, Route,
-    SendRequest, SrqAttributes, SrqId, Tcp, WindowType,
+    Access, CmOptions, CmPeer, CmState, Completion, CompletionChannel, Counters, Error, Event, Gid,
+    Lkey, Notify, Pkey, Port, PostError, QpAttributes, QpStatus, QpType, Qpn, RecvRequest, Rkey,
+    Route, SendRequest, SrqAttributes, SrqId, Tcp, WindowType,
 };
 
-pub(crate) trait Backend: Send + Sync {
+pub(crate) trait Backend: Manager + Send + Sync {
     fn port(&self) -> &Port;
+    fn pkeys(&self) -> &[Pkey];
     fn tcp(&self) -> Option<&Tcp>;
     fn counters(&self) -> Counters;
     fn warnings(&self) -> Vec<String>;
@@ -67,6 +68,20 @@ pub(crate) trait Backend: Send + Sync {
     /// Blocks until the armed queue notifies, and returns whether it did in time.
     fn wait_cq(&self, cq: CqId, timeout: Duration) -> bool;
 
+    fn create_qp(&self, init: QpInit) -> Result<Qpn, Error>;
+    /// It is detached from any groups.
+    fn destroy_qp(&self, qpn: Qpn) -> Result<(), Error>;
+    fn modify_qp(&self, qpn: Qpn, change: &QpAttributes) -> Result<(), Error>;
+    fn query_qp(&self, qpn: Qpn) -> Result<QpAttributes, Error>;
+    fn qp_status(&self, qpn: Qpn) -> Result<QpStatus, Error>;
+    fn attach(&self, qpn: Qpn, group: Gid) -> Result<(), Error>;
+    fn detach(&self, qpn: Qpn, group: Gid) -> Result<(), Error>;
+    fn post_send(&self, qpn: Qpn, requests: &[SendRequest<'_>]) -> Result<(), PostError>;
+    fn post_recv(&self, qpn: Qpn, requests: &[RecvRequest<'_>]) -> Result<(), PostError>;
+}
+
+/// Its connection manager.
+pub(crate) trait Manager {
     fn listen(&self, qp_type: QpType, port: u16, backlog: u32) -> Result<u16, Error>;
     fn stop_listening(&self, qp_type: QpType, port: u16) -> Result<(), Error>;
     fn next_request(&self, qp_type: QpType, port: u16, timeout: Duration) -> Option<CommId>;
@@ -87,13 +102,6 @@ pub(crate) trait Backend: Send + Sync {
         pending: &[CmState],
         timeout: Duration,
     ) -> Result<(CmState, CmPeer), Error>;
-
-    fn create_qp(&self, init: QpInit) -> Result<Qpn, Error>;
-    fn destroy_qp(&self, qpn: Qpn) -> Result<(), Error>;
-    fn modify_qp(&self, qpn: Qpn, change: &QpAttributes) -> Result<(), Error>;
-    fn query_qp(&self, qpn: Qpn) -> Result<QpAttributes, Error>;
-    fn post_send(&self, qpn: Qpn, requests: &[SendRequest<'_>]) -> Result<(), PostError>;
-    fn post_recv(&self, qpn: Qpn, requests: &[RecvRequest<'_>]) -> Result<(), PostError>;
 }
 
 pub(crate) struct Registered {

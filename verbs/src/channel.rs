@@ -5,8 +5,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use softrnic_link::Mailbox;
+
 use crate::CqId;
-use crate::mailbox::Mailbox;
 
 /// Where any number of completion queues notify: `ibv_comp_channel`.
 ///

@@ -5,12 +5,13 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use softrnic_link::Mailbox;
+
 use crate::backend::Backend;
-use crate::mailbox::Mailbox;
 use crate::soft::Soft;
 use crate::{
-    CompletionChannel, CompletionQueue, Counters, DeviceOptions, Error, Event, Listener, Port,
-    ProtectionDomain, QpType, Tcp,
+    CompletionChannel, CompletionQueue, Counters, DeviceOptions, Error, Event, Gid, Listener, Pkey,
+    Port, ProtectionDomain, QpType, Tcp,
 };
 
 /// An open RDMA device with one port: `ibv_context`.
@@ -23,9 +24,20 @@ impl Device {
         Ok(Self(Arc::new(Soft::open(options)?)))
     }
 
-    /// `ibv_query_port` and `ibv_query_gid`.
+    /// `ibv_query_port`.
     pub fn port(&self) -> &Port {
         self.0.port()
+    }
+
+    /// `ibv_query_gid`: the GID table. A device has one address. That is at index 1, where rxe has
+    /// its IPv4 address, and at index 0, which programs take by default.
+    pub fn gids(&self) -> Vec<Gid> {
+        vec![self.port().gid; 2]
+    }
+
+    /// `ibv_query_pkey`: the partition table, which `pkey_index` points into.
+    pub fn pkeys(&self) -> &[Pkey] {
+        self.0.pkeys()
     }
 
     /// TCP from and to the port's address, if the link owns it and so the kernel cannot.

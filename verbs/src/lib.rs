@@ -28,7 +28,6 @@ mod cq;
 mod device;
 mod domain;
 mod error;
-mod mailbox;
 mod options;
 mod qp;
 mod region;
@@ -56,7 +55,7 @@ use softrnic_qp::CmState;
 pub use softrnic_qp::{
     Access, Bind, CmOptions, CmPeer, Completion, CompletionKind, Counters, CqId, Data, Destination,
     DropReason, Drops, Ending, Error as Refusal, Event, Lkey, Notify, QpAttributes, QpCapacity,
-    QpState, QpType, RecvRequest, Remote, ResumedRead, Route, SendOp, SendRequest, Sge,
+    QpState, QpStatus, QpType, RecvRequest, Remote, ResumedRead, Route, SendOp, SendRequest, Sge,
     SrqAttributes, SrqId, Status, WindowType, limits,
 };
 pub use srq::SharedReceiveQueue;

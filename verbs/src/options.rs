@@ -12,7 +12,7 @@ use crate::{Faults, LinkKind, LinkOptions, Mtu, Pkey, ResumedRead};
 pub struct DeviceOptions {
     /// Where it attaches, and what happens to its packets on the way.
     pub link: LinkOptions,
-    /// The partition table.
+    /// The partition table, of up to 128 entries.
     pub pkeys: Vec<Pkey>,
     /// How a READ that is asked for again from its middle is answered.
     pub resumed_read: ResumedRead,

@@ -4,8 +4,8 @@ use softrnic_qp::QpInit;
 
 use crate::backend::Owned;
 use crate::{
-    CompletionQueue, Error, Port, PostError, ProtectionDomain, Psn, QpAttributes, QpCapacity,
-    QpType, Qpn, RecvRequest, SendRequest, SharedReceiveQueue,
+    CompletionQueue, Error, Gid, Port, PostError, ProtectionDomain, Psn, QpAttributes, QpCapacity,
+    QpStatus, QpType, Qpn, RecvRequest, SendRequest, SharedReceiveQueue,
 };
 
 /// A queue pair: `ibv_qp`. It starts in RESET; [`connect`](Self::connect) or
@@ -59,6 +59,22 @@ impl QueuePair {
     /// `ibv_query_qp`: the state, and the attributes as they were last set.
     pub fn query(&self) -> Result<QpAttributes, Error> {
         self.handle.backend.query_qp(self.qpn())
+    }
+
+    /// What it has queued, and its part of the device's counters.
+    pub fn status(&self) -> Result<QpStatus, Error> {
+        self.handle.backend.qp_status(self.qpn())
+    }
+
+    /// `ibv_attach_mcast`: a UD queue pair also receives what is sent to `group`, under its own
+    /// Q_Key. Anyone may send there, with [`Qpn::MULTICAST`]. Dropping it detaches it.
+    pub fn attach(&self, group: impl Into<Gid>) -> Result<(), Error> {
+        self.handle.backend.attach(self.qpn(), group.into())
+    }
+
+    /// `ibv_detach_mcast`.
+    pub fn detach(&self, group: impl Into<Gid>) -> Result<(), Error> {
+        self.handle.backend.detach(self.qpn(), group.into())
     }
 
     /// `ibv_post_send`.

@@ -180,9 +180,10 @@ fn objects_can_be_dropped_in_any_order_and_the_address_comes_free() {
     let Host { device, pd, cq, qp } = host(QpType::Rc, &options);
     let region = pd.register(1, Access::empty()).unwrap();
     drop((device, pd, cq, region));
-    assert!(matches!(Device::open(&options), Err(Error::Link(LinkError::PortTaken(_)))));
+    let bind = || std::net::UdpSocket::bind(("127.77.0.1", options.link.udp_port));
+    assert!(bind().is_err());
     drop(qp);
-    Device::open(&options).unwrap();
+    bind().unwrap();
 }
 
 #[test]
@@ -264,4 +265,52 @@ fn a_region_moves_to_another_domain_and_address_and_takes_its_windows_with_it_wh
     drop(region);
     near.qp.post_send(&write).unwrap();
     assert_eq!(status(&near), Status::RemoteAccess);
+}
+
+#[test]
+fn what_cannot_be_multicast_is_refused_with_its_reason() {
+    let [ud, rc] = [QpType::Ud, QpType::Rc].map(|kind| host(kind, &DeviceOptions::default()));
+    let [group, of_ipv6] = ["239.1.1.1", "ff15::1"].map(|text| text.parse::<Gid>().unwrap());
+    ud.qp.activate(Qkey(1)).unwrap();
+    let handle = ud.pd.create_ah(Route::to(group)).unwrap();
+    let to_one = SendRequest::send(Data::EMPTY).to(handle.destination(ud.qp.qpn(), Qkey(1)));
+    for (outcome, reason) in [
+        (rc.qp.attach(group), "only a UD QP"),
+        (rc.qp.connect(&Endpoint { gid: group, ..rc.qp.endpoint() }), "give a unicast address"),
+        (ud.qp.attach(ud.device.gids()[1]), "give a multicast address"),
+        (ud.qp.attach(of_ipv6), "of the same IP version"),
+        (ud.qp.detach(group), "not attached"),
+        (ud.qp.post_send(&to_one), "0xffffff goes with a multicast address"),
+    ] {
+        let refusal = outcome.unwrap_err().to_string();
+        assert!(refusal.contains(reason), "{refusal}");
+    }
+}
+
+#[test]
+fn a_connection_takes_the_callers_partition_and_class_and_the_smaller_mtu() {
+    let [mut small, mut large] =
+        [Mtu::B512, Mtu::B4096].map(|mtu| DeviceOptions::default().mtu(mtu));
+    (large.pkeys, small.pkeys) =
+        (vec![Pkey::DEFAULT, Pkey(0x0007)], vec![Pkey::DEFAULT, Pkey(0x8001), Pkey(0x8007)]);
+    let (near, far) = (host(QpType::Rc, &large), host(QpType::Rc, &small));
+    assert_eq!(far.device.pkeys(), small.pkeys);
+    near.qp.modify(&QpAttributes::new(QpState::Init).pkey_index(1).access(Access::all())).unwrap();
+    let (listener, mut options) =
+        (far.device.listen(QpType::Rc, 0, 1).unwrap(), CmOptions::default());
+    (options.traffic_class, options.service_level) = (0x68, 3);
+    let _connections = std::thread::scope(|scope| {
+        let accepted = scope.spawn(|| {
+            listener.next_request(PATIENCE).unwrap().accept(&far.qp, &CmOptions::default())
+        });
+        let address = (far.device.port().gid.ip(), listener.port()).into();
+        [near.qp.connect_to(address, &options).unwrap(), accepted.join().unwrap().unwrap()]
+    });
+    for (host, index) in [(&near, 1), (&far, 2)] {
+        let QpAttributes { pkey_index, path_mtu, route, .. } = host.qp.query().unwrap();
+        assert_eq!((pkey_index, path_mtu), (Some(index), Some(Mtu::B512)));
+        assert_eq!(route.map(|route| (route.traffic_class, route.service_level)), Some((0x68, 3)));
+        host.qp.post_send(&SendRequest::write(Data::EMPTY, Remote::default())).unwrap();
+        assert_eq!(status(host), Status::Success);
+    }
 }

@@ -11,7 +11,7 @@ use softrnic_packet::icrc;
 use self::lane::Lane;
 pub use self::spec::{Faults, FaultsError};
 use crate::batch::{Fate, flip};
-use crate::{Arrival, Batch, Link, Neighbours, Port, Report, Tcp};
+use crate::{Arrival, Base, Batch, Link, Port, Report};
 
 pub(crate) struct Faulty {
     inner: Box<dyn Link>,
@@ -56,7 +56,7 @@ impl Link for Faulty {
     fn transmit(&mut self, batch: &mut Batch) {
         let now = Instant::now();
         batch.fill_holes();
-        for slot in &mut batch.slots {
+        for slot in batch.slots.iter_mut().filter(|slot| !slot.comes_back) {
             if !self.outbound.passes(now, &slot.outer, &batch.bytes[slot.range.clone()]) {
                 slot.fate = Fate::Withhold;
             }
@@ -71,17 +71,15 @@ impl Link for Faulty {
         let released = release_inbound(&mut self.inbound, now, deliver);
         released
             | self.inner.receive(&mut |arrival| {
-                // What a device sends to itself met the faults on the way out.
-                let looped = arrival.outer.envelope.source == arrival.outer.envelope.destination;
-                if looped || self.inbound.passes(now, arrival.outer, arrival.datagram) {
+                if self.inbound.passes(now, arrival.outer, arrival.datagram) {
                     deliver(arrival);
                 }
                 release_inbound(&mut self.inbound, now, deliver);
             })
     }
 
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        self.inner.descriptor()
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.inner.descriptors()
     }
 
     fn deadline(&self) -> Option<Instant> {
@@ -91,12 +89,8 @@ impl Link for Faulty {
             .min()
     }
 
-    fn neighbours(&self) -> Option<Neighbours> {
-        self.inner.neighbours()
-    }
-
-    fn tcp(&self) -> Option<Tcp> {
-        self.inner.tcp()
+    fn base(&mut self) -> &mut dyn Base {
+        self.inner.base()
     }
 
     fn report(&self, report: &mut Report) {

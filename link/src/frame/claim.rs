@@ -9,7 +9,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::filter;
 use crate::interface::Attachment;
-use crate::udp::socket_address;
+use crate::udp::socket::socket_address;
 use crate::{Error, Options};
 
 /// It holds for as long as its socket is open.

@@ -4,7 +4,9 @@ use softrnic_packet::{EtherType, Ethernet, Gid, Mac, Vlan};
 
 /// Where a frame's network header starts, once any tag is set aside.
 const NETWORK: u16 = 14;
+const HOP_BY_HOP: u8 = 0;
 const ICMP: u8 = 1;
+const IGMP: u8 = 2;
 const TCP: u8 = 6;
 const UDP: u8 = 17;
 const ICMP_V6: u8 = 58;
@@ -61,15 +63,33 @@ impl Identity {
         }
     }
 
-    /// The frame is of our IP version, carries `protocol`, and is for our address.
+    /// The frame is of our IP version, and carries `protocol`.
+    fn carrying(&self, protocol: u8) -> Vec<Test> {
+        let (ether_type, offset) =
+            if self.gid.is_ipv4() { (EtherType::IPV4, 9) } else { (EtherType::IPV6, 6) };
+        vec![Test::ether_type(ether_type), Test::new(NETWORK + offset, &[protocol])]
+    }
+
+    fn addressed_to_us(&self) -> Vec<Test> {
+        let (offset, address) =
+            if self.gid.is_ipv4() { (16, &self.gid.0[12..]) } else { (24, &self.gid.0[..]) };
+        words(offset, address).collect()
+    }
+
     fn for_us(&self, protocol: u8) -> Vec<Test> {
-        let (ether_type, protocol_offset, address_offset, address) = match self.gid.is_ipv4() {
-            true => (EtherType::IPV4, 9, 16, &self.gid.0[12..]),
-            false => (EtherType::IPV6, 6, 24, &self.gid.0[..]),
+        [self.carrying(protocol), self.addressed_to_us()].concat()
+    }
+
+    fn roce_v2(&self) -> Vec<Test> {
+        let port = |offset| Test::new(NETWORK + offset, &self.udp_port.to_be_bytes());
+        let has_no_options = Test::new(NETWORK, &[0x45]);
+        let is_first_fragment = Test { mask: 0x1fff, ..Test::new(NETWORK + 6, &[0, 0]) };
+        let udp = if self.gid.is_ipv4() {
+            vec![has_no_options, is_first_fragment, port(22)]
+        } else {
+            vec![port(42)]
         };
-        let start =
-            [Test::ether_type(ether_type), Test::new(NETWORK + protocol_offset, &[protocol])];
-        start.into_iter().chain(words(address_offset, address)).collect()
+        [self.carrying(UDP), udp].concat()
     }
 
     /// What a frame's first bytes pass, whether or not a tag follows.
@@ -80,28 +100,36 @@ impl Identity {
 
     /// What a RoCE frame for our address passes.
     pub(super) fn roce(&self) -> Vec<Test> {
-        let port = |offset| Test::new(NETWORK + offset, &self.udp_port.to_be_bytes());
-        let has_no_options = Test::new(NETWORK, &[0x45]);
-        let is_first_fragment = Test { mask: 0x1fff, ..Test::new(NETWORK + 6, &[0, 0]) };
-        match (self.roce_v1, self.gid.is_ipv4()) {
-            (true, _) => [Test::ether_type(EtherType::ROCE_V1)]
+        match self.roce_v1 {
+            true => [Test::ether_type(EtherType::ROCE_V1)]
                 .into_iter()
                 .chain(words(24, &self.gid.0))
                 .collect(),
-            (false, true) => {
-                [self.for_us(UDP), vec![has_no_options, is_first_fragment, port(22)]].concat()
-            }
-            (false, false) => [self.for_us(UDP), vec![port(42)]].concat(),
+            false => [self.roce_v2(), self.addressed_to_us()].concat(),
         }
+    }
+
+    /// What a RoCE frame for any group passes.
+    pub(super) fn multicast(&self) -> Vec<Test> {
+        let to_a_group = match self.gid.is_ipv4() {
+            true => Test { mask: 0xf0, ..Test::new(NETWORK + 16, &[0xe0]) },
+            false => Test::new(NETWORK + 24, &[0xff]),
+        };
+        [self.roce_v2(), vec![to_a_group]].concat()
     }
 
     /// What else the owner of an address has to hear: a frame passes all of one list.
     pub(super) fn control(&self) -> Vec<Vec<Test>> {
         const ARP: EtherType = EtherType(0x0806);
         match self.gid.is_ipv4() {
-            true => vec![vec![Test::ether_type(ARP)], self.for_us(ICMP), self.for_us(TCP)],
-            // Neighbour discovery goes to groups, so its destination is not tested.
-            false => vec![self.for_us(ICMP_V6)[..2].to_vec(), self.for_us(TCP)],
+            true => vec![
+                vec![Test::ether_type(ARP)],
+                self.for_us(ICMP),
+                self.for_us(TCP),
+                self.carrying(IGMP),
+            ],
+            // NDP goes to groups, and so does MLD, behind a hop-by-hop option.
+            false => vec![self.carrying(ICMP_V6), self.carrying(HOP_BY_HOP), self.for_us(TCP)],
         }
     }
 }

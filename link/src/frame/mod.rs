@@ -8,11 +8,13 @@
 
 mod claim;
 mod filter;
+mod groups;
 mod identity;
 mod open;
 mod packet_socket;
 mod raw;
 mod tap;
+mod unframe;
 pub(crate) mod xdp;
 
 use std::collections::VecDeque;
@@ -20,18 +22,19 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
-use etherparse::checksum::Sum16BitWords;
-use softrnic_packet::{Ethernet, FrameView, Gid, IcrcVerdict, Mac, Network, ParseError, Vlan};
-use softrnic_qp::{DropReason, Drops};
+use softrnic_packet::{Gid, Mac, Vlan};
+use softrnic_qp::{Block, DropReason, Drops};
 
+use self::groups::Groups;
 pub(crate) use self::identity::Identity;
 pub(crate) use self::packet_socket::PacketSocket;
 pub(crate) use self::tap::open_tun;
+use self::unframe::{Refusal, unframe};
 use crate::batch::{Fate, Slot};
 use crate::host::Forwarder;
 use crate::neighbour::Keeper;
 use crate::outer::Stamp;
-use crate::{Arrival, Batch, Link, Neighbours, Outer, Port, Report, Tcp, sys};
+use crate::{Arrival, Base, Batch, Error, Link, Neighbours, Port, Report, Tcp, sys};
 
 /// Ethernet with a tag, IPv6 and UDP.
 const LONGEST_HEADERS: usize = 18 + 48;
@@ -52,6 +55,11 @@ trait Medium: Send {
     /// Hands over a bounded batch without blocking, and returns whether there was anything.
     fn receive(&mut self, deliver: &mut Deliver<'_>) -> bool;
     fn descriptor(&self) -> BorrowedFd<'_>;
+    /// Has it bring the RoCE frames of multicast groups too, if it does not already.
+    fn hear_groups(&mut self, _: &Identity) -> io::Result<()> {
+        Ok(())
+    }
+
     /// How many frames it has had no room for.
     fn overflow(&self) -> u64;
 }
@@ -62,6 +70,7 @@ pub(crate) struct FrameLink {
     identity: Identity,
     stamp: Stamp,
     keeper: Keeper,
+    groups: Groups,
     tcp: Option<Tcp>,
     /// On tap, frames of other protocols come this way too.
     forwarder: Option<Forwarder>,
@@ -80,7 +89,10 @@ impl FrameLink {
             let peer = slot.outer.envelope.destination;
             let known = latest.filter(|&(latest, _)| latest == peer);
             let (_, mac) = *latest.insert(known.unwrap_or_else(|| (peer, self.next_hop(peer))));
-            slot.outer.ethernet = Some(self.identity.ethernet(mac.unwrap_or_default()));
+            let mut ethernet = self.identity.ethernet(mac.unwrap_or_default());
+            ethernet.vlans[0] =
+                ethernet.vlans[0].map(|tag| Vlan { priority: slot.outer.priority, ..tag });
+            slot.outer.ethernet = Some(ethernet);
             if mac.is_none() && std::mem::replace(&mut slot.fate, Fate::Withhold) != Fate::Withhold
             {
                 self.drops.add(DropReason::NoNeighbour, 1);
@@ -90,7 +102,8 @@ impl FrameLink {
 
     fn next_hop(&self, peer: Gid) -> Option<Mac> {
         let own = (peer == self.identity.gid).then_some(self.identity.mac);
-        own.or_else(|| self.keeper.neighbours.look_up(peer))
+        own.or_else(|| peer.is_multicast().then(|| Mac::of_group(peer)))
+            .or_else(|| self.keeper.neighbours.look_up(peer))
     }
 
     /// An interface's MAC address can change, as when a bond fails over. Frames then look bad.
@@ -117,16 +130,24 @@ impl FrameLink {
                 &lent[slot.lent.clone()],
                 &batch.bytes[hole.end..slot.range.end],
             ];
-            if slot.outer.envelope.destination != self.identity.gid || self.identity.is_on_loopback
-            {
+            let to = slot.outer.envelope.destination;
+            let is_to_us = to == self.identity.gid;
+            if !self.identity.is_on_loopback && (is_to_us || self.groups.has(to)) {
+                self.loop_back(&frame);
+            }
+            if self.identity.is_on_loopback || !is_to_us {
                 (frames[count], count) = (frame, count + 1);
-            } else if self.looped.len() < MOST_LOOPED {
-                self.looped.push_back(frame.concat());
-            } else {
-                self.drops.add(DropReason::SocketOverflow, 1);
             }
         }
         self.send_frames(&frames[..count]);
+    }
+
+    fn loop_back(&mut self, frame: &Pieces<'_>) {
+        if self.looped.len() < MOST_LOOPED {
+            self.looped.push_back(frame.concat());
+        } else {
+            self.drops.add(DropReason::SocketOverflow, 1);
+        }
     }
 
     fn send_frames(&mut self, mut frames: &[Pieces<'_>]) {
@@ -141,57 +162,6 @@ impl FrameLink {
             frames = &frames[done..];
         }
     }
-}
-
-/// Delivers the packets of a frame that is ours.
-fn unframe(
-    identity: &Identity,
-    frame: &[u8],
-    stripped: Option<Vlan>,
-    deliver: &mut dyn FnMut(Arrival<'_>),
-) -> Result<(), Refusal> {
-    let (mut ethernet, ether_type, rest) = Ethernet::parse(frame).map_err(|_| Refusal::Bad)?;
-    let view =
-        match FrameView::parse_at(frame, frame.len() - rest.len(), ether_type, identity.udp_port) {
-            Err(ParseError::OtherProtocol { .. }) => return Err(Refusal::Foreign),
-            view => view.map_err(|_| Refusal::Bad)?,
-        };
-    if view.network.destination() != identity.gid {
-        return Err(Refusal::Foreign);
-    }
-    ethernet.vlans = stripped.map_or(ethernet.vlans, |tag| [Some(tag), ethernet.vlans[0]]);
-    let is_ipv4 = matches!(view.network, Network::Udp(envelope) if envelope.is_ipv4());
-    let is_summed = !is_ipv4 || Sum16BitWords::new().add_slice(&rest[..20]).ones_complement() == 0;
-    let is_our_version = matches!(view.network, Network::Grh(_)) == identity.roce_v1;
-    if !(ethernet.destination == identity.mac
-        && identity.takes_tags(ethernet.vlans)
-        && is_summed
-        && is_our_version)
-    {
-        return Err(Refusal::Bad);
-    }
-    let mut deliver = |packet: FrameView<'_>, intact| {
-        deliver(Arrival {
-            outer: &Outer::of_frame(ethernet, packet.network),
-            datagram: packet.datagram,
-            intact,
-        })
-    };
-    let is_intact = |packet: &FrameView<'_>| packet.check_icrc() == IcrcVerdict::Ok;
-    if is_intact(&view) {
-        deliver(view, true);
-    } else if let Some(packets) = view.train() {
-        packets.for_each(|packet| deliver(packet, is_intact(&packet)));
-    } else {
-        deliver(view, false);
-    }
-    Ok(())
-}
-
-enum Refusal {
-    /// It is not RoCE for our address.
-    Foreign,
-    Bad,
 }
 
 impl Link for FrameLink {
@@ -222,7 +192,7 @@ impl Link for FrameLink {
     fn receive(&mut self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
         let refused = self.drops.get(DropReason::BadFrame);
         let mut take = |frame: &[u8], stripped| match (
-            unframe(&self.identity, frame, stripped, deliver),
+            unframe(&self.identity, &self.groups, frame, stripped, deliver),
             &self.forwarder,
         ) {
             (Err(Refusal::Bad), _) => self.drops.add(DropReason::BadFrame, 1),
@@ -238,20 +208,16 @@ impl Link for FrameLink {
         any
     }
 
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        self.medium.descriptor()
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.medium.descriptor()]
     }
 
     fn deadline(&self) -> Option<Instant> {
         (!self.looped.is_empty()).then(Instant::now)
     }
 
-    fn neighbours(&self) -> Option<Neighbours> {
-        Some(self.keeper.neighbours.clone())
-    }
-
-    fn tcp(&self) -> Option<Tcp> {
-        self.tcp.clone()
+    fn base(&mut self) -> &mut dyn Base {
+        self
     }
 
     fn report(&self, report: &mut Report) {
@@ -262,6 +228,32 @@ impl Link for FrameLink {
             let name = &self.port.interface;
             report.warnings.push(format!("cannot send on {name}: {error}; check that it is up, and has the same MTU as its peer"));
         }
+    }
+}
+
+impl Base for FrameLink {
+    fn block(&self) -> Block {
+        self.stamp.block
+    }
+
+    fn join(&mut self, group: Gid) -> Result<(), Error> {
+        if self.identity.roce_v1 {
+            return Err(Error::Options("multicast needs RoCEv2 (--roce)".into()));
+        }
+        let joined = self.medium.hear_groups(&self.identity).and_then(|()| self.groups.join(group));
+        joined.map_err(Error::during(format!("join {group}")))
+    }
+
+    fn leave(&mut self, group: Gid) {
+        self.groups.leave(group);
+    }
+
+    fn neighbours(&self) -> Option<Neighbours> {
+        Some(self.keeper.neighbours.clone())
+    }
+
+    fn tcp(&self) -> Option<Tcp> {
+        self.tcp.clone()
     }
 }
 

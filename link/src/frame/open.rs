@@ -2,18 +2,16 @@
 
 use std::fs::File;
 use std::net::IpAddr;
-use std::os::fd::BorrowedFd;
 
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use softrnic_packet::{Envelope, EtherType, Mtu, Vlan};
 use softrnic_pcap::made_up_mac;
 
-use super::{FrameLink, Identity, Medium, PacketSocket, claim, raw, tap, xdp};
-use crate::host::{self, Forwarder, Wire};
+use super::{FrameLink, Groups, Identity, Medium, PacketSocket, claim, raw, tap, xdp};
+use crate::host::{self, Handles, Wire};
 use crate::interface::{self, Attachment};
 use crate::neighbour::{self, Keeper};
 use crate::outer::Stamp;
-use crate::{Error, Kind, Options, Port, Tcp, sys};
+use crate::{Error, Kind, Options, Port, sys};
 
 pub(super) struct Opened {
     medium: Box<dyn Medium>,
@@ -27,18 +25,6 @@ impl Opened {
     pub(super) fn new(medium: impl Medium + 'static, window_bytes: usize, mode: String) -> Self {
         Self { medium: Box::new(medium), window_bytes, mode, mtu: None }
     }
-}
-
-/// One descriptor that is readable when any of these is.
-pub(super) fn watch<'a>(
-    descriptors: impl IntoIterator<Item = BorrowedFd<'a>>,
-) -> Result<Epoll, Error> {
-    let epoll =
-        Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(Error::during("create an epoll"))?;
-    let added = descriptors
-        .into_iter()
-        .try_for_each(|fd| epoll.add(fd, EpollEvent::new(EpollFlags::EPOLLIN, 0)));
-    added.map(|()| epoll).map_err(Error::during("watch a descriptor"))
 }
 
 impl FrameLink {
@@ -60,7 +46,11 @@ impl FrameLink {
             (None, Kind::Xdp) => xdp::open(&attachment, &identity, mtu, options),
             (None, _) => raw::open(&attachment, &identity, options),
         }?;
-        let (keeper, tcp, forwarder) = start_keeper(&attachment, identity, tap, carried, options)?;
+        let (keeper, host) = start_keeper(&attachment, identity, tap, carried, options)?;
+        let (tcp, forwarder, announcer) = host
+            .map_or_else(Default::default, |Handles { tcp, forwarder, announcer }| {
+                (Some(tcp), forwarder, Some(announcer))
+            });
         let port = Port {
             gid: identity.gid,
             interface: name,
@@ -81,6 +71,7 @@ impl FrameLink {
             keeper,
             tcp,
             forwarder,
+            groups: Groups::new(attachment.index, announcer),
             looped,
             drops,
             last_failure,
@@ -140,9 +131,9 @@ fn start_keeper(
     tap: Option<File>,
     mtu: u32,
     options: &Options,
-) -> Result<(Keeper, Option<Tcp>, Option<Forwarder>), Error> {
+) -> Result<(Keeper, Option<Handles>), Error> {
     let Some(prefix) = attachment.owned else {
-        return Ok((neighbour::ask_the_kernel(attachment, identity)?, None, None));
+        return Ok((neighbour::ask_the_kernel(attachment, identity)?, None));
     };
     let wire = match tap {
         Some(file) => Wire::Tap(file),
@@ -165,7 +156,7 @@ fn start_keeper(
         beside,
         mtu,
     };
-    let (keeper, tcp, forwarder) =
+    let (keeper, handles) =
         host::start(Identity { may_lose_tag: false, ..identity }, network, wire)?;
-    Ok((keeper, Some(tcp), is_tap.then_some(forwarder)))
+    Ok((keeper, Some(handles)))
 }

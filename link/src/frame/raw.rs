@@ -20,7 +20,7 @@ pub(super) fn open(
     identity: &Identity,
     options: &Options,
 ) -> Result<Opened, Error> {
-    let socket = PacketSocket::open(attachment.index, &[identity.roce()])
+    let socket = PacketSocket::open(attachment.index, &[identity.roce(), identity.multicast()])
         .map_err(Error::needing(Kind::Raw, "cap_net_raw", "open a packet socket"))?;
     let buffer = socket
         .ask_for_buffer(options.socket_buffer)

@@ -8,8 +8,9 @@ use std::os::unix::fs::OpenOptionsExt;
 use nix::sys::epoll::Epoll;
 use softrnic_packet::Mtu;
 
-use super::open::{Opened, watch};
+use super::open::Opened;
 use super::{BURST, Deliver, Medium, Pieces};
+use crate::wake::watch;
 use crate::{Error, Kind, Options, sys};
 
 /// Room for a path MTU of 4096, on an interface that we make.

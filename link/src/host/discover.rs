@@ -22,12 +22,16 @@ pub(super) fn question(us: Station, hop: IpAddr) -> Vec<u8> {
     let IpAddr::V6(target_addr) = hop else {
         return arp(ArpOperation::Request, us, (hop, EVERYONE));
     };
-    let solicited = 0xff02 << 112 | 0x1_ff00_0000 | target_addr.to_bits() & 0xff_ffff;
     ndp(
         us,
-        group(solicited.into()),
+        group(solicited(target_addr)),
         NdiscRepr::NeighborSolicit { target_addr, lladdr: Some(EthernetAddress(us.1.0).into()) },
     )
+}
+
+/// The group that the questions about `address` go to.
+pub(super) fn solicited(address: Ipv6Addr) -> Ipv6Addr {
+    (0xff02 << 112 | 0x1_ff00_0000 | address.to_bits() & 0xff_ffff).into()
 }
 
 /// Tells hosts that remember the address from before where it is now.
@@ -45,8 +49,7 @@ pub(super) fn answer(from: Station, to: Station) -> Vec<u8> {
 }
 
 fn group(address: Ipv6Addr) -> Station {
-    let [.., a, b, c, d] = address.octets();
-    (address.into(), Mac([0x33, 0x33, a, b, c, d]))
+    (address.into(), Mac::of_group(Gid(address.octets())))
 }
 
 fn frame(

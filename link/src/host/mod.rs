@@ -4,18 +4,20 @@
 //! to itself, so `discover.rs` finds the next hops for RoCE.
 
 mod discover;
+mod membership;
 mod tcp;
 mod wire;
 
 use std::net::{IpAddr, Ipv6Addr};
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Sender, bounded};
+use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use smoltcp::iface::{Config, Interface};
 use smoltcp::time::Instant as Tick;
 use smoltcp::wire::{EthernetAddress, IpCidr};
 use softrnic_packet::{Gid, Mac};
 
+use self::membership::Memberships;
 use self::tcp::Connections;
 pub use self::tcp::{Tcp, TcpListener};
 use self::wire::Device;
@@ -48,6 +50,24 @@ impl Forwarder {
     }
 }
 
+/// Has the host tell the network which groups it is in.
+pub(crate) struct Announcer(Sender<(Gid, bool)>, Neighbours);
+
+impl Announcer {
+    pub(crate) fn set(&self, group: Gid, is_member: bool) {
+        // The host ends only with its link.
+        let _ = self.0.send((group, is_member));
+        self.1.wake();
+    }
+}
+
+/// A link's ways into its host.
+pub(crate) struct Handles {
+    pub(crate) tcp: Tcp,
+    pub(crate) forwarder: Option<Forwarder>,
+    pub(crate) announcer: Announcer,
+}
+
 struct Host {
     identity: Identity,
     network: Network,
@@ -57,14 +77,18 @@ struct Host {
     interface: Interface,
     connections: Connections,
     neighbours: Neighbours,
+    memberships: Memberships,
+    announcements: Receiver<(Gid, bool)>,
 }
 
 pub(crate) fn start(
     identity: Identity,
     network: Network,
     wire: Wire,
-) -> Result<(Keeper, Tcp, Forwarder), Error> {
+) -> Result<(Keeper, Handles), Error> {
     let (neighbours, (forward, forwarded)) = (Neighbours::new(identity.gid, RETRY)?, bounded(1024));
+    let forwarder = matches!(wire, Wire::Tap(_)).then(|| Forwarder(forward, neighbours.clone()));
+    let (announce, announcements) = unbounded();
     let mut device = Device::new(identity, wire, forwarded, network.mtu);
     let local =
         IpCidr::new(identity.gid.ip().into(), network.gateway.map_or(0, |_| network.prefix));
@@ -78,8 +102,11 @@ pub(crate) fn start(
         interface,
         connections,
         neighbours: neighbours.clone(),
+        memberships: memberships(identity),
+        announcements,
     };
-    Ok((Keeper::start(neighbours.clone(), || host.run())?, tcp, Forwarder(forward, neighbours)))
+    let handles = Handles { tcp, forwarder, announcer: Announcer(announce, neighbours.clone()) };
+    Ok((Keeper::start(neighbours, || host.run())?, handles))
 }
 
 fn configure(
@@ -115,6 +142,19 @@ fn configure(
     Ok(interface)
 }
 
+/// A switch that snoops has to pass on the NDP questions for an IPv6 address.
+fn memberships(identity: Identity) -> Memberships {
+    let IpAddr::V6(own) = identity.gid.ip() else {
+        return Memberships::new(identity.gid.ip(), identity.mac);
+    };
+    let source = if own.is_unicast_link_local() { own } else { link_local(identity.mac) };
+    let mut memberships = Memberships::new(source.into(), identity.mac);
+    [own, source]
+        .into_iter()
+        .for_each(|ip| memberships.set(Gid(discover::solicited(ip).octets()), true));
+    memberships
+}
+
 /// By modified EUI-64.
 fn link_local(Mac([a, b, c, d, e, f]): Mac) -> Ipv6Addr {
     [0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f].into()
@@ -143,7 +183,11 @@ impl Host {
                 .collect();
             waker.sleep_among(
                 &mut watched,
-                timer.into_iter().chain(is_closing.then_some(RETRY)).min(),
+                timer
+                    .into_iter()
+                    .chain(self.memberships.delay())
+                    .chain(is_closing.then_some(RETRY))
+                    .min(),
             );
         }
     }
@@ -152,12 +196,18 @@ impl Host {
         self.connections.open(&mut self.interface);
         self.neighbours.take_questions().into_iter().for_each(|peer| self.ask(peer));
         for frame in self.device.fetch() {
-            self.overhear(&frame);
-            self.device.arrived.push_back(frame);
+            if !self.memberships.hear_query(&frame) {
+                self.overhear(&frame);
+                self.device.arrived.push_back(frame);
+            }
         }
         self.interface.poll(Tick::now(), &mut self.device, &mut self.connections.sockets);
         self.connections.pump(is_closing);
         self.interface.poll(Tick::now(), &mut self.device, &mut self.connections.sockets);
+        self.announcements
+            .try_iter()
+            .for_each(|(group, is_member)| self.memberships.set(group, is_member));
+        self.memberships.reports().iter().for_each(|report| self.device.send(report));
     }
 
     fn station(&self) -> discover::Station {

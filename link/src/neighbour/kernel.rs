@@ -19,7 +19,7 @@ use super::{Keeper, Neighbours, hairpin, netlink, silence};
 use crate::Error;
 use crate::frame::Identity;
 use crate::interface::Attachment;
-use crate::udp::socket_address;
+use crate::udp::socket::socket_address;
 
 /// Asking costs the network nothing, since the kernel paces its own probes.
 const RETRY: Duration = Duration::from_millis(5);
@@ -43,7 +43,7 @@ pub(crate) fn ask_the_kernel(attachment: &Attachment, identity: Identity) -> Res
                     neighbours.answer(peer, Err("the kernel is probing it".into()));
                 }
             }
-            neighbours.waker().sleep(None, None);
+            neighbours.waker().sleep(&[], None);
         }
     })
 }

@@ -62,7 +62,7 @@ impl Neighbours {
 
     /// Blocks until the next hop to `peer` is known, for three seconds at most.
     pub fn wait_for(&self, peer: Gid) -> Result<(), Error> {
-        // The engine refuses these, and says why.
+        // A group has no next hop. The engine refuses the others, and says why.
         let is_refused =
             !interface::is_unicast(peer.ip()) || peer.is_ipv4() != self.0.own.is_ipv4();
         if is_refused || peer == self.0.own {

@@ -2,14 +2,15 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_UDP, c_int};
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
+use softrnic_packet::Envelope;
 
 use super::train::DEFAULT_HOP_LIMIT;
-use crate::interface::Attachment;
-use crate::{Error, Options, sys};
+use crate::sys;
 
 /// A full transmit queue holds the sender back for this long. After that, packets are lost.
 const SEND_PATIENCE: Duration = Duration::from_millis(100);
@@ -18,6 +19,7 @@ const IPV4_OPTIONS: &[(c_int, c_int, c_int)] = &[
     // On a socket that is never connected, this gives DF and ID 0, and 0, 1, 2, ... in a train.
     (IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO),
     (IPPROTO_IP, libc::IP_TTL, DEFAULT_HOP_LIMIT as c_int),
+    (IPPROTO_IP, libc::IP_MULTICAST_TTL, DEFAULT_HOP_LIMIT as c_int),
     (IPPROTO_IP, libc::IP_RECVTOS, 1),
     (IPPROTO_IP, libc::IP_RECVTTL, 1),
 ];
@@ -25,6 +27,7 @@ const IPV4_OPTIONS: &[(c_int, c_int, c_int)] = &[
 const IPV6_OPTIONS: &[(c_int, c_int, c_int)] = &[
     (IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_DO),
     (IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS, DEFAULT_HOP_LIMIT as c_int),
+    (IPPROTO_IPV6, libc::IPV6_MULTICAST_HOPS, DEFAULT_HOP_LIMIT as c_int),
     (IPPROTO_IPV6, libc::IPV6_RECVTCLASS, 1),
     (IPPROTO_IPV6, libc::IPV6_RECVHOPLIMIT, 1),
 ];
@@ -38,24 +41,8 @@ const OPTIONAL: &[(c_int, c_int, c_int)] = &[
     (IPPROTO_IPV6, libc::IPV6_FLOWINFO, 1),
 ];
 
-pub(super) fn bind_first_free(
-    attachment: &Attachment,
-    options: &Options,
-) -> Result<(Socket, SocketAddr), Error> {
-    let at = |ip| socket_address(ip, options.udp_port, attachment.index);
-    let first = at(attachment.addresses[0]);
-    let socket = create(first, options).map_err(Error::during("set up a UDP socket"))?;
-    for address in attachment.addresses.iter().copied().map(at) {
-        match socket.bind(&address.into()) {
-            Ok(()) => return Ok((socket, address)),
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
-            Err(error) => return Err(Error::during(format!("bind to UDP {address}"))(error)),
-        }
-    }
-    Err(Error::PortTaken(first))
-}
-
-fn create(address: SocketAddr, options: &Options) -> io::Result<Socket> {
+/// A socket that is not yet bound.
+pub(crate) fn create(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
     for &(level, name, value) in if address.is_ipv4() { IPV4_OPTIONS } else { IPV6_OPTIONS } {
         sys::set_option(&socket, level, name, &value)?;
@@ -63,11 +50,43 @@ fn create(address: SocketAddr, options: &Options) -> io::Result<Socket> {
     for &(level, name, value) in OPTIONAL {
         let _ = sys::set_option(&socket, level, name, &value);
     }
-    let buffer = options.socket_buffer.min(1 << 30) as usize;
-    socket.set_recv_buffer_size(buffer)?;
-    socket.set_send_buffer_size(buffer)?;
     socket.set_write_timeout(Some(SEND_PATIENCE))?;
     Ok(socket)
+}
+
+pub(super) fn set_buffers(socket: &Socket, bytes: u32) -> io::Result<()> {
+    let bytes = bytes.min(1 << 30) as usize;
+    socket.set_recv_buffer_size(bytes).and_then(|()| socket.set_send_buffer_size(bytes))
+}
+
+/// Linux sends IPv4 multicast from the interface that has the socket's address, but not IPv6.
+pub(super) fn send_multicast_from(
+    socket: &Socket,
+    address: SocketAddr,
+    interface: u32,
+) -> io::Result<()> {
+    if address.is_ipv6() { socket.set_multicast_if_v6(interface) } else { Ok(()) }
+}
+
+/// Joins a group on one interface, and hears nothing of it from the others.
+pub(crate) fn join(socket: &Socket, group: IpAddr, interface: u32) -> io::Result<()> {
+    match group {
+        IpAddr::V4(group) => {
+            socket.set_multicast_all_v4(false)?;
+            socket.join_multicast_v4_n(&group, &InterfaceIndexOrAddress::Index(interface))
+        }
+        IpAddr::V6(group) => {
+            socket.bind_device_by_index_v6(NonZeroU32::new(interface))?;
+            socket.join_multicast_v6(&group, interface)
+        }
+    }
+}
+
+/// The headers of what a socket at `address` sends to itself.
+pub(super) fn envelope(address: SocketAddr) -> Envelope {
+    let mut local = Envelope::new(address.ip().into(), address.ip().into());
+    (local.source_port, local.destination_port) = (address.port(), address.port());
+    local
 }
 
 /// A kernel without GSO would ignore the request and send a train as one datagram, so ask first.

@@ -1,6 +1,6 @@
 //! Sending: a batch is cut into GSO trains, and the trains go in one call.
 //!
-//! A train is a run of packets to one place, all of one length but for a shorter last. The kernel
+//! A train is a run of packets to one device, all of one length but for a shorter last. The kernel
 //! gives them the IPv4 IDs 0, 1, 2, ..., so a packet's ICRC depends on its place in its train.
 
 use std::io::{self, IoSlice};
@@ -14,7 +14,7 @@ use super::socket::socket_address;
 use super::sys::{self, SEND_BATCH};
 use super::train::Train;
 use crate::batch::{Fate, MAX_HOLES, Slot};
-use crate::{Batch, Report};
+use crate::{Batch, Outer, Report};
 
 pub(super) const MAX_TRAIN_PACKETS: usize = 64;
 /// A train has to fit one IPv4 datagram.
@@ -23,6 +23,8 @@ const MAX_TRAIN_BYTES: usize = 65_507;
 pub(super) struct Transmitter {
     gso: bool,
     interface: u32,
+    /// The socket's, once it has been set.
+    priority: Option<u8>,
     /// The trains of the current call, as ranges of slots.
     trains: Vec<Range<usize>>,
     gso_failure: Option<io::Error>,
@@ -33,7 +35,15 @@ pub(super) struct Transmitter {
 impl Transmitter {
     pub(super) fn new(gso: bool, interface: u32) -> Self {
         let trains = Vec::with_capacity(SEND_BATCH);
-        Self { gso, interface, trains, gso_failure: None, last_failure: None, lost: 0 }
+        Self {
+            gso,
+            interface,
+            priority: None,
+            trains,
+            gso_failure: None,
+            last_failure: None,
+            lost: 0,
+        }
     }
 
     pub(super) fn transmit(&mut self, socket: &Socket, batch: &mut Batch) {
@@ -52,6 +62,7 @@ impl Transmitter {
         longest: usize,
     ) {
         while self.form_trains(batch, lent, slots.clone(), longest) {
+            self.set_priority(socket, batch.slots[self.trains[0].start].outer.priority);
             slots.start = match self.send_trains(socket, batch, lent) {
                 Ok(sent) => self.trains[sent - 1].end,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => slots.start,
@@ -64,7 +75,14 @@ impl Transmitter {
         }
     }
 
-    /// Finds and seals the next trains, and returns whether there are any.
+    /// It chooses the queue, and the tag of a VLAN interface. Above 6 takes CAP_NET_ADMIN.
+    fn set_priority(&mut self, socket: &Socket, priority: u8) {
+        if self.priority.replace(priority) != Some(priority) {
+            let _ = socket.set_priority(priority.into()).or_else(|_| socket.set_priority(6));
+        }
+    }
+
+    /// Finds and seals the next trains of one priority, and returns whether there are any.
     fn form_trains(
         &mut self,
         batch: &mut Batch,
@@ -75,6 +93,9 @@ impl Transmitter {
         self.trains.clear();
         while self.trains.len() < SEND_BATCH
             && let Some(start) = slots.find(|&index| batch.slots[index].fate != Fate::Withhold)
+            && self.trains.first().is_none_or(|first| {
+                batch.slots[first.start].outer.priority == batch.slots[start].outer.priority
+            })
         {
             slots.start = start + train_length(&batch.slots[start..slots.end.min(start + longest)]);
             for (index, place) in (start..slots.start).zip(0..) {
@@ -178,10 +199,13 @@ impl Transmitter {
 /// How many of `slots`, from the first, can travel as one train.
 fn train_length(slots: &[Slot]) -> usize {
     let way = |slot: &Slot| {
+        let Outer { envelope, priority, .. } = &slot.outer;
         (
-            slot.outer.envelope.destination,
-            slot.outer.envelope.traffic_class,
-            slot.outer.envelope.hop_limit,
+            envelope.destination,
+            slot.recipient,
+            envelope.traffic_class,
+            envelope.hop_limit,
+            *priority,
         )
     };
     let (first, segment) = (&slots[0], slots[0].range.len());

@@ -3,32 +3,26 @@
 use std::net::SocketAddr;
 
 use softrnic_packet::cm::{CommId, Dreq, IpHeader, Mad, Message, RejectReason, SidrRep, SidrReq};
-use softrnic_packet::{Pkey, Psn, Qpn};
+use softrnic_packet::{Psn, Qpn};
 
 use super::connection::{Connection, RESPONSE_TIMEOUT, RETRIES, Retry, TIME_WAIT, fill};
 use super::handshake::{self, ABOUT_NEITHER, ABOUT_REQ, Local, service};
-use super::{CmOptions, CmState, Effect, Ending, Listener, Manager};
+use super::{CmOptions, CmState, Effect, Ending, Listener, Manager, Way};
 use crate::error::{require, within};
 use crate::{Error, QpType, Route, Time, limits};
 
-const EPHEMERAL: std::ops::RangeInclusive<u16> = 49_152..=u16::MAX;
+/// The ports that are picked when the program names none.
+pub const EPHEMERAL_PORTS: std::ops::RangeInclusive<u16> = 49_152..=u16::MAX;
 /// What Linux asks for. A peer cannot hold our timers for longer.
 const LONGEST_RESPONSE_TIMEOUT: u8 = 20;
 
 impl Manager {
-    pub(crate) fn listen(
-        &mut self,
-        qp_type: QpType,
-        port: u16,
-        backlog: u32,
-    ) -> Result<u16, Error> {
+    pub(crate) fn listen(&mut self, qp_type: QpType, port: u16, backlog: u32) -> Result<(), Error> {
         within("the backlog", backlog, 1..=limits::BACKLOG)?;
-        let mut choices = if port == 0 { EPHEMERAL } else { port..=port };
-        let free = choices.find(|&port| !self.listeners.contains_key(&service(qp_type, port)));
-        let port = free.ok_or(Error::PortInUse(port))?;
+        require(!self.listeners.contains_key(&service(qp_type, port)), Error::PortInUse(port))?;
         let listener = Listener { backlog: backlog as usize, waiting: [].into() };
         self.listeners.insert(service(qp_type, port), listener);
-        Ok(port)
+        Ok(())
     }
 
     pub(crate) fn stop_listening(&mut self, now: Time, qp_type: QpType, port: u16) {
@@ -51,16 +45,17 @@ impl Manager {
         &mut self,
         now: Time,
         local: Local,
-        route: Route,
-        port: u16,
+        address: SocketAddr,
         options: &CmOptions<'_>,
     ) -> Result<CommId, Error> {
+        let &CmOptions { traffic_class, service_level, .. } = options;
+        let route = Route { traffic_class, service_level, ..Route::to(address.ip().into()) };
         self.check_free(local, options)?;
         route.check(self.port.gid)?;
-        let address = SocketAddr::new(route.gid.ip(), port);
+        let way = Way { route, partition: local.partition };
         let mad = Mad::new(self.random.u64(..), self.request(local, route, address, options)?);
         let id =
-            self.insert(Connection::new(CmState::Connecting, address, local.qp_type, route, mad))?;
+            self.insert(Connection::new(CmState::Connecting, address, local.qp_type, way, mad))?;
         match &mut self.at(id).request.message {
             Message::Req(req) => req.local_id = id,
             Message::SidrReq(req) => req.request_id = id,
@@ -79,12 +74,12 @@ impl Manager {
         to: SocketAddr,
         options: &CmOptions<'_>,
     ) -> Result<Message, Error> {
-        let source = SocketAddr::new(self.port.gid.ip(), self.random.u16(EPHEMERAL));
+        let source = SocketAddr::new(self.port.gid.ip(), self.random.u16(EPHEMERAL_PORTS));
         let introduce = |field: &mut [u8]| {
             field[..IpHeader::LEN].copy_from_slice(&IpHeader::new(source, to).to_bytes());
             fill(&mut field[IpHeader::LEN..], options.private_data)
         };
-        let common = (service(local.qp_type, to.port()), self.pkey());
+        let common = (service(local.qp_type, to.port()), local.partition.pkey);
         if local.qp_type == QpType::Ud {
             let mut req = SidrReq::default();
             (req.service_id, req.pkey) = common;
@@ -94,10 +89,6 @@ impl Manager {
             handshake::req(&self.port, route, local, Psn::new(self.random.u32(..)), options);
         (req.service_id, req.pkey) = common;
         introduce(&mut req.private_data).map(|()| Message::Req(req))
-    }
-
-    pub(crate) fn pkey(&self) -> Pkey {
-        self.port.pkeys.first().copied().unwrap_or(Pkey::DEFAULT)
     }
 
     fn check_free(&self, local: Local, options: &CmOptions<'_>) -> Result<(), Error> {
@@ -130,7 +121,7 @@ impl Manager {
         options: &CmOptions<'_>,
     ) -> Result<(), Error> {
         self.check_free(local, options)?;
-        let &Connection { request, route, ref peer, .. } = self.requested(id)?;
+        let &Connection { request, way, ref peer, .. } = self.requested(id)?;
         require(
             peer.qp_type == local.qp_type,
             Error::Invalid("the QP is of another type than the peer's"),
@@ -143,8 +134,8 @@ impl Manager {
         rep.local_id = id;
         fill(&mut rep.private_data, options.private_data)?;
         self.attach(id, local);
-        let steps = handshake::attributes(&req, &rep, route, false);
-        self.effects.extend([Effect::Connect(local.qpn, steps), Effect::Watch(local.qpn)]);
+        let steps = handshake::attributes(&req, &rep, way, false);
+        self.effects.push_back(Effect::Connect(local.qpn, steps));
         self.enter(id, CmState::Accepting);
         let code = req.local_response_timeout.clamp(RESPONSE_TIMEOUT, LONGEST_RESPONSE_TIMEOUT);
         self.ask(

@@ -7,9 +7,10 @@ use std::time::Duration;
 use softrnic_packet::cm::{CommId, Mad, Message, RejectReason};
 use softrnic_packet::{Qkey, Qpn};
 
+use super::Way;
 use crate::error::within;
 use crate::time::timeout;
-use crate::{Error, QpType, Route, Time, limits};
+use crate::{Error, QpType, Time, limits};
 
 /// We wait 268 ms for an answer, and ask again 15 times.
 pub(super) const RESPONSE_TIMEOUT: u8 = 16;
@@ -36,6 +37,10 @@ pub struct CmOptions<'a> {
     pub retry_cnt: u8,
     /// The peer's `rnr_retry`. The default is 7, or for ever.
     pub rnr_retry: u8,
+    /// The DSCP and ECN bits of both ends' packets, chosen by the one that connects.
+    pub traffic_class: u8,
+    /// The same for the service level.
+    pub service_level: u8,
 }
 
 impl Default for CmOptions<'_> {
@@ -47,6 +52,8 @@ impl Default for CmOptions<'_> {
             timeout: 14,
             retry_cnt: 7,
             rnr_retry: 7,
+            traffic_class: 0,
+            service_level: 0,
         }
     }
 }
@@ -144,7 +151,7 @@ impl Retry {
 pub(crate) struct Connection {
     pub(crate) state: CmState,
     pub(crate) peer: CmPeer,
-    pub(super) route: Route,
+    pub(super) way: Way,
     pub(super) remote_id: CommId,
     /// The REQ or SIDR_REQ that began it, whichever end sent that.
     pub(super) request: Mad,
@@ -162,7 +169,7 @@ impl Connection {
         state: CmState,
         address: SocketAddr,
         qp_type: QpType,
-        route: Route,
+        way: Way,
         request: Mad,
     ) -> Self {
         let (qpn, qkey, private_data, remote_id) = Default::default();
@@ -170,7 +177,7 @@ impl Connection {
         Self {
             state,
             peer,
-            route,
+            way,
             remote_id,
             request,
             qpn: None,

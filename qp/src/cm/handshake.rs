@@ -3,7 +3,9 @@
 use softrnic_packet::cm::{CommId, Message, Rej, RejectReason, Rep, Req, ServiceId, SidrRep};
 use softrnic_packet::{Gid, Mtu, Psn, Qpn};
 
+use super::Way;
 use super::connection::{CmOptions, RESPONSE_TIMEOUT, RETRIES};
+use crate::config::Partition;
 use crate::{Config, QpAttributes, QpState, QpType, Route, limits};
 
 /// What a REJ or MRA is about.
@@ -15,7 +17,7 @@ pub(super) const ABOUT_NEITHER: u8 = 2;
 const MIN_RNR_TIMER: u8 = 12;
 
 /// RC and UC share TCP's port space, and UD has UDP's.
-pub(crate) fn service(qp_type: QpType, port: u16) -> ServiceId {
+pub fn service(qp_type: QpType, port: u16) -> ServiceId {
     if qp_type == QpType::Ud { ServiceId::udp(port) } else { ServiceId::tcp(port) }
 }
 
@@ -32,6 +34,7 @@ pub(crate) struct Local {
     pub(crate) qp_type: QpType,
     pub(crate) qkey: softrnic_packet::Qkey,
     pub(crate) has_srq: bool,
+    pub(crate) partition: Partition,
 }
 
 pub(super) fn req(
@@ -52,8 +55,8 @@ pub(super) fn req(
         (RESPONSE_TIMEOUT, RESPONSE_TIMEOUT, RETRIES);
     req.mtu_code = (port.mtu.bytes().ilog2() - 7) as u8;
     (req.local_gid, req.remote_gid) = (port.gid, route.gid);
-    (req.flow_label, req.traffic_class, req.hop_limit) =
-        (route.flow_label, route.traffic_class, route.hop_limit);
+    (req.flow_label, req.traffic_class) = (route.flow_label, route.traffic_class);
+    (req.hop_limit, req.service_level) = (route.hop_limit, route.service_level);
     req
 }
 
@@ -100,7 +103,7 @@ pub(super) fn refusal(
 pub(super) fn attributes(
     req: &Req,
     rep: &Rep,
-    route: Route,
+    way: Way,
     is_active: bool,
 ) -> Box<[QpAttributes; 2]> {
     let (serves, initiates) = (
@@ -121,7 +124,8 @@ pub(super) fn attributes(
     let [theirs, ours] = depths.map(|depth| depth.min(limits::RD_ATOMIC));
     let mtu = req.mtu().unwrap_or(Mtu::B256);
     let rtr = QpAttributes::new(QpState::Rtr)
-        .route(route)
+        .pkey_index(way.partition.index)
+        .route(way.route)
         .path_mtu(mtu)
         .dest_qpn(dest_qpn)
         .rq_psn(rq_psn);

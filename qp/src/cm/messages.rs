@@ -6,9 +6,9 @@ use softrnic_packet::cm::{
 };
 use softrnic_packet::{Gid, Qpn};
 
-use super::connection::{Connection, RESPONSE_TIMEOUT, Retry, SERVICE_TIMEOUT};
+use super::connection::{Connection, RESPONSE_TIMEOUT, RETRIES, Retry, SERVICE_TIMEOUT};
 use super::handshake::{self, ABOUT_REP, ABOUT_REQ};
-use super::{CmState, Effect, Ending, Manager};
+use super::{CmState, Effect, Ending, Manager, Way};
 use crate::error::require;
 use crate::time::timeout;
 use crate::{DropReason, QpType, Route, Time};
@@ -16,18 +16,20 @@ use crate::{DropReason, QpType, Route, Time};
 const STRAY: DropReason = DropReason::StrayCmMessage;
 
 impl Manager {
-    pub(crate) fn receive(&mut self, now: Time, from: Gid, mad: &Mad) -> Result<(), DropReason> {
-        Route::to(from).check(self.port.gid).map_err(|_| DropReason::WrongPeer)?;
+    /// `back` is the way to its sender.
+    pub(crate) fn receive(&mut self, now: Time, back: Way, mad: &Mad) -> Result<(), DropReason> {
+        let from = back.route.gid;
+        back.route.check(self.port.gid).map_err(|_| DropReason::WrongPeer)?;
         match &mad.message {
-            Message::Req(req) => self.take_request(now, from, mad, req.local_id, req.service_id)?,
+            Message::Req(req) => self.take_request(now, back, mad, req.local_id, req.service_id)?,
             Message::SidrReq(req) => {
-                self.take_request(now, from, mad, req.request_id, req.service_id)?
+                self.take_request(now, back, mad, req.request_id, req.service_id)?
             }
             Message::Mra(mra) => self.take_mra(self.find(from, mra.remote_id)?, mra),
-            Message::Rej(rej) => self.take_rej(now, from, rej)?,
-            Message::Rep(rep) => self.take_rep(now, from, mad, rep),
+            Message::Rej(rej) => self.take_rej(now, from, mad, rej)?,
+            Message::Rep(rep) => self.take_rep(now, back, mad, rep),
             Message::Rtu(rtu) => self.confirm(self.find(from, rtu.remote_id)?),
-            Message::Dreq(dreq) => self.take_dreq(now, from, mad, dreq),
+            Message::Dreq(dreq) => self.take_dreq(now, back, mad, dreq),
             Message::Drep(drep) => {
                 let id = self.find(from, drep.remote_id)?;
                 require(self.at(id).state == CmState::Disconnecting, STRAY)?;
@@ -43,28 +45,29 @@ impl Manager {
 
     /// Only its own peer has a say in a connection.
     fn find(&self, from: Gid, id: CommId) -> Result<CommId, DropReason> {
-        require(self.get(id).is_ok_and(|connection| connection.route.gid == from), STRAY)
+        require(self.get(id).is_ok_and(|connection| connection.way.route.gid == from), STRAY)
             .map(|()| id)
     }
 
     fn take_request(
         &mut self,
         now: Time,
-        from: Gid,
+        back: Way,
         mad: &Mad,
         remote_id: CommId,
         service: ServiceId,
     ) -> Result<(), DropReason> {
+        let from = back.route.gid;
         if let Some(&id) = self.by_request.get(&(from, remote_id)) {
             self.take_repeated_request(id);
             return Ok(());
         }
-        let mut connection = match self.admit(now, from, mad, service) {
+        let mut connection = match self.admit(now, back, mad, service) {
             Ok(connection) => connection,
             Err(reason) => {
                 let refusal =
                     handshake::refusal(&mad.message, [CommId(0), remote_id], ABOUT_REQ, reason);
-                self.send(Route::to(from), Mad::new(mad.transaction, refusal));
+                self.send(back, Mad::new(mad.transaction, refusal));
                 return Ok(());
             }
         };
@@ -101,18 +104,18 @@ impl Manager {
     fn admit(
         &mut self,
         now: Time,
-        from: Gid,
+        mut way: Way,
         mad: &Mad,
         service: ServiceId,
     ) -> Result<Connection, RejectReason> {
         let is_ours = |header: &IpHeader| Gid::from(header.destination.ip()) == self.port.gid;
         let header =
             mad.ip_header().filter(is_ours).filter(|_| self.listeners.contains_key(&service));
-        let (source, mut route) =
-            (header.ok_or(RejectReason::NO_LISTENER)?.source, Route::to(from));
+        let (source, from) = (header.ok_or(RejectReason::NO_LISTENER)?.source, way.route.gid);
         let (qp_type, qpn, private_data) = match &mad.message {
             Message::Req(req) => {
-                (route.flow_label, route.traffic_class) = (req.flow_label, req.traffic_class);
+                let Req { flow_label, traffic_class, service_level, .. } = *req;
+                way.route = Route { flow_label, traffic_class, service_level, ..way.route };
                 (self.check_req(now, from, req)?, req.qp, &req.private_data[..])
             }
             Message::SidrReq(req) => (QpType::Ud, Qpn::default(), &req.private_data[..]),
@@ -120,7 +123,7 @@ impl Manager {
         };
         require(handshake::service(qp_type, service.0 as u16) == service, RejectReason::TRANSPORT)?;
         let address = (from.ip(), source.port()).into();
-        let mut connection = Connection::new(CmState::Requested, address, qp_type, route, *mad);
+        let mut connection = Connection::new(CmState::Requested, address, qp_type, way, *mad);
         (connection.peer.qpn, connection.peer.private_data) =
             (qpn, private_data[IpHeader::LEN..].into());
         Ok(connection)
@@ -150,12 +153,20 @@ impl Manager {
         }
     }
 
-    fn take_rej(&mut self, now: Time, from: Gid, rej: &Rej) -> Result<(), DropReason> {
+    fn take_rej(&mut self, now: Time, from: Gid, mad: &Mad, rej: &Rej) -> Result<(), DropReason> {
         // One that gives up before our REP does not know our name for the connection.
         let by_request = self.by_request.get(&(from, rej.local_id)).copied();
         let id = self.find(from, by_request.unwrap_or(rej.remote_id))?;
         let connection = self.at(id);
         require(!matches!(connection.state, CmState::Ended(_)), STRAY)?;
+        if (connection.state, rej.reason) == (CmState::Connecting, RejectReason::MTU) {
+            // A copy of the refusal of a larger MTU says nothing of this one.
+            require(mad.transaction == connection.request.transaction, STRAY)?;
+            if self.ask_for_less(now, id) {
+                return Ok(());
+            }
+        }
+        let connection = self.at(id);
         // That is about a late copy of our REQ, which the peer has taken for another.
         let is_up = matches!(connection.state, CmState::Established | CmState::Disconnecting);
         require(!is_up || connection.remote_id == rej.local_id, STRAY)?;
@@ -164,8 +175,20 @@ impl Manager {
         Ok(())
     }
 
-    fn take_rep(&mut self, now: Time, from: Gid, mad: &Mad, rep: &Rep) {
-        let id = rep.remote_id;
+    /// Asks again with half the path MTU, if there is a smaller one.
+    fn ask_for_less(&mut self, now: Time, id: CommId) -> bool {
+        let request = &mut self.at(id).request;
+        let Message::Req(Req { mtu_code: code @ 2.., .. }) = &mut request.message else {
+            return false;
+        };
+        (*code, request.transaction) = (*code - 1, request.transaction.wrapping_add(1));
+        let request = *request;
+        self.ask(now, id, request, Retry::new(now, RESPONSE_TIMEOUT, RETRIES));
+        true
+    }
+
+    fn take_rep(&mut self, now: Time, back: Way, mad: &Mad, rep: &Rep) {
+        let (id, from) = (rep.remote_id, back.route.gid);
         let known = self.find(from, id).ok().map(|id| &self.connections[&id]);
         let reason = match known
             .map(|one| (one.state, one.request.message, one.remote_id == rep.local_id))
@@ -185,17 +208,16 @@ impl Manager {
             _ => RejectReason::UNKNOWN_ID,
         };
         let refusal = handshake::refusal(&mad.message, [id, rep.local_id], ABOUT_REP, reason);
-        self.send(Route::to(from), Mad::new(mad.transaction, refusal));
+        self.send(back, Mad::new(mad.transaction, refusal));
     }
 
     fn establish(&mut self, id: CommId, req: &Req, rep: &Rep) {
         let (mut rtu, connection) = (Rtu::default(), self.at(id));
         (rtu.local_id, rtu.remote_id, connection.remote_id) = (id, rep.local_id, rep.local_id);
         (connection.peer.qpn, connection.peer.private_data) = (rep.qp, rep.private_data.into());
-        let (route, mad) = (connection.route, connection.in_handshake(Message::Rtu(rtu)));
-        self.effects
-            .push_back(Effect::Connect(req.qp, handshake::attributes(req, rep, route, true)));
-        self.by_peer_qp.insert((route.gid, rep.qp), id);
+        let (way, mad) = (connection.way, connection.in_handshake(Message::Rtu(rtu)));
+        self.effects.push_back(Effect::Connect(req.qp, handshake::attributes(req, rep, way, true)));
+        self.by_peer_qp.insert((way.route.gid, rep.qp), id);
         self.say(id, mad);
         self.enter(id, CmState::Established);
     }
@@ -211,8 +233,8 @@ impl Manager {
     }
 
     /// It is answered even if the connection is not known, since our first answer may be lost.
-    fn take_dreq(&mut self, now: Time, from: Gid, mad: &Mad, dreq: &Dreq) {
-        if let Ok(id) = self.find(from, dreq.remote_id) {
+    fn take_dreq(&mut self, now: Time, back: Way, mad: &Mad, dreq: &Dreq) {
+        if let Ok(id) = self.find(back.route.gid, dreq.remote_id) {
             let &mut Connection { state, remote_id, .. } = self.at(id);
             // While we connect, it has overtaken the REP or taken its place.
             let is_ours = remote_id == dreq.local_id || state == CmState::Connecting;
@@ -222,7 +244,7 @@ impl Manager {
         }
         let mut drep = Drep::default();
         (drep.local_id, drep.remote_id) = (dreq.remote_id, dreq.local_id);
-        self.send(Route::to(from), Mad::new(mad.transaction, Message::Drep(drep)));
+        self.send(back, Mad::new(mad.transaction, Message::Drep(drep)));
     }
 
     fn take_sidr_rep(&mut self, now: Time, id: CommId, rep: &SidrRep) -> Result<(), DropReason> {

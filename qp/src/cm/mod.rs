@@ -18,9 +18,12 @@ use rustc_hash::FxHashMap;
 use softrnic_packet::cm::{CommId, Mad, ServiceId};
 use softrnic_packet::{Gid, Qpn};
 
+pub use self::calls::EPHEMERAL_PORTS;
 pub use self::connection::{CmOptions, CmPeer, CmState, Ending};
 use self::connection::{Connection, Retry};
 pub(crate) use self::handshake::Local;
+pub use self::handshake::service;
+use crate::config::Partition;
 use crate::{Config, Error, QpAttributes, Route, Time};
 
 /// Beyond this, messages are lost, and their timers send them again.
@@ -29,9 +32,14 @@ const MOST_UNSENT: usize = 4096;
 /// What is to be done to a queue pair.
 pub(crate) enum Effect {
     Connect(Qpn, Box<[QpAttributes; 2]>),
-    /// Tell the manager of its first packet, which stands in for a lost RTU.
-    Watch(Qpn),
     Stop(Qpn),
+}
+
+/// Where a message goes, and in which partition.
+#[derive(Clone, Copy)]
+pub(crate) struct Way {
+    pub(crate) route: Route,
+    pub(crate) partition: Partition,
 }
 
 struct Listener {
@@ -43,14 +51,14 @@ pub(crate) struct Manager {
     port: Config,
     random: fastrand::Rng,
     listeners: FxHashMap<ServiceId, Listener>,
-    connections: FxHashMap<CommId, Connection>,
+    connections: FxHashMap<CommId, Box<Connection>>,
     /// The connections that peers asked for, by the peer's name for them.
     by_request: FxHashMap<(Gid, CommId), CommId>,
     /// Those that have not ended, by the queue pair at each end.
     by_qp: FxHashMap<Qpn, CommId>,
     by_peer_qp: FxHashMap<(Gid, Qpn), CommId>,
     timers: BTreeSet<(Time, u32)>,
-    pub(crate) unsent: VecDeque<(Route, Mad)>,
+    pub(crate) unsent: VecDeque<(Way, Mad)>,
     pub(crate) effects: VecDeque<Effect>,
     /// How often a state has changed.
     pub(crate) changes: u64,
@@ -80,7 +88,7 @@ impl Manager {
     }
 
     pub(crate) fn get(&self, id: CommId) -> Result<&Connection, Error> {
-        self.connections.get(&id).ok_or(Error::NoSuch("connection"))
+        self.connections.get(&id).map(Box::as_ref).ok_or(Error::NoSuch("connection"))
     }
 
     fn at(&mut self, id: CommId) -> &mut Connection {
@@ -91,16 +99,16 @@ impl Manager {
     fn insert(&mut self, connection: Connection) -> Result<CommId, Error> {
         let limit = crate::limits::CONNECTIONS;
         crate::error::require(self.len() < limit, Error::TooMany { what: "connections", limit })?;
-        let mut ids = std::iter::repeat_with(|| CommId(self.random.u32(1..)));
+        let mut ids = std::iter::repeat_with(|| self.port.block.comm_id(self.random.u32(..)));
         let id = ids.find(|id| !self.connections.contains_key(id)).unwrap_or_default();
-        self.connections.insert(id, connection);
+        self.connections.insert(id, Box::new(connection));
         self.changes += 1;
         Ok(id)
     }
 
-    fn send(&mut self, route: Route, mad: Mad) {
+    fn send(&mut self, way: Way, mad: Mad) {
         if self.unsent.len() < MOST_UNSENT {
-            self.unsent.push_back((route, mad));
+            self.unsent.push_back((way, mad));
         }
     }
 
@@ -111,8 +119,8 @@ impl Manager {
     }
 
     fn repeat(&mut self, id: CommId) {
-        let &mut Connection { route, last, .. } = self.at(id);
-        last.into_iter().for_each(|mad| self.send(route, mad));
+        let &mut Connection { way, last, .. } = self.at(id);
+        last.into_iter().for_each(|mad| self.send(way, mad));
     }
 
     /// Sends a message again and again, until the state moves on.
@@ -138,7 +146,8 @@ impl Manager {
     /// Stops the queue pair, which is then free for another connection.
     fn release_qp(&mut self, id: CommId) {
         let connection = self.at(id);
-        let (qpn, theirs) = (connection.qpn.take(), (connection.route.gid, connection.peer.qpn));
+        let (qpn, theirs) =
+            (connection.qpn.take(), (connection.way.route.gid, connection.peer.qpn));
         if self.by_peer_qp.get(&theirs) == Some(&id) {
             self.by_peer_qp.remove(&theirs);
         }
@@ -158,10 +167,15 @@ impl Manager {
     fn forget_if_done(&mut self, id: CommId) {
         let connection = self.at(id);
         if !connection.is_held && connection.due.is_none() {
-            let request = (connection.route.gid, connection.remote_id);
+            let request = (connection.way.route.gid, connection.remote_id);
             self.connections.remove(&id);
             if self.by_request.get(&request) == Some(&id) {
                 self.by_request.remove(&request);
+            }
+            // A burst of connections does not cost its memory for ever.
+            if self.len() < self.connections.capacity() / 8 {
+                self.connections.shrink_to_fit();
+                self.by_request.shrink_to_fit();
             }
         }
     }

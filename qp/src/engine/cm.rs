@@ -1,10 +1,13 @@
 //! The connection manager's verbs, and what joins it to QP 1 and to the queue pairs.
 
+use std::net::SocketAddr;
+
 use softrnic_packet::cm::{self, CommId, Mad};
 use softrnic_packet::{Bth, Deth, Headers, Opcode, Operation, Psn, Qpn, Service};
 
 use super::{Engine, NO_SUCH_QP};
-use crate::cm::{Effect, Local};
+use crate::cm::{Effect, Local, Way};
+use crate::config::Partition;
 use crate::error::require;
 use crate::outbox::Turn;
 use crate::pair::Arrival;
@@ -14,8 +17,8 @@ use crate::{
 
 /// These calls start timers, so tell the time first with [`Engine::set_time`].
 impl Engine {
-    /// `rdma_listen`, on a port of this type's space. Port 0 picks one. Returns the port.
-    pub fn listen(&mut self, qp_type: QpType, port: u16, backlog: u32) -> Result<u16, Error> {
+    /// `rdma_listen`, on a port of this type's space.
+    pub fn listen(&mut self, qp_type: QpType, port: u16, backlog: u32) -> Result<(), Error> {
         self.manager.listen(qp_type, port, backlog)
     }
 
@@ -33,11 +36,10 @@ impl Engine {
     pub fn connect(
         &mut self,
         qpn: Qpn,
-        route: Route,
-        port: u16,
+        listener: SocketAddr,
         options: &CmOptions<'_>,
     ) -> Result<CommId, Error> {
-        self.manager.connect(self.shared.now, self.local(qpn)?, route, port, options)
+        self.manager.connect(self.shared.now, self.local(qpn)?, listener, options)
     }
 
     /// `rdma_accept`, with a queue pair as for [`Engine::connect`].
@@ -81,12 +83,14 @@ impl Engine {
 
     fn local(&self, qpn: Qpn) -> Result<Local, Error> {
         let pair = &self.pairs.get(qpn).ok_or(NO_SUCH_QP)?.pair;
-        let (QpAttributes { state, qkey, .. }, init) = (pair.attributes(), pair.init());
+        let (QpAttributes { state, qkey, pkey_index, .. }, init) = (pair.attributes(), pair.init());
         require(
             state == QpState::Init || qkey.is_some(),
             Error::Invalid("the QP has to be in INIT to be connected"),
         )?;
+        let index = pkey_index.unwrap_or(0);
         Ok(Local {
+            partition: Partition { index, pkey: self.shared.config.pkeys[usize::from(index)] },
             qpn,
             qp_type: init.qp_type,
             qkey: qkey.unwrap_or_default(),
@@ -95,9 +99,6 @@ impl Engine {
     }
 
     pub(super) fn obey_manager(&mut self) {
-        while let Some(qpn) = self.shared.heard.pop() {
-            self.manager.hear_traffic(qpn);
-        }
         while let Some(effect) = self.manager.effects.pop_front() {
             match effect {
                 Effect::Connect(qpn, steps) => {
@@ -106,7 +107,7 @@ impl Engine {
                         self.manager.disconnect_qp(self.shared.now, qpn);
                     }
                 }
-                Effect::Watch(qpn) => _ = self.with_pair(qpn, |pair, _| pair.watch()),
+
                 Effect::Stop(qpn) => _ = self.modify_qp(qpn, &QpAttributes::new(QpState::Error)),
             }
         }
@@ -115,27 +116,33 @@ impl Engine {
     pub(super) fn receive_management(&mut self, arrival: &Arrival<'_>) -> Result<(), DropReason> {
         let headers = &arrival.packet.headers;
         require(arrival.service == Service::Ud, DropReason::WrongService)?;
-        require(self.manager.pkey().admits(headers.bth.pkey), DropReason::BadPkey)?;
+        let partition =
+            self.shared.config.partition_of(headers.bth.pkey).ok_or(DropReason::BadPkey)?;
         require(headers.deth.is_some_and(|deth| deth.qkey == cm::QKEY), DropReason::BadQkey)?;
         let mad = Mad::parse(arrival.packet.payload).map_err(|_| DropReason::Malformed)?;
-        self.manager.receive(arrival.now, arrival.network.source(), &mad)
+        let back = Way { route: Route::to(arrival.network.source()), partition };
+        let outcome = self.manager.receive(arrival.now, back, &mad);
+        self.obey_manager();
+        outcome
     }
 
     /// One turn, so that a flood of requests cannot starve the queue pairs.
     pub(super) fn transmit_management(&mut self, outbox: &mut dyn Outbox) {
         let mut turn = Turn::new(outbox);
         while turn.has_room()
-            && let Some((route, mad)) = self.manager.unsent.pop_front()
+            && let Some((way, mad)) = self.manager.unsent.pop_front()
         {
             let opcode = Opcode::new(Service::Ud, Operation::SendOnly);
-            let bth = Bth::new(opcode, cm::QPN, Psn::new(self.shared.counters.packets_sent as u32));
-            let mut headers = Headers::new(Bth { pkey: self.manager.pkey(), ..bth });
+            let psn = Psn::new(self.shared.counters.packets_sent as u32) + turn.sent();
+            let bth = Bth::new(opcode, cm::QPN, psn);
+            let mut headers = Headers::new(Bth { pkey: way.partition.pkey, ..bth });
             headers.deth = Some(Deth { qkey: cm::QKEY, reserved: 0, source_qp: cm::QPN });
-            let sent = turn.send(&route, &mut headers, Mad::LEN, |payload| {
+            let sent = turn.send(&way.route, &mut headers, Mad::LEN, |payload| {
                 payload.copy_from_slice(&mad.to_bytes());
                 Ok(None)
             });
-            self.shared.counters.packets_sent += u64::from(sent.is_ok());
+            sent.expect("a copy cannot fail");
         }
+        self.shared.counters.count_sent(&turn);
     }
 }

@@ -2,6 +2,7 @@
 
 mod cm;
 mod domains;
+mod multicast;
 mod numbers;
 mod queues;
 mod schedule;
@@ -10,8 +11,9 @@ mod traffic;
 
 use std::collections::VecDeque;
 
-use softrnic_packet::{Gid, Qpn};
+use softrnic_packet::Qpn;
 
+use self::multicast::Groups;
 use self::numbers::QueuePairs;
 use self::schedule::Schedule;
 use self::table::Table;
@@ -21,10 +23,10 @@ use crate::error::require;
 use crate::memory::Regions;
 use crate::pair::QueuePair;
 use crate::srq::SharedReceives;
-use crate::window::Windows;
+use crate::window::{Peer, Windows};
 use crate::{
-    Completion, Config, Counters, CqId, DomainId, Error, Event, QpAttributes, QpInit, RecvRequest,
-    Route, SendRequest, SrqId, Time,
+    Completion, Config, Counters, CqId, DomainId, Error, Event, QpAttributes, QpInit, QpStatus,
+    RecvRequest, Route, SendRequest, SrqId, Time,
 };
 
 /// One RoCE device's transport.
@@ -33,6 +35,7 @@ pub struct Engine {
     pairs: QueuePairs,
     schedule: Schedule,
     manager: Manager,
+    groups: Groups,
     domains: Table<()>,
     address_handles: Table<(DomainId, Route)>,
     random: fastrand::Rng,
@@ -45,8 +48,6 @@ pub(crate) struct Shared {
     pub(crate) counters: Counters,
     pub(crate) events: VecDeque<Event>,
     pub(crate) windows: Windows,
-    /// The queue pairs that the connection manager watches, and that have had a packet.
-    pub(crate) heard: Vec<Qpn>,
     cqs: Table<CompletionQueue>,
     srqs: Table<SharedReceives>,
     /// The latest time that the driver has told, for timestamps.
@@ -79,7 +80,8 @@ impl Engine {
     pub fn new(config: Config) -> Self {
         let mut random = fastrand::Rng::with_seed(config.seed);
         Self {
-            pairs: QueuePairs::new(&mut random),
+            pairs: QueuePairs::new(config.block, &mut random),
+            groups: Groups::default(),
             schedule: Schedule::default(),
             manager: Manager::new(config.clone(), fastrand::Rng::with_seed(!config.seed)),
             domains: Table::new("protection domain", "protection domains", &mut random),
@@ -91,7 +93,7 @@ impl Engine {
                 counters: Counters::default(),
                 events: VecDeque::new(),
                 completions: 0,
-                heard: Vec::new(),
+
                 now: Time::ZERO,
                 srqs: Table::new("shared receive queue", "shared receive queues", &mut random),
                 cqs: Table::new("completion queue", "completion queues", &mut random),
@@ -103,6 +105,16 @@ impl Engine {
     /// The totals so far.
     pub fn counters(&self) -> &Counters {
         &self.shared.counters
+    }
+
+    /// One queue pair.
+    pub fn queue_pair(&self, qpn: Qpn) -> Result<QpStatus, Error> {
+        self.pairs.get(qpn).map(|slot| slot.pair.status()).ok_or(NO_SUCH_QP)
+    }
+
+    /// Every queue pair.
+    pub fn queue_pairs(&self) -> impl Iterator<Item = QpStatus> {
+        self.pairs.iter().map(|slot| slot.pair.status())
     }
 
     /// The oldest event not yet taken.
@@ -127,6 +139,10 @@ impl Engine {
 
     /// `ibv_destroy_qp`. Outstanding work is discarded without completions.
     pub fn destroy_qp(&mut self, qpn: Qpn) -> Result<(), Error> {
+        require(
+            !self.groups.has(qpn),
+            Error::Invalid("the QP is attached to a multicast group: detach it first"),
+        )?;
         self.modify_qp(qpn, &QpAttributes::new(crate::QpState::Reset))?;
         let mut slot = self.pairs.remove(qpn).ok_or(NO_SUCH_QP)?;
         self.manager.disconnect_qp(self.shared.now, qpn);
@@ -192,7 +208,7 @@ impl Engine {
     }
 
     /// One that can send is enough: its sending is a change in load too, and calls the next.
-    fn call_next_in_line(&mut self, peer: Gid) {
+    fn call_next_in_line(&mut self, peer: Peer) {
         while let Some(qpn) = self.shared.windows.next_in_line(peer) {
             let Some(slot) = self.pairs.get_mut(qpn) else { continue };
             let can_send = slot.pair.leave_line(peer, &self.shared);

@@ -5,35 +5,41 @@ use softrnic_packet::Qpn;
 
 use super::schedule::Booking;
 use crate::pair::QueuePair;
-use crate::{Error, limits};
+use crate::{Block, Error, limits};
 
 pub(super) struct Slot {
     pub(super) pair: QueuePair,
     pub(super) booking: Booking,
 }
 
-/// A number is one random byte for the device, over a 16-bit index.
+/// A number is the device's block, over a 16-bit index.
 ///
-/// The byte keeps clear of the reserved numbers 0, 1 and 0xffffff. The index goes all the way round
-/// before it repeats, so that a late packet does not reach a destroyed queue pair's successor.
+/// The index starts anywhere and goes all the way round before it repeats, so that a late packet
+/// does not reach the successor of a destroyed queue pair, or of a process.
 pub(super) struct QueuePairs {
-    base: u32,
+    block: Block,
+    /// The index of the first slot.
+    start: u16,
     slots: Vec<Option<Box<Slot>>>,
     taken: BitVec,
     next: usize,
 }
 
 impl QueuePairs {
-    pub(super) fn new(random: &mut fastrand::Rng) -> Self {
+    pub(super) fn new(block: Block, random: &mut fastrand::Rng) -> Self {
         let taken = BitVec::repeat(false, limits::QUEUE_PAIRS);
-        Self { base: random.u32(1..0xff) << 16, slots: Vec::new(), taken, next: 0 }
+        Self { block, start: random.u16(..), slots: Vec::new(), taken, next: 0 }
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Slot> {
+        self.slots.iter().filter_map(Option::as_deref)
     }
 
     pub(super) fn insert(&mut self, make: impl FnOnce(Qpn) -> QueuePair) -> Result<Qpn, Error> {
         let ahead = self.taken[self.next..].first_zero().map(|free| self.next + free);
         let full = Error::TooMany { what: "queue pairs", limit: limits::QUEUE_PAIRS };
         let index = ahead.or_else(|| self.taken.first_zero()).ok_or(full)?;
-        let qpn = Qpn::new(self.base + index as u32);
+        let qpn = self.block.qpn(self.start.wrapping_add(index as u16));
         if index == self.slots.len() {
             self.slots.push(None);
         }
@@ -59,7 +65,9 @@ impl QueuePairs {
         Some(slot)
     }
 
+    /// A number of another block is beyond every slot.
     fn index(&self, qpn: Qpn) -> usize {
-        qpn.get().wrapping_sub(self.base) as usize
+        let index = (qpn.get() as u16).wrapping_sub(self.start).into();
+        if Block::of(qpn) == self.block { index } else { usize::MAX }
     }
 }

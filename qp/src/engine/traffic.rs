@@ -1,6 +1,6 @@
 //! The engine's side towards the link: packets and time in, packets and deadlines out.
 
-use softrnic_packet::{Network, Opcode, Packet, cm};
+use softrnic_packet::{Network, Opcode, Packet, Qpn, cm};
 
 use super::Engine;
 use crate::error::require;
@@ -17,11 +17,10 @@ impl Engine {
     /// Takes one packet, from its BTH to the end of its pad. The caller has checked the ICRC.
     pub fn handle_packet(&mut self, now: Time, network: &Network, packet: &[u8]) {
         self.set_time(now);
-        self.shared.counters.packets_received += 1;
+        self.shared.counters.count_received(packet.len());
         if let Err(reason) = self.deliver(now, network, packet) {
             self.shared.counters.drops.add(reason, 1);
         }
-        self.obey_manager();
     }
 
     fn deliver(&mut self, now: Time, network: &Network, bytes: &[u8]) -> Result<(), DropReason> {
@@ -34,12 +33,24 @@ impl Engine {
             return Ok(());
         }
         let (service, operation) = bth.opcode.split().ok_or(DropReason::UnknownOpcode)?;
-        let arrival = Arrival { now, network, service, operation, packet };
-        if bth.dest_qp == cm::QPN {
-            return self.receive_management(&arrival);
+        let arrival = Arrival { now, network, service, operation, packet, length: bytes.len() };
+        match bth.dest_qp {
+            _ if network.destination().is_multicast() => self.receive_multicast(&arrival),
+            cm::QPN => self.receive_management(&arrival),
+            qpn => self.receive_on(qpn, &arrival),
         }
-        self.with_pair(bth.dest_qp, |pair, shared| pair.receive(&arrival, shared))
-            .ok_or(DropReason::UnknownQp)?
+    }
+
+    /// What the queue pair itself drops, it also counts.
+    pub(super) fn receive_on(&mut self, qpn: Qpn, arrival: &Arrival<'_>) -> Result<(), DropReason> {
+        let was_awaited = self.with_pair(qpn, |pair, shared| {
+            pair.receive(arrival, shared);
+            pair.take_first_packet()
+        });
+        if was_awaited.ok_or(DropReason::UnknownQp)? {
+            self.manager.hear_traffic(qpn);
+        }
+        Ok(())
     }
 
     /// Fills `outbox`, giving the queue pairs turns, until it is full or none has more to send.
@@ -54,7 +65,7 @@ impl Engine {
             }
             let mut turn = Turn::new(outbox);
             self.with_pair(qpn, |pair, shared| pair.transmit(now, &mut turn, shared));
-            self.shared.counters.packets_sent += u64::from(turn.sent());
+            self.shared.counters.count_sent(&turn);
         }
     }
 

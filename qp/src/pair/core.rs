@@ -7,9 +7,10 @@ use super::receives::RecvQueue;
 use crate::engine::Shared;
 use crate::error::require;
 use crate::memory::{Gate, Regions};
+use crate::window::Peer;
 use crate::{
-    Access, Completion, CompletionKind, Config, CqId, DropReason, Event, QpAttributes, QpInit,
-    QpState, QpType, Route, SendOp, Status,
+    Access, Block, Completion, CompletionKind, Config, Counters, CqId, DropReason, Event,
+    QpAttributes, QpInit, QpState, QpType, Route, SendOp, Status,
 };
 
 pub(super) struct Core {
@@ -19,6 +20,7 @@ pub(super) struct Core {
     pub(super) path: Path,
     pub(super) sends: SendQueue,
     pub(super) receives: RecvQueue,
+    pub(super) counters: Counters,
 }
 
 /// The attributes that every packet needs, resolved once.
@@ -27,6 +29,12 @@ pub(super) struct Path {
     pub(super) dest_qpn: Qpn,
     pub(super) mtu: Mtu,
     pub(super) pkey: Pkey,
+}
+
+impl Path {
+    pub(super) const fn peer(&self) -> Peer {
+        Peer(self.route.gid, Block::of(self.dest_qpn))
+    }
 }
 
 impl Core {
@@ -39,11 +47,23 @@ impl Core {
             path: Path { route, dest_qpn: Qpn::default(), mtu: Mtu::B256, pkey: Pkey::DEFAULT },
             sends: SendQueue::default(),
             receives: RecvQueue::default(),
+            counters: Counters::default(),
         }
     }
 
     pub(super) fn state(&self) -> QpState {
         self.attributes.state
+    }
+
+    /// Counts one more, here and in the device's total.
+    pub(super) fn count(&mut self, shared: &mut Shared, counter: fn(&mut Counters) -> &mut u64) {
+        *counter(&mut self.counters) += 1;
+        *counter(&mut shared.counters) += 1;
+    }
+
+    pub(super) fn count_drop(&mut self, reason: DropReason, shared: &mut Shared) {
+        self.counters.drops.add(reason, 1);
+        shared.counters.drops.add(reason, 1);
     }
 
     /// Takes on a change that has passed the state machine's checks.
@@ -168,6 +188,11 @@ impl Core {
             QpType::Rc => QpState::Error,
             QpType::Uc | QpType::Ud => QpState::Sqe,
         };
+        match cause {
+            Status::RetryExceeded => self.count(shared, |all| &mut all.retries_exceeded),
+            Status::RnrRetryExceeded => self.count(shared, |all| &mut all.rnr_retries_exceeded),
+            _ => {}
+        }
         self.complete_send(cause, shared);
         self.flush(shared);
     }

@@ -10,7 +10,7 @@ mod segment;
 mod ud;
 mod unreliable;
 
-use softrnic_packet::{Gid, Network, Operation, Packet, Qpn, Service};
+use softrnic_packet::{Network, Operation, Packet, Qpn, Service};
 
 use self::core::Core;
 use self::rc::Rc;
@@ -19,9 +19,9 @@ use self::unreliable::{Sender, UcReceiver};
 use crate::engine::Shared;
 use crate::error::require;
 use crate::outbox::Turn;
-use crate::window::Load;
+use crate::window::{Load, Peer};
 use crate::{
-    DropReason, Error, Event, QpAttributes, QpInit, QpState, QpType, RecvRequest, Route,
+    DropReason, Error, Event, QpAttributes, QpInit, QpState, QpStatus, QpType, RecvRequest, Route,
     SendRequest, Time, transition,
 };
 
@@ -32,6 +32,8 @@ pub(crate) struct Arrival<'a> {
     pub(crate) service: Service,
     pub(crate) operation: Operation,
     pub(crate) packet: &'a Packet<'a>,
+    /// From the BTH to the end of the pad.
+    pub(crate) length: usize,
 }
 
 pub(crate) struct QueuePair {
@@ -39,7 +41,15 @@ pub(crate) struct QueuePair {
     transport: Transport,
     /// The state whose one event has been raised.
     announced: Option<QpState>,
-    is_watched: bool,
+    first_packet: FirstPacket,
+}
+
+/// Whether the peer has been heard since RESET, which stands in for a lost RTU.
+#[derive(PartialEq)]
+enum FirstPacket {
+    Awaited,
+    Come,
+    Reported,
 }
 
 enum Transport {
@@ -55,16 +65,37 @@ impl QueuePair {
             QpType::Uc => Transport::Uc(Sender::default(), UcReceiver::default()),
             QpType::Ud => Transport::Ud(Sender::default()),
         };
-        Self { core: Core::new(qpn, init), transport, is_watched: false, announced: None }
+        Self {
+            core: Core::new(qpn, init),
+            transport,
+            first_packet: FirstPacket::Awaited,
+            announced: None,
+        }
     }
 
     pub(crate) fn init(&self) -> &QpInit {
         &self.core.init
     }
 
-    /// Has its next packet reported to the connection manager.
-    pub(crate) fn watch(&mut self) {
-        self.is_watched = true;
+    pub(crate) fn status(&self) -> QpStatus {
+        let Core { qpn, init, attributes, counters, sends, receives, .. } = &self.core;
+        QpStatus {
+            qpn: *qpn,
+            qp_type: init.qp_type,
+            attributes: *attributes,
+            sends: sends.len(),
+            receives: receives.len(),
+            counters: counters.clone(),
+        }
+    }
+
+    /// True once, after the first packet from the peer.
+    pub(crate) fn take_first_packet(&mut self) -> bool {
+        let has_come = self.first_packet == FirstPacket::Come;
+        if has_come {
+            self.first_packet = FirstPacket::Reported;
+        }
+        has_come
     }
 
     pub(crate) fn attributes(&self) -> QpAttributes {
@@ -85,7 +116,10 @@ impl QueuePair {
             self.announced = None;
         }
         match change.state {
-            QpState::Reset => *self = Self::new(self.core.qpn, self.core.init),
+            QpState::Reset => {
+                let before = std::mem::replace(self, Self::new(self.core.qpn, self.core.init));
+                self.core.counters = before.core.counters;
+            }
             QpState::Error => self.core.enter_error(shared),
             _ => self.core.apply(change, &shared.config),
         }
@@ -107,11 +141,14 @@ impl QueuePair {
         post::recv(&mut self.core, request)
     }
 
-    pub(crate) fn receive(
-        &mut self,
-        arrival: &Arrival<'_>,
-        shared: &mut Shared,
-    ) -> Result<(), DropReason> {
+    pub(crate) fn receive(&mut self, arrival: &Arrival<'_>, shared: &mut Shared) {
+        self.core.counters.count_received(arrival.length);
+        if let Err(reason) = self.take(arrival, shared) {
+            self.core.count_drop(reason, shared);
+        }
+    }
+
+    fn take(&mut self, arrival: &Arrival<'_>, shared: &mut Shared) -> Result<(), DropReason> {
         self.admit(arrival, shared)?;
         let core = &mut self.core;
         match &mut self.transport {
@@ -136,11 +173,11 @@ impl QueuePair {
             return Ok(());
         }
         require(arrival.network.source() == core.path.route.gid, DropReason::WrongPeer)?;
-        if std::mem::take(&mut self.is_watched) {
-            shared.heard.push(core.qpn);
-        }
-        if core.state() == QpState::Rtr {
-            self.announce(Event::Established, shared);
+        if self.first_packet == FirstPacket::Awaited {
+            self.first_packet = FirstPacket::Come;
+            shared
+                .events
+                .extend((core.state() == QpState::Rtr).then_some(Event::Established(core.qpn)));
         }
         Ok(())
     }
@@ -176,6 +213,7 @@ impl QueuePair {
                 sender.transmit(turn, &mut self.core, shared);
             }
         }
+        self.core.counters.count_sent(turn);
     }
 
     /// Does what follows from any change: local work, flushing, and the state's event.
@@ -199,9 +237,9 @@ impl QueuePair {
     }
 
     /// Returns whether it was in line for `peer`, and can now send.
-    pub(crate) fn leave_line(&mut self, peer: Gid, shared: &Shared) -> bool {
+    pub(crate) fn leave_line(&mut self, peer: Peer, shared: &Shared) -> bool {
         let Transport::Rc(rc) = &mut self.transport else { return false };
-        self.core.path.route.gid == peer && rc.requester.leave_line(&self.core, shared)
+        self.core.path.peer() == peer && rc.requester.leave_line(&self.core, shared)
     }
 
     pub(crate) fn deadline(&self) -> Option<Time> {

@@ -2,7 +2,7 @@
 //!
 //! Keys and ranges are not checked here. As on a NIC, they fail later, in a completion.
 
-use softrnic_packet::Qkey;
+use softrnic_packet::{Qkey, Qpn};
 
 use super::core::Core;
 use super::queues::Addressee;
@@ -101,6 +101,12 @@ fn addressee(
     const USE_OWN_QKEY: u32 = 1 << 31;
     match (core.init.qp_type, request.destination.zip(route)) {
         (QpType::Ud, Some((to, route))) => {
+            require(
+                route.gid.is_multicast() == (to.qpn == Qpn::MULTICAST),
+                Error::Invalid(
+                    "QP number 0xffffff goes with a multicast address, and only with one",
+                ),
+            )?;
             let own: Qkey = core.attributes.qkey.unwrap_or_default();
             let qkey = if to.qkey.0 & USE_OWN_QKEY == 0 { to.qkey } else { own };
             Ok(Some(Addressee { route: route.between(core.qpn, to.qpn), qpn: to.qpn, qkey }))

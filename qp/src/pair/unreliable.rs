@@ -43,13 +43,13 @@ impl Sender {
     fn send_next(
         &mut self,
         turn: &mut Turn<'_>,
-        core: &Core,
+        core: &mut Core,
         shared: &mut Shared,
     ) -> Option<Status> {
         let wqe = core.sends.oldest()?;
         if wqe.addressee.is_some() && wqe.length > core.path.mtu.bytes() {
             // Nothing is sent, and no error is reported (C10-93.1.1).
-            shared.counters.drops.add(DropReason::OversizedDatagram, 1);
+            core.count_drop(DropReason::OversizedDatagram, shared);
             return Some(Status::Success);
         }
         let (seq, gate) = (wqe.seqs.start + self.sent, core.gate(&shared.regions));

@@ -64,8 +64,8 @@ impl World {
     }
 
     fn connect(&mut self, options: &CmOptions<'_>) -> CommId {
-        let (qpn, route) = (self.nodes[0].qpn, Route::to(self.nodes[1].gid));
-        self.nodes[0].engine.connect(qpn, route, PORT, options).unwrap()
+        let (qpn, listener) = (self.nodes[0].qpn, (self.nodes[1].gid.ip(), PORT).into());
+        self.nodes[0].engine.connect(qpn, listener, options).unwrap()
     }
 
     fn request(&mut self) -> CommId {

@@ -66,7 +66,8 @@ fn prepare(device: &Device, control: &Control, plan: Plan) -> Outcome<(Station, 
     station.fill_source(true)?;
     let card = control
         .expect(|message| if let Message::Welcome(card) = message { Some(card) } else { None })?;
-    station.connect(&card)?;
+    let peers = station.meet(&card)?;
+    station.connect(&peers, card.cm_port)?;
     Ok((station, card.window_bytes))
 }
 

@@ -56,6 +56,8 @@ pub struct Card {
     pub rkey: u32,
     pub window_bytes: u32,
     pub roce_v1: bool,
+    /// Where a server's connection manager listens.
+    pub cm_port: Option<u16>,
 }
 
 /// A thread does the reading, so that looking for a message costs no system call.

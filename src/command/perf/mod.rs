@@ -1,6 +1,7 @@
 //! `softrnic perf`: bandwidth and latency between two softrnics.
 
 mod client;
+mod connect;
 mod control;
 mod pattern;
 mod plan;
@@ -101,6 +102,9 @@ struct Test {
     /// Check every byte and every atomic result
     #[arg(long)]
     verify: bool,
+    /// Connect the queue pairs through the connection manager
+    #[arg(long)]
+    cm: bool,
 }
 
 pub fn run(arguments: &Arguments) -> Outcome {

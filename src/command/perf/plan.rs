@@ -48,11 +48,12 @@ pub struct Plan {
     pub timeout: u8,
     pub latency: bool,
     pub verify: bool,
+    pub cm: bool,
 }
 
 impl Plan {
     pub(super) fn new(operation: Operation, test: &Test, mtu: Mtu) -> Outcome<Self> {
-        let Test { transport, qps, timeout, latency, verify, .. } = *test;
+        let Test { transport, qps, timeout, latency, verify, cm, .. } = *test;
         let size = test.size.unwrap_or(match (operation, transport) {
             _ if latency => 8,
             (Operation::Atomic, _) => 8,
@@ -60,7 +61,7 @@ impl Plan {
             _ => 64 << 10,
         });
         let depth = if latency { 1 } else { test.depth.unwrap_or(default_depth(size, qps)) };
-        let plan = Self { operation, transport, size, qps, depth, timeout, latency, verify };
+        let plan = Self { operation, transport, size, qps, depth, timeout, latency, verify, cm };
         plan.check(mtu).map(|()| plan)
     }
 

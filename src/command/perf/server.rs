@@ -5,7 +5,7 @@ use std::time::Duration;
 use softrnic::Device;
 
 use super::Arguments;
-use super::control::{Control, Message, Summary};
+use super::control::{Card, Control, Message, Summary};
 use super::plan::Plan;
 use super::report::{Report, Side};
 use super::station::{Done, Station, credit};
@@ -57,8 +57,15 @@ fn prepare(device: &Device, control: &Control, arguments: &Arguments) -> Outcome
     plan.check(device.port().mtu)?;
     let mut station = Station::new(device, plan)?;
     station.fill_source(false)?;
-    station.connect(&card)?;
-    control.send(&Message::Welcome(station.card()))?;
+    let peers = station.meet(&card)?;
+    if plan.cm {
+        let port = station.listen()?;
+        control.send(&Message::Welcome(Card { cm_port: Some(port), ..station.card() }))?;
+        station.accept(&peers)?;
+    } else {
+        station.connect(&peers, None)?;
+        control.send(&Message::Welcome(station.card()))?;
+    }
     Ok(station)
 }
 
@@ -73,6 +80,7 @@ fn agree(arguments: &Arguments, plan: &Plan) -> Outcome {
     }
     let conflicts = [
         ("--verify", test.verify && !plan.verify),
+        ("--cm", test.cm && !plan.cm),
         ("--latency", test.latency && !plan.latency),
         ("--transport", ![Transport::Rc, plan.transport].contains(&test.transport)),
         ("--size", test.size.is_some_and(|size| size != plan.size)),

@@ -3,18 +3,18 @@
 use std::time::Duration;
 
 use softrnic::{
-    Access, AddressHandle, Completion, CompletionKind, CompletionQueue, ConnectOptions,
-    Destination, Device, Endpoint, MemoryRegion, Mtu, ProtectionDomain, Qkey, QpCapacity,
-    QueuePair, RecvRequest, Remote, Rkey, Route, SendRequest, Status, limits,
+    Access, AddressHandle, Completion, CompletionKind, CompletionQueue, Connection, Destination,
+    Device, Endpoint, Listener, MemoryRegion, Mtu, ProtectionDomain, QpCapacity, QueuePair,
+    RecvRequest, Remote, Rkey, Route, SendRequest, Status,
 };
 
+use super::connect;
 use super::control::Card;
 use super::pattern::Pattern;
 use super::plan::{Operation, Plan};
 use crate::failure::{Failure, Outcome};
 use crate::values::Transport;
 
-const QKEY: Qkey = Qkey(0x5eed);
 /// A server's replies wait for their ACKs, some of which may be lost.
 const SPARE_SENDS: u32 = 32;
 
@@ -35,6 +35,8 @@ pub struct Station {
     domain: ProtectionDomain,
     cq: CompletionQueue,
     qps: Vec<QueuePair>,
+    listener: Option<Listener>,
+    connections: Vec<Connection>,
     outbox: MemoryRegion,
     inbox: MemoryRegion,
     peer: Remote,
@@ -67,6 +69,8 @@ impl Station {
             cq,
             peer: Remote::default(),
             datagrams: None,
+            listener: None,
+            connections: Vec::new(),
             newest: 0,
             pattern: Pattern::new(),
             requests: Vec::new(),
@@ -84,11 +88,12 @@ impl Station {
             rkey: rkey.0,
             window_bytes: port.window_bytes,
             roce_v1: port.roce_v1,
+            cm_port: None,
         }
     }
 
-    /// Connects the queue pairs and posts their receives.
-    pub fn connect(&mut self, card: &Card) -> Outcome {
+    /// Takes in the peer's card and posts the receives. Returns the peer's queue pairs.
+    pub fn meet(&mut self, card: &Card) -> Outcome<Vec<Endpoint>> {
         if card.roce_v1 != self.device.port().roce_v1 {
             return Err(Failure::Usage(
                 "one end speaks RoCEv1 and the other RoCEv2: give both the same --roce".into(),
@@ -102,21 +107,38 @@ impl Station {
         self.peer = Remote { address: card.address, rkey: Rkey(card.rkey) };
         self.mtu = self.mtu.min(peers[0].mtu);
         self.plan.check(self.mtu)?;
-        if self.plan.transport == Transport::Ud {
-            self.qps.iter().try_for_each(|qp| qp.activate(QKEY))?;
+        self.qps.iter().try_for_each(QueuePair::prepare)?;
+        if let Some(qkey) = self.qps[0].query()?.qkey {
             let handle = self.domain.create_ah(Route::to(peers[0].gid))?;
             let destinations =
-                peers.iter().map(|peer| handle.destination(peer.qpn, QKEY)).collect();
+                peers.iter().map(|peer| handle.destination(peer.qpn, qkey)).collect();
             self.datagrams = Some((handle, destinations));
-        } else {
-            let mut options = ConnectOptions::default();
-            (options.timeout, options.rd_atomic) = (self.plan.timeout, limits::RD_ATOMIC);
-            self.qps
-                .iter()
-                .zip(&peers)
-                .try_for_each(|(qp, peer)| qp.connect_with(peer, &options))?;
         }
-        (0..self.receives_in_all()).try_for_each(|id| self.post_recv(id))
+        (0..self.receives_in_all()).try_for_each(|id| self.post_recv(id)).map(|()| peers)
+    }
+
+    pub fn connect(&mut self, peers: &[Endpoint], cm_port: Option<u16>) -> Outcome {
+        match cm_port {
+            Some(port) => {
+                self.connections =
+                    connect::call(&self.plan, &self.qps, (peers[0].gid.ip(), port).into())?
+            }
+            None if self.plan.transport == Transport::Ud => {}
+            None => connect::directly(&self.plan, &self.qps, peers)?,
+        }
+        Ok(())
+    }
+
+    /// Returns the port, which stays open so that a repeated request is not rejected.
+    pub fn listen(&mut self) -> Outcome<u16> {
+        Ok(self.listener.insert(self.device.listen(self.plan.transport.qp_type(), 0, 16)?).port())
+    }
+
+    pub fn accept(&mut self, peers: &[Endpoint]) -> Outcome {
+        if let Some(listener) = &self.listener {
+            self.connections = connect::accept(&self.plan, &self.qps, listener, &peers[0])?;
+        }
+        Ok(())
     }
 
     /// Gives the memory that will be sent real contents. Untouched pages all map to one page of

@@ -1,35 +1,36 @@
 //! The soft backend: the transport engine on a link.
 
 mod buffer;
+mod cm;
 mod nic;
 mod progress;
+mod stats;
 
-use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use softrnic_link::Neighbours;
-use softrnic_packet::cm::CommId;
+use softrnic_link::{Mailbox, Neighbours};
 use softrnic_qp::{AhId, Config, CqId, DomainId, Engine, QpInit};
 
 use self::buffer::Buffer;
 use self::nic::{Bell, Nic};
 use self::progress::Progress;
 use crate::backend::{Backend, Polled, Registered};
-use crate::mailbox::Mailbox;
 use crate::{
-    Access, CmOptions, CmPeer, CmState, Completion, CompletionChannel, Counters, DeviceOptions,
-    Error, Event, LinkError, Lkey, Notify, Port, PostError, QpAttributes, QpType, Qpn, RecvRequest,
-    Refusal, Rkey, Route, SendRequest, SrqAttributes, SrqId, Tcp, WindowType,
+    Access, Completion, CompletionChannel, Counters, DeviceOptions, Error, Event, Gid, LinkError,
+    Lkey, Notify, Pkey, Port, PostError, QpAttributes, QpStatus, Qpn, RecvRequest, Refusal, Rkey,
+    Route, SendRequest, SrqAttributes, SrqId, Tcp, WindowType, limits,
 };
 
 const PAGE: u64 = 4096;
 
 pub(crate) struct Soft {
     port: Port,
-    progress: Progress,
+    pkeys: Vec<Pkey>,
+    _stats: stats::Server,
+    progress: Arc<Progress>,
     neighbours: Option<Neighbours>,
     tcp: Option<Tcp>,
     events: Arc<Mailbox<Event>>,
@@ -39,29 +40,27 @@ pub(crate) struct Soft {
 
 impl Soft {
     pub(crate) fn open(options: &DeviceOptions) -> Result<Self, Error> {
-        let link = softrnic_link::open(&options.link)?;
-        let descriptor = link
-            .descriptor()
-            .try_clone_to_owned()
-            .map_err(LinkError::during("duplicate a socket"))?;
-        let (port, neighbours, tcp) = (link.port().clone(), link.neighbours(), link.tcp());
+        if options.pkeys.is_empty() || options.pkeys.len() > limits::PKEYS {
+            return Err(Refusal::Invalid("the partition table needs from 1 to 128 entries").into());
+        }
+        let mut link = softrnic_link::open(&options.link)?;
+        let (port, pkeys, base) = (link.port().clone(), options.pkeys.clone(), link.base());
+        let (neighbours, tcp) = (base.neighbours(), base.tcp());
         let mut config = Config::new(port.gid, random()?);
-        (config.mtu, config.window_bytes) = (port.mtu, port.window_bytes);
-        (config.pkeys, config.resumed_read) = (options.pkeys.clone(), options.resumed_read);
+        (config.mtu, config.window_bytes, config.block) =
+            (port.mtu, port.window_bytes, base.block());
+        (config.pkeys, config.resumed_read) = (pkeys.clone(), options.resumed_read);
         let events = Arc::new(Mailbox::new()?);
-        let progress = Progress::start(Nic::new(config, link, Arc::clone(&events)), descriptor)?;
-        Ok(Self { port, progress, neighbours, tcp, events, next_address: AtomicU64::new(1 << 40) })
+        let progress = Arc::new(Progress::start(Nic::new(config, link, Arc::clone(&events)))?);
+        let _stats = stats::Server::start(Arc::clone(&progress), port.clone())?;
+        let next_address = AtomicU64::new(1 << 40);
+        Ok(Self { port, pkeys, _stats, progress, neighbours, tcp, events, next_address })
     }
 
     /// As on an RNIC, the next hop is found when a route is given, and not at its first packet.
     fn resolve(&self, route: Option<Route>) -> Result<(), Error> {
         let way = self.neighbours.as_ref().zip(route);
         Ok(way.map_or(Ok(()), |(neighbours, route)| neighbours.wait_for(route.gid))?)
-    }
-
-    fn resolve_peer(&self, id: CommId) -> Result<(), Error> {
-        let peer = self.call(|engine| engine.query_connection(id).map(|(_, peer)| peer.address))?;
-        self.resolve(Some(Route::to(peer.ip().into())))
     }
 
     /// What the connection manager has to say leaves at once, in case the device is about to close.
@@ -97,16 +96,16 @@ impl Backend for Soft {
         &self.port
     }
 
+    fn pkeys(&self) -> &[Pkey] {
+        &self.pkeys
+    }
+
     fn tcp(&self) -> Option<&Tcp> {
         self.tcp.as_ref()
     }
 
     fn counters(&self) -> Counters {
-        self.progress.with(|nic| {
-            let mut counters = nic.engine.counters().clone();
-            counters.drops += &nic.report().drops;
-            counters
-        })
+        self.progress.with(|nic| nic.counters())
     }
 
     fn warnings(&self) -> Vec<String> {
@@ -257,71 +256,14 @@ impl Backend for Soft {
         bell.is_some_and(|bell| bell.recv_timeout(timeout).is_ok())
     }
 
-    fn listen(&self, qp_type: QpType, port: u16, backlog: u32) -> Result<u16, Error> {
-        self.call(|engine| engine.listen(qp_type, port, backlog))
-    }
-
-    fn stop_listening(&self, qp_type: QpType, port: u16) -> Result<(), Error> {
-        self.manage(|engine| engine.stop_listening(qp_type, port));
-        Ok(())
-    }
-
-    fn next_request(&self, qp_type: QpType, port: u16, timeout: Duration) -> Option<CommId> {
-        let mut found = None;
-        self.progress.block_while(timeout, |nic| {
-            found = found.or_else(|| nic.engine.next_request(qp_type, port));
-            found.is_none()
-        });
-        found
-    }
-
-    fn connect(
-        &self,
-        qpn: Qpn,
-        listener: SocketAddr,
-        options: &CmOptions<'_>,
-    ) -> Result<CommId, Error> {
-        let route = Route::to(listener.ip().into());
-        self.resolve(Some(route))?;
-        Ok(self.manage(|engine| engine.connect(qpn, route, listener.port(), options))?)
-    }
-
-    fn accept(&self, id: CommId, qpn: Qpn, options: &CmOptions<'_>) -> Result<(), Error> {
-        self.resolve_peer(id)?;
-        Ok(self.manage(|engine| engine.accept(id, qpn, options))?)
-    }
-
-    fn reject(&self, id: CommId, private_data: &[u8]) -> Result<(), Error> {
-        self.resolve_peer(id)?;
-        Ok(self.manage(|engine| engine.reject(id, private_data))?)
-    }
-
-    fn disconnect(&self, id: CommId) {
-        self.manage(|engine| engine.disconnect(id));
-    }
-
-    fn close_connection(&self, id: CommId) -> Result<(), Error> {
-        self.manage(|engine| engine.close(id));
-        Ok(())
-    }
-
-    fn await_connection(
-        &self,
-        id: CommId,
-        pending: &[CmState],
-        timeout: Duration,
-    ) -> Result<(CmState, CmPeer), Error> {
-        self.progress.block_while(timeout, |nic| {
-            nic.engine.query_connection(id).is_ok_and(|(state, _)| pending.contains(&state))
-        });
-        self.call(|engine| engine.query_connection(id).map(|(state, peer)| (state, peer.clone())))
-    }
-
     fn create_qp(&self, init: QpInit) -> Result<Qpn, Error> {
         self.call(|engine| engine.create_qp(init))
     }
 
     fn destroy_qp(&self, qpn: Qpn) -> Result<(), Error> {
+        self.progress.with(|nic| {
+            nic.engine.groups_of(qpn).into_iter().try_for_each(|group| nic.detach(qpn, group))
+        })?;
         Ok(self.manage(|engine| engine.destroy_qp(qpn))?)
     }
 
@@ -332,6 +274,18 @@ impl Backend for Soft {
 
     fn query_qp(&self, qpn: Qpn) -> Result<QpAttributes, Error> {
         self.call(|engine| engine.query_qp(qpn))
+    }
+
+    fn qp_status(&self, qpn: Qpn) -> Result<QpStatus, Error> {
+        self.call(|engine| engine.queue_pair(qpn))
+    }
+
+    fn attach(&self, qpn: Qpn, group: Gid) -> Result<(), Error> {
+        self.progress.with(|nic| nic.attach(qpn, group))
+    }
+
+    fn detach(&self, qpn: Qpn, group: Gid) -> Result<(), Error> {
+        self.progress.with(|nic| nic.detach(qpn, group))
     }
 
     fn post_send(&self, qpn: Qpn, requests: &[SendRequest<'_>]) -> Result<(), PostError> {

@@ -1,16 +1,17 @@
 //! An engine joined to a link and a clock.
 
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
 use crossbeam_channel::{Receiver, Sender, bounded};
 use rustc_hash::FxHashMap;
-use softrnic_link::{Batch, Link, Report};
+use softrnic_link::{Base, Batch, Link, Mailbox, Report};
 use softrnic_packet::icrc;
 use softrnic_qp::{Config, CqId, Engine, Time};
 
-use crate::mailbox::Mailbox;
-use crate::{CompletionChannel, DropReason, Event};
+use crate::{CompletionChannel, Counters, DropReason, Error, Event, Gid, Qpn};
 
 const WAITING_EVENTS: usize = 4096;
 
@@ -110,6 +111,40 @@ impl Nic {
             .into_iter()
             .chain(self.link.deadline())
             .min()
+    }
+
+    pub(super) fn base(&mut self) -> &mut dyn Base {
+        self.link.base()
+    }
+
+    /// Copies of the link's, for a thread to sleep on without holding the NIC.
+    pub(super) fn descriptors(&self) -> io::Result<Vec<OwnedFd>> {
+        self.link.descriptors().iter().map(BorrowedFd::try_clone_to_owned).collect()
+    }
+
+    /// The link is in a group from its first queue pair to its last.
+    pub(super) fn attach(&mut self, qpn: Qpn, group: Gid) -> Result<(), Error> {
+        let was_member = self.engine.is_member(group);
+        self.engine.attach(qpn, group)?;
+        if !was_member && let Err(error) = self.base().join(group) {
+            self.engine.detach(qpn, group)?;
+            return Err(error.into());
+        }
+        Ok(())
+    }
+
+    pub(super) fn detach(&mut self, qpn: Qpn, group: Gid) -> Result<(), Error> {
+        self.engine.detach(qpn, group)?;
+        if !self.engine.is_member(group) {
+            self.base().leave(group);
+        }
+        Ok(())
+    }
+
+    pub(super) fn counters(&self) -> Counters {
+        let mut counters = self.engine.counters().clone();
+        counters.drops += &self.report().drops;
+        counters
     }
 
     pub(super) fn report(&self) -> Report {

@@ -50,8 +50,8 @@ enum Thread {
 }
 
 impl Progress {
-    /// `link` becomes readable when the NIC has packets.
-    pub(super) fn start(nic: Nic, link: OwnedFd) -> Result<Self, LinkError> {
+    pub(super) fn start(nic: Nic) -> Result<Self, LinkError> {
+        let link = nic.descriptors().map_err(LinkError::during("duplicate a socket"))?;
         let shared = Arc::new(Shared {
             state: Mutex::new(State { nic, thread: Thread::Near, announced: 0 }),
             completed: Condvar::new(),
@@ -101,13 +101,14 @@ impl Progress {
 }
 
 impl Shared {
-    fn run(&self, link: &OwnedFd) {
+    fn run(&self, link: &[OwnedFd]) {
+        let link: Vec<_> = link.iter().map(AsFd::as_fd).collect();
         while !self.closing.load(Relaxed) {
             if self.polled.swap(false, Relaxed) {
-                self.waker.sleep(None, Some(NAP));
+                self.waker.sleep(&[], Some(NAP));
             } else if let Thread::Asleep(until) = self.turn() {
                 let timeout = until.map(|until| until.saturating_duration_since(Instant::now()));
-                self.waker.sleep(Some(link.as_fd()), timeout);
+                self.waker.sleep(&link, timeout);
                 self.state.lock().thread = Thread::Near;
             }
         }

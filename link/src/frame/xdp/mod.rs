@@ -14,9 +14,10 @@ use nix::sys::epoll::Epoll;
 use softrnic_packet::Mtu;
 
 use self::socket::{FRAME, RECEIVE_ROOM, XdpSocket};
-use super::open::{Opened, watch};
-use super::{Deliver, Identity, Medium, Pieces};
+use super::open::Opened;
+use super::{Deliver, Identity, Medium, PacketSocket, Pieces};
 use crate::interface::Attachment;
+use crate::wake::{readable, watch};
 use crate::{Error, Kind, Options, XdpMode, survey, sys};
 
 const CAPABILITIES: &str = "cap_net_raw,cap_net_admin,cap_bpf,cap_perfmon,cap_ipc_lock";
@@ -29,6 +30,9 @@ struct Xdp {
     _attachment: OwnedFd,
     /// By queue. The first also sends.
     sockets: Vec<XdpSocket>,
+    /// The program passes multicast on, since others on this machine may want it too.
+    groups: Option<PacketSocket>,
+    interface: u32,
     epoll: Epoll,
 }
 
@@ -89,7 +93,8 @@ pub(super) fn open(
     // Half of the frames, and a packet of 4096 bytes takes two.
     let window = frames / 2 * limit.unwrap_or(mtu).min(Mtu::B2048).bytes();
     let epoll = watch(sockets.iter().map(AsFd::as_fd))?;
-    let mut opened = Opened::new(Xdp { _attachment: link, sockets, epoll }, window as usize, mode);
+    let xdp = Xdp { _attachment: link, sockets, groups: None, interface: attachment.index, epoll };
+    let mut opened = Opened::new(xdp, window as usize, mode);
     opened.mtu = limit;
     Ok(opened)
 }
@@ -183,7 +188,18 @@ impl Medium for Xdp {
     }
 
     fn receive(&mut self, deliver: &mut Deliver<'_>) -> bool {
-        self.sockets.iter_mut().fold(false, |any, socket| socket.receive(deliver) | any)
+        let any = self.groups.as_mut().is_some_and(|socket| socket.receive(deliver));
+        self.sockets.iter_mut().fold(any, |any, socket| socket.receive(deliver) | any)
+    }
+
+    fn hear_groups(&mut self, identity: &Identity) -> io::Result<()> {
+        if self.groups.is_none() {
+            let socket = PacketSocket::open(self.interface, &[identity.multicast()])?;
+            socket.ask_for_buffer(Options::default().socket_buffer)?;
+            self.epoll.add(&socket, readable(&socket))?;
+            self.groups = Some(socket);
+        }
+        Ok(())
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {

@@ -153,7 +153,7 @@ impl Replies {
         &mut self,
         standing: Standing,
         turn: &mut Turn<'_>,
-        core: &Core,
+        core: &mut Core,
         shared: &mut Shared,
     ) -> Result<(), (Seq, DropReason)> {
         let before_nak =
@@ -168,7 +168,7 @@ impl Replies {
         }
         let (seq, aeth) = match self.nak.take() {
             Some((seq, aeth)) => {
-                count_nak(aeth.syndrome, &mut shared.counters);
+                core.count(shared, nak_counter(aeth.syndrome));
                 (seq, Some(aeth))
             }
             None => {
@@ -252,10 +252,10 @@ fn read_response(position: Position) -> Operation {
     }
 }
 
-fn count_nak(syndrome: Syndrome, counters: &mut Counters) {
-    *match syndrome {
-        Syndrome::Rnr(_) => &mut counters.rnr_naks_sent,
-        Syndrome::Nak(Nak::Sequence) => &mut counters.sequence_naks_sent,
-        _ => &mut counters.error_naks_sent,
-    } += 1;
+fn nak_counter(syndrome: Syndrome) -> fn(&mut Counters) -> &mut u64 {
+    match syndrome {
+        Syndrome::Rnr(_) => |all| &mut all.rnr_naks_sent,
+        Syndrome::Nak(Nak::Sequence) => |all| &mut all.sequence_naks_sent,
+        _ => |all| &mut all.error_naks_sent,
+    }
 }

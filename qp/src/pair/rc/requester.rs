@@ -138,7 +138,7 @@ impl Requester {
     /// Without a timeout, what is lost would stay in the window for ever, so it is not counted.
     pub(in crate::pair) fn load(&self, core: &Core) -> Load {
         let packets = self.policy.timeout.map_or(0, |_| self.next.since(self.unacked));
-        Load::new(core.path.route.gid, packets, core.path.mtu)
+        Load::new(core.path.peer(), packets, core.path.mtu)
     }
 
     pub(in crate::pair) fn leave_line(&mut self, core: &Core, shared: &Shared) -> bool {
@@ -159,7 +159,7 @@ impl Requester {
     ) {
         let window = window(core, shared);
         if self.can_wait_in_line() && self.sendable(core, window).is_some() {
-            self.in_line = shared.windows.must_wait(core.path.route.gid, core.qpn);
+            self.in_line = shared.windows.must_wait(core.path.peer(), core.qpn);
         }
         while turn.has_room()
             && let Some(wqe) = self.sendable(core, window)
@@ -176,8 +176,11 @@ impl Requester {
             let gate = core.gate(&shared.regions);
             match segment::send(core, wqe, self.next..end, ask, gate, turn) {
                 Ok(()) => {
-                    shared.counters.retransmits += u64::from(self.next < self.frontier);
+                    let is_repeat = self.next < self.frontier;
                     self.note_sent(now, wqe, end, ask);
+                    if is_repeat {
+                        core.count(shared, |all| &mut all.retransmits);
+                    }
                 }
                 Err(_) if self.cursor == 0 => core.fail_send(Status::LocalProtection, shared),
                 Err(_) => self.stalled = true,
@@ -274,7 +277,7 @@ impl Requester {
 
     pub(super) fn expire(&mut self, core: &mut Core, shared: &mut Shared) {
         if let Timer::Ack(_) = std::mem::take(&mut self.timer) {
-            shared.counters.timeouts += 1;
+            core.count(shared, |all| &mut all.timeouts);
             self.recovering = false;
             self.retry(core, shared);
         }
@@ -282,5 +285,5 @@ impl Requester {
 }
 
 fn window(core: &Core, shared: &Shared) -> u32 {
-    shared.windows.share(core.path.route.gid, core.path.mtu)
+    shared.windows.share(core.path.peer(), core.path.mtu)
 }

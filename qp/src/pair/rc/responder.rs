@@ -61,7 +61,7 @@ impl Responder {
         &mut self,
         seq: Seq,
         arrival: &Arrival<'_>,
-        core: &Core,
+        core: &mut Core,
         shared: &mut Shared,
     ) -> Result<(), DropReason> {
         match (arrival.operation.kind(), arrival.packet.headers.reth) {
@@ -70,7 +70,7 @@ impl Responder {
             (Kind::Atomic, _) => self.replies.repeat_atomic(seq)?,
             _ => return Err(DropReason::UnmatchedDuplicate),
         }
-        shared.counters.duplicate_requests += 1;
+        core.count(shared, |all| &mut all.duplicate_requests);
         Ok(())
     }
 
@@ -195,7 +195,7 @@ impl Responder {
                 }),
             };
             if let Err((seq, refusal)) = self.replies.send_next(standing, turn, core, shared) {
-                shared.counters.drops.add(refusal, 1);
+                core.count_drop(refusal, shared);
                 self.refuse(seq, refusal, core, shared);
             }
         }

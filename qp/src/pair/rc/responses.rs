@@ -41,7 +41,7 @@ impl Requester {
                 self.take_result(seq, arrival, core, shared)?
             }
             (true, Some(Syndrome::Rnr(wait))) => {
-                shared.counters.rnr_naks_received += 1;
+                core.count(shared, |all| &mut all.rnr_naks_received);
                 self.acknowledge(now, seq, core, shared)?;
                 if self.has_packets_in_flight() {
                     self.wait_for_receiver(now, wait, core, shared);
@@ -76,7 +76,7 @@ impl Requester {
             return Ok(());
         }
         if !self.recovering && self.has_packets_in_flight() {
-            shared.counters.implied_naks += 1;
+            core.count(shared, |all| &mut all.implied_naks);
             self.recovering = true;
             self.retry(core, shared);
         }
@@ -93,7 +93,7 @@ impl Requester {
     ) -> Result<(), DropReason> {
         let status = match nak {
             Nak::Sequence => {
-                shared.counters.sequence_naks_received += 1;
+                core.count(shared, |all| &mut all.sequence_naks_received);
                 self.acknowledge(now, seq, core, shared)?;
                 // With nothing in flight we have gone back already, and this NAK is an echo.
                 if self.has_packets_in_flight() {
@@ -105,7 +105,7 @@ impl Requester {
             Nak::RemoteAccess => Status::RemoteAccess,
             _ => Status::RemoteOperation,
         };
-        shared.counters.error_naks_received += 1;
+        core.count(shared, |all| &mut all.error_naks_received);
         // Only earlier requests need acknowledging: a hole in the one that failed is no matter.
         while let Some(end) = core.sends.oldest().map(|wqe| wqe.seqs.end).filter(|&end| end <= seq)
         {

@@ -1,0 +1,127 @@
+//! IGMP and MLD: telling the network which groups an owned address is in.
+//!
+//! smoltcp has both, but sends each report only once, and its MLD says "leave" for a join.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::time::{Duration, Instant};
+
+use etherparse::checksum::Sum16BitWords;
+use etherparse::{IpNumber, NetSlice, SlicedPacket};
+use softrnic_packet::{EtherType, Gid, Mac};
+
+/// Each change is told twice, this far apart. No more often than this is a query answered.
+const INTERVAL: Duration = Duration::from_secs(1);
+
+pub(super) struct Memberships {
+    /// For IPv6, the link-local address.
+    source: IpAddr,
+    mac: Mac,
+    groups: HashMap<Gid, Group>,
+    /// The querier speaks only IGMPv2 or MLDv1.
+    is_old: bool,
+}
+
+struct Group {
+    is_member: bool,
+    reports_owed: u8,
+    due: Instant,
+}
+
+impl Memberships {
+    pub(super) fn new(source: IpAddr, mac: Mac) -> Self {
+        Self { source, mac, groups: HashMap::new(), is_old: false }
+    }
+
+    pub(super) fn set(&mut self, group: Gid, is_member: bool) {
+        self.groups.insert(group, Group { is_member, reports_owed: 2, due: Instant::now() });
+    }
+
+    /// Returns whether the untagged frame is a query. Any query is answered for every group.
+    pub(super) fn hear_query(&mut self, frame: &[u8]) -> bool {
+        let Some(is_old) = query(frame, self.source.is_ipv4()) else { return false };
+        self.is_old = is_old;
+        self.groups.values_mut().for_each(|group| group.reports_owed = group.reports_owed.max(1));
+        true
+    }
+
+    pub(super) fn delay(&self) -> Option<Duration> {
+        let owed = self.groups.values().filter(|group| group.reports_owed > 0);
+        owed.map(|group| group.due.saturating_duration_since(Instant::now())).min()
+    }
+
+    /// The frames whose time has come.
+    pub(super) fn reports(&mut self) -> Vec<Vec<u8>> {
+        let (now, mut due) = (Instant::now(), Vec::new());
+        self.groups.retain(|&gid, group| {
+            if group.reports_owed > 0 && group.due <= now {
+                (group.reports_owed, group.due) = (group.reports_owed - 1, now + INTERVAL);
+                due.push((gid, group.is_member));
+            }
+            group.is_member || group.reports_owed > 0
+        });
+        due.into_iter().map(|(group, is_member)| self.report(group, is_member)).collect()
+    }
+
+    fn report(&self, group: Gid, is_member: bool) -> Vec<u8> {
+        // One record, which excludes no source or includes none.
+        let record = [0, 0, 0, 1, if is_member { 4 } else { 3 }, 0, 0, 0];
+        let (v4, v6) = (
+            |host| Ipv4Addr::new(224, 0, 0, host).into(),
+            |host| Gid(Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, host).octets()),
+        );
+        let (kind, to, middle): (u8, Gid, &[u8]) = match (group.is_ipv4(), self.is_old, is_member) {
+            (true, false, _) => (0x22, v4(22), &record),
+            (true, true, true) => (0x16, group, &[]),
+            (true, true, false) => (0x17, v4(2), &[]),
+            (false, false, _) => (143, v6(0x16), &record),
+            (false, true, true) => (131, group, &[0; 4]),
+            (false, true, false) => (132, v6(2), &[0; 4]),
+        };
+        let message =
+            [&[kind, 0, 0, 0], middle, &group.0[if group.is_ipv4() { 12 } else { 0 }..]].concat();
+        let (ether_type, packet) = match self.source {
+            IpAddr::V4(from) => (EtherType::IPV4, igmp(from, to, message)),
+            IpAddr::V6(from) => (EtherType::IPV6, mld(from, to, message)),
+        };
+        [&Mac::of_group(to).0[..], &self.mac.0, &ether_type.0.to_be_bytes(), &packet].concat()
+    }
+}
+
+/// Whether it is of the older version, if the frame is a query.
+fn query(frame: &[u8], is_ipv4: bool) -> Option<bool> {
+    let packet = SlicedPacket::from_ethernet(frame).ok()?;
+    let (payload, protocol, kind, old_length) = match packet.net.as_ref()? {
+        NetSlice::Ipv4(ip) if is_ipv4 => (ip.payload(), IpNumber::IGMP, 0x11, 8),
+        NetSlice::Ipv6(ip) if !is_ipv4 => (ip.payload(), IpNumber::IPV6_ICMP, 130, 24),
+        _ => return None,
+    };
+    (payload.ip_number == protocol && payload.payload.first() == Some(&kind))
+        .then_some(payload.payload.len() <= old_length)
+}
+
+fn checksum(pieces: &[&[u8]]) -> [u8; 2] {
+    pieces
+        .iter()
+        .fold(Sum16BitWords::new(), |sum, piece| sum.add_slice(piece))
+        .ones_complement()
+        .to_ne_bytes()
+}
+
+/// For one hop, with a router alert.
+fn igmp(from: Ipv4Addr, to: Gid, mut message: Vec<u8>) -> Vec<u8> {
+    let start = [0x46, 0xc0, 0, 24 + message.len() as u8, 0, 0, 0x40, 0, 1, IpNumber::IGMP.0, 0, 0];
+    let mut header = [&start[..], &from.octets(), &to.0[12..], &[0x94, 4, 0, 0]].concat();
+    header.splice(10..12, checksum(&[&header]));
+    message.splice(2..4, checksum(&[&message]));
+    [header, message].concat()
+}
+
+/// The same.
+fn mld(from: Ipv6Addr, to: Gid, mut message: Vec<u8>) -> Vec<u8> {
+    let (addresses, length, icmp) =
+        ([from.octets(), to.0].concat(), message.len() as u8, IpNumber::IPV6_ICMP.0);
+    message.splice(2..4, checksum(&[&addresses, &[0, length, 0, icmp], &message]));
+    [&[0x60, 0, 0, 0, 0, 8 + length, 0, 1][..], &addresses, &[icmp, 0, 5, 2, 0, 0, 1, 0], &message]
+        .concat()
+}

@@ -1,0 +1,48 @@
+//! Which of the devices on an address a packet is for.
+//!
+//! Each device gives out queue pair numbers and connection names from a block of its own, so one
+//! byte of a packet decides. Only a request for a connection names neither, and goes by its port.
+
+use softrnic_packet::Packet;
+use softrnic_packet::cm::{self, Mad, Message, ServiceId};
+use softrnic_qp::Block;
+
+/// The top byte of the BTH's destination QP.
+pub(crate) const QP_BLOCK: u32 = 5;
+/// After the BTH and the DETH, at this place in the MAD's header.
+pub(crate) const CM_ATTRIBUTE: u32 = 20 + 16;
+const CM_MESSAGE: u32 = 20 + 24;
+/// The messages that open a handshake.
+pub(crate) const REQUESTS: [u16; 2] = [0x10, 0x17];
+/// A SIDR_REP starts with the recipient's name for the connection.
+pub(crate) const SIDR_REP: (u16, u32) = (0x18, CM_MESSAGE);
+/// In every other message it follows the sender's.
+pub(crate) const CM_BLOCK: u32 = CM_MESSAGE + 4;
+
+/// That of QP 1, which is no device's own.
+pub(crate) const NOBODY: Block = Block(0);
+
+#[inline]
+pub(crate) fn block(datagram: &[u8]) -> Block {
+    let byte = |offset: u32| datagram.get(offset as usize).copied().unwrap_or(0);
+    if Block(byte(QP_BLOCK)) != NOBODY {
+        return Block(byte(QP_BLOCK));
+    }
+    match u16::from_be_bytes([byte(CM_ATTRIBUTE), byte(CM_ATTRIBUTE + 1)]) {
+        _ if u16::from_be_bytes([byte(QP_BLOCK + 1), byte(QP_BLOCK + 2)]) != 1 => NOBODY,
+        attribute if REQUESTS.contains(&attribute) => NOBODY,
+        attribute if attribute == SIDR_REP.0 => Block(byte(SIDR_REP.1)),
+        _ => Block(byte(CM_BLOCK)),
+    }
+}
+
+/// The listener that a packet asks for, if it does.
+pub(crate) fn service(datagram: &[u8]) -> Option<ServiceId> {
+    let packet =
+        Packet::parse(datagram).ok().filter(|packet| packet.headers.bth.dest_qp == cm::QPN)?;
+    match Mad::parse(packet.payload).ok()?.message {
+        Message::Req(req) => Some(req.service_id),
+        Message::SidrReq(req) => Some(req.service_id),
+        _ => None,
+    }
+}

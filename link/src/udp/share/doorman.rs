@@ -1,0 +1,239 @@
+//! A member of a group, and the thread that answers its doors whatever its program is doing.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags, EpollTimeout};
+use parking_lot::Mutex;
+use socket2::Socket;
+use softrnic_packet::cm::ServiceId;
+use softrnic_qp::Block;
+
+use super::sockets::{self, FOR_REQUESTS, PLEA};
+use super::{Courier, Place, Seat, courier, service_door};
+use crate::door::{Call, Door, Guests};
+use crate::udp::receive::Receiver;
+use crate::udp::socket::envelope;
+use crate::{Arrival, Error, Mailbox, Waker, wake};
+
+const INBOX: usize = 1024;
+const MOST_CALLS: usize = 256;
+/// A datagram of any length, as a frame.
+const LONGEST_MESSAGE: usize = (1 << 16) + 128;
+/// With no descriptor to spare, a door stays readable.
+const BREATHER: Duration = Duration::from_millis(10);
+
+pub(in crate::udp) struct Member {
+    pub(in crate::udp) block: Block,
+    shared: Arc<Shared>,
+    services: HashMap<ServiceId, RawFd>,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Shared {
+    address: SocketAddr,
+    place: Place,
+    doors: Mutex<HashMap<RawFd, Door>>,
+    epoll: Epoll,
+    closing: Waker,
+    has_company: AtomicBool,
+    /// The frames that have been passed to us.
+    inbox: Mailbox<Vec<u8>>,
+    lost: AtomicU64,
+}
+
+impl Member {
+    /// Also returns the socket of its place.
+    pub(in crate::udp) fn start(seat: Seat) -> Result<(Self, Socket), Error> {
+        let Seat { address, place, door, sockets } = seat;
+        let (closing, inbox) = (Waker::new()?, Mailbox::new()?);
+        let epoll = wake::watch([closing.as_fd(), door.as_fd()])?;
+        let doors = Mutex::new([(door.as_fd().as_raw_fd(), door)].into());
+        let (has_company, lost) = Default::default();
+        let shared =
+            Arc::new(Shared { address, place, doors, epoll, closing, has_company, inbox, lost });
+        let start = || {
+            let own = sockets[usize::from(place.0)].try_clone()?;
+            let doorman = Doorman {
+                shared: Arc::clone(&shared),
+                sockets,
+                calls: HashMap::new(),
+                receiver: Receiver::new(),
+            };
+            doorman.watch_for_requests()?;
+            Ok::<_, io::Error>((
+                thread::Builder::new().name("softrnic-door".into()).spawn(|| doorman.run())?,
+                own,
+            ))
+        };
+        let (thread, own) = start().map_err(Error::during("start a thread"))?;
+        Ok((
+            Self {
+                block: place.pick_block(),
+                shared,
+                services: HashMap::new(),
+                thread: Some(thread),
+            },
+            own,
+        ))
+    }
+
+    /// Nothing, while every packet is ours.
+    pub(in crate::udp) fn courier(&self) -> Option<Courier> {
+        self.shared.has_company.load(Relaxed).then(|| self.shared.courier())
+    }
+
+    /// Delivers what has been passed to us, and returns whether there was anything.
+    pub(in crate::udp) fn receive(&self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
+        let frames = std::iter::from_fn(|| self.shared.inbox.try_take()).take(INBOX);
+        frames.map(|frame| courier::unpack(&frame, self.shared.address.port(), deliver)).count() > 0
+    }
+
+    pub(in crate::udp) fn lost(&self) -> u64 {
+        self.shared.lost.load(Relaxed)
+    }
+
+    /// Returns whether the service was free.
+    pub(in crate::udp) fn claim(&mut self, service: ServiceId) -> io::Result<bool> {
+        let Some(door) = Door::open(&service_door(self.shared.address, service))? else {
+            return Ok(false);
+        };
+        let (mut doors, key) = (self.shared.doors.lock(), door.as_fd().as_raw_fd());
+        self.shared.epoll.add(&door, wake::readable(&door))?;
+        doors.insert(key, door);
+        self.services.insert(service, key);
+        Ok(true)
+    }
+
+    pub(in crate::udp) fn release(&mut self, service: ServiceId) {
+        if let Some(door) =
+            self.services.remove(&service).and_then(|key| self.shared.doors.lock().remove(&key))
+        {
+            // Closing is not enough while a child has a copy.
+            let _ = self.shared.epoll.delete(door);
+        }
+    }
+}
+
+impl AsFd for Member {
+    /// It is readable while [`Member::receive`] has something.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.shared.inbox.as_fd()
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        self.shared.closing.wake();
+        // A panic there has been printed, and there is nothing more to do about it.
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Shared {
+    fn courier(&self) -> Courier {
+        Courier::new(self.address, self.place)
+    }
+
+    fn keep(&self, frame: Vec<u8>) {
+        let is_kept = self.inbox.put_if(frame, |waiting| waiting.len() < INBOX);
+        self.lost.fetch_add((!is_kept).into(), Relaxed);
+    }
+}
+
+struct Doorman {
+    shared: Arc<Shared>,
+    sockets: Vec<Socket>,
+    calls: HashMap<RawFd, Call>,
+    receiver: Receiver,
+}
+
+impl Doorman {
+    fn run(mut self) {
+        let (mut events, mut message) = ([EpollEvent::empty(); 16], vec![0; LONGEST_MESSAGE]);
+        loop {
+            let count = self.shared.epoll.wait(&mut events, EpollTimeout::NONE).unwrap_or(0);
+            for key in events[..count].iter().map(|event| event.data() as RawFd) {
+                if key == self.shared.closing.as_fd().as_raw_fd() {
+                    return;
+                } else if self
+                    .sockets
+                    .get(FOR_REQUESTS)
+                    .is_some_and(|socket| socket.as_raw_fd() == key)
+                {
+                    self.distribute(FOR_REQUESTS);
+                } else if self.calls.contains_key(&key) {
+                    self.listen_to(key, &mut message);
+                } else if self.answer_door(key).is_err() {
+                    thread::sleep(BREATHER);
+                }
+            }
+        }
+    }
+
+    /// Only one member is woken for each.
+    fn watch_for_requests(&self) -> io::Result<()> {
+        let Some(socket) = self.sockets.get(FOR_REQUESTS) else { return Ok(()) };
+        self.shared.has_company.store(true, Relaxed);
+        let event = EpollEvent::new(
+            EpollFlags::EPOLLIN | EpollFlags::EPOLLEXCLUSIVE,
+            socket.as_raw_fd() as u64,
+        );
+        Ok(self.shared.epoll.add(socket, event)?)
+    }
+
+    /// Reads a socket that is no member's own.
+    fn distribute(&mut self, index: usize) {
+        let (shared, mut courier) = (&self.shared, self.shared.courier());
+        self.receiver.receive(&self.sockets[index], &envelope(shared.address), &mut |arrival| {
+            if !courier.passes_on(&arrival) {
+                shared.keep(courier::pack(&arrival));
+            }
+        });
+        shared.lost.fetch_add(courier.lost, Relaxed);
+    }
+
+    fn answer_door(&mut self, key: RawFd) -> io::Result<()> {
+        let caller =
+            self.shared.doors.lock().get(&key).map_or(Ok(None), |door| door.admit(Guests::None))?;
+        if let Some(caller) = caller.filter(|_| self.calls.len() < MOST_CALLS) {
+            self.shared.epoll.add(&caller.0, wake::readable(&caller.0))?;
+            self.calls.insert(caller.0.as_raw_fd(), caller);
+        }
+        Ok(())
+    }
+
+    fn listen_to(&mut self, key: RawFd, room: &mut [u8]) {
+        let Some(caller) = self.calls.remove(&key) else { return };
+        loop {
+            match caller.hear(room) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    self.calls.insert(key, caller);
+                    return;
+                }
+                // If the answer is lost, the caller asks again.
+                Ok(PLEA) => _ = sockets::send(&caller, self.whole_group()),
+                Err(_) => break,
+                Ok(frame) => self.shared.keep(frame.into()),
+            }
+        }
+        let _ = self.shared.epoll.delete(caller.0);
+    }
+
+    fn whole_group(&mut self) -> io::Result<&[Socket]> {
+        if let [first] = &self.sockets[..] {
+            let rest = sockets::multiply(first, self.shared.address)?;
+            self.sockets.extend(rest);
+            self.watch_for_requests()?;
+            // Until all were bound and steered, the kernel chose among them by hash.
+            (1..self.sockets.len()).for_each(|index| self.distribute(index));
+        }
+        Ok(&self.sockets)
+    }
+}

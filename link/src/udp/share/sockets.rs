@@ -1,0 +1,144 @@
+//! The group's sockets: making them, steering packets among them, and handing them over.
+
+#![expect(unsafe_code, reason = "system calls")]
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::time::Duration;
+
+use libc::{
+    BPF_A, BPF_ABS, BPF_ALU, BPF_B, BPF_H, BPF_JEQ, BPF_JMP, BPF_LD, BPF_MOD, BPF_RET, BPF_SUB,
+    sock_filter,
+};
+use nix::errno::Errno;
+use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
+use socket2::Socket;
+
+use super::PLACES;
+use crate::door::Call;
+use crate::recipient::{CM_ATTRIBUTE, CM_BLOCK, QP_BLOCK, REQUESTS, SIDR_REP};
+use crate::udp::socket;
+
+/// The socket after the places' gets the requests for connections, and every member reads it.
+pub(super) const FOR_REQUESTS: usize = PLACES as usize;
+const SOCKETS: usize = FOR_REQUESTS + 1;
+const REQUEST_BUFFER: usize = 1 << 20;
+
+/// The one message that is no packet. Its answer carries the sockets.
+pub(super) const PLEA: &[u8] = b"join 1";
+
+/// The rest of the group, for the socket that has been alone. The kernel numbers them in this
+/// order, and lets only the same user's sockets in.
+pub(super) fn multiply(first: &Socket, address: SocketAddr) -> io::Result<Vec<Socket>> {
+    first.set_reuse_port(true)?;
+    let make = |index| {
+        let socket = socket::create(address)?;
+        // Nobody reads a free place.
+        socket.set_recv_buffer_size(if index == FOR_REQUESTS { REQUEST_BUFFER } else { 0 })?;
+        socket.set_reuse_port(true).map(|()| socket)
+    };
+    let sockets = (1..SOCKETS).map(make).collect::<io::Result<Vec<_>>>()?;
+    for (index, socket) in sockets.iter().enumerate() {
+        socket.bind(&address.into())?;
+        if index == 0 {
+            steer(socket)?;
+        }
+    }
+    Ok(sockets)
+}
+
+/// [`recipient::block`](crate::recipient::block) and [`Place::of`](super::Place::of), in classic BPF.
+fn steer(member: &Socket) -> io::Result<()> {
+    let op = |code: u32, k: u32| sock_filter { code: code as u16, jt: 0, jf: 0, k };
+    let load = |width, offset| op(BPF_LD | BPF_ABS | width, offset);
+    let branch = |value: u16, jt, jf| sock_filter { jt, jf, ..op(BPF_JMP | BPF_JEQ, value.into()) };
+    let mut program = [
+        load(BPF_B, QP_BLOCK),
+        branch(0, 0, 8),
+        // For QP 1.
+        load(BPF_H, CM_ATTRIBUTE),
+        branch(REQUESTS[0], 9, 0),
+        branch(REQUESTS[1], 8, 0),
+        branch(SIDR_REP.0, 0, 2),
+        load(BPF_B, SIDR_REP.1),
+        op(BPF_JMP, 1),
+        load(BPF_B, CM_BLOCK),
+        branch(0, 3, 0),
+        // For a block.
+        op(BPF_ALU | BPF_SUB, 1),
+        op(BPF_ALU | BPF_MOD, PLACES.into()),
+        op(BPF_RET | BPF_A, 0),
+        // For nobody in particular.
+        op(BPF_RET, FOR_REQUESTS as u32),
+    ];
+    let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
+    // SAFETY: the kernel copies `len` instructions, which outlive the call.
+    unsafe {
+        crate::sys::set_any_option(
+            member,
+            libc::SOL_SOCKET,
+            libc::SO_ATTACH_REUSEPORT_CBPF,
+            &program,
+        )
+    }
+}
+
+/// Answers a plea. A failure is told by its number, since the caller is the one that has a user.
+pub(super) fn send(Call(caller): &Call, sockets: io::Result<&[Socket]>) -> io::Result<()> {
+    let failure =
+        sockets.as_ref().err().map_or(0, |error| error.raw_os_error().unwrap_or(libc::EIO));
+    let descriptors: Vec<_> = sockets.unwrap_or_default().iter().map(AsRawFd::as_raw_fd).collect();
+    let (failure, rights) = (failure.to_ne_bytes(), [ControlMessage::ScmRights(&descriptors)]);
+    sendmsg::<()>(
+        caller.as_raw_fd(),
+        &[IoSlice::new(&failure)],
+        &rights,
+        MsgFlags::MSG_NOSIGNAL,
+        None,
+    )?;
+    Ok(())
+}
+
+/// Asks a member for the sockets. It may have ended, or not answer within `timeout`.
+pub(super) fn receive(call: &Call, timeout: Duration) -> io::Result<Option<Vec<Socket>>> {
+    let Call(member) = call;
+    call.wait_up_to(timeout)?;
+    // The kernel would install the descriptors that fit, and `nix` would not say which.
+    drop((0..SOCKETS).map(|_| member.try_clone()).collect::<io::Result<Vec<_>>>()?);
+    if call.say(PLEA).is_err() {
+        return Ok(None);
+    }
+    let (mut failure, mut room) = ([0; 4], nix::cmsg_space!([RawFd; SOCKETS]));
+    let mut pieces = [IoSliceMut::new(&mut failure)];
+    let answer = match recvmsg::<()>(
+        member.as_raw_fd(),
+        &mut pieces,
+        Some(&mut room),
+        MsgFlags::MSG_CMSG_CLOEXEC,
+    ) {
+        Err(Errno::EAGAIN | Errno::EINTR | Errno::ECONNRESET) => return Ok(None),
+        answer => answer?,
+    };
+    let mut sockets = Vec::new();
+    for message in answer.cmsgs()? {
+        if let ControlMessageOwned::ScmRights(descriptors) = message {
+            // SAFETY: the kernel has just made these descriptors, for us alone.
+            sockets.extend(descriptors.into_iter().map(|fd| unsafe { Socket::from_raw_fd(fd) }));
+        }
+    }
+    match i32::from_ne_bytes(failure) {
+        0 => Ok((sockets.len() == SOCKETS).then_some(sockets)),
+        code => Err(io::Error::other(format!(
+            "the process that has it fails: {}",
+            io::Error::from_raw_os_error(code)
+        ))),
+    }
+}
+
+/// What came for a place's last holder.
+pub(super) fn discard_waiting(socket: &Socket) {
+    const MORE_THAN_A_BUFFER: usize = 1 << 16;
+    let discard = || socket.recv_with_flags(&mut [], libc::MSG_DONTWAIT).ok();
+    std::iter::from_fn(discard).take(MORE_THAN_A_BUFFER).count();
+}

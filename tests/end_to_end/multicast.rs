@@ -1,0 +1,119 @@
+//! Multicast on every link, through a switch that snoops IGMP and MLD, and against rxe.
+
+use std::time::Duration;
+
+use softrnic::*;
+use softrnic_testkit::{Lab, has_programs, run, wait_until};
+
+use crate::assert_legal;
+use crate::fabric::{End, Fabric, OWNING, UDP, WAYS};
+
+/// That of `mckey`.
+const QKEY: Qkey = Qkey(0x0123_4567);
+
+fn member(end: &End, group: Gid, qkey: Qkey) -> QueuePair {
+    let qp = end.qp(QpType::Ud);
+    qp.activate(qkey).and_then(|()| qp.attach(group)).unwrap();
+    qp.post_recv_list(&[RecvRequest::new(end.region.sge(..2000)); 10]).unwrap();
+    qp
+}
+
+fn shout(end: &End, qp: &QueuePair, group: Gid, text: &[u8]) {
+    let handle = end.pd.create_ah(Route::to(group)).unwrap();
+    let request = SendRequest::send(Data::Inline(text)).unsignaled();
+    qp.post_send(&request.to(handle.destination(Qpn::MULTICAST, QKEY))).unwrap();
+}
+
+fn await_snooping(group: Gid, ports: usize) {
+    let is_ours = |line: &&str| line.contains(&format!("grp {group} "));
+    let count = || run("bridge mdb show").lines().filter(is_ours).count();
+    wait_until(&format!("{ports} ports in {group}"), || (count() == ports).then_some(()));
+}
+
+#[test]
+fn every_link_joins_hears_and_leaves() {
+    let Some(mut fabric) = Fabric::switched().filter(|_| has_programs(&["bridge"])) else { return };
+    run("ip link set net0 type bridge mcast_snooping 1");
+    for port in ["port0", "port1", "tap0", "tap1"] {
+        run(&format!("bridge link set dev {port} fastleave on"));
+    }
+    for (ipv6, group) in [(false, "239.130.2.3"), (true, "ff15::1:203")] {
+        let group: Gid = group.parse().unwrap();
+        fabric.ipv6 = ipv6;
+        for way in WAYS {
+            let ends = fabric.pair([way, UDP], |_, _| ());
+            let attach = |side: usize, qkey| {
+                fabric.at(side, [way, UDP][side].0, || member(&ends[side], group, qkey))
+            };
+            let (near, far) = ([attach(0, QKEY), attach(0, QKEY)], attach(1, QKEY));
+            let stranger = attach(0, Qkey(1));
+            await_snooping(group, 2);
+
+            // A member hears itself too.
+            for (side, qp, text) in [(0, &near[0], b"ping"), (1, &far, b"pong")] {
+                shout(&ends[side], qp, group, text);
+                let heard = [ends[0].complete(), ends[0].complete(), ends[1].complete()];
+                assert_eq!(
+                    heard.map(|one| one.qpn),
+                    [&near[0], &near[1], &far].map(QueuePair::qpn)
+                );
+                assert!(heard.iter().all(|one| one.source_qp == Some(qp.qpn())));
+                assert!(ends.iter().all(|end| end.region.to_vec(GRH_LEN..44).unwrap() == text));
+            }
+            assert_eq!(stranger.status().unwrap().counters.drops.get(DropReason::BadQkey), 2);
+            assert_eq!(ends.each_ref().map(|end| end.device.counters().packets_received), [2, 2]);
+
+            near[0].detach(group).unwrap();
+            drop((stranger, near));
+            await_snooping(group, 1);
+            drop(far);
+            await_snooping(group, 0);
+        }
+    }
+}
+
+#[test]
+fn mckey_on_rxe_hears_us_and_is_heard() {
+    let Some(lab) = Lab::start() else { return };
+    let (path, group) = (lab.folder().join("wire.pcap"), "239.1.2.3".parse().unwrap());
+    let options = DeviceOptions::default().addr(Lab::HOST.parse::<Gid>().unwrap().ip());
+    let end = End::new(Device::open(&options.pcap(&path)).unwrap());
+    let mckey = format!("mckey -m {group} -b {}", Lab::GUEST);
+    let qp = member(&end, group, QKEY);
+    // It ends without waiting for its sends, so rxe may not get to them all.
+    lab.run(&format!("{mckey} -s -C 100"));
+    assert_eq!(end.complete().length, 140);
+
+    qp.detach(group).unwrap();
+    let receiver = lab.spawn(&format!("{mckey} && touch heard"));
+    wait_until("mckey to hear ten", || {
+        shout(&end, &qp, group, &[7; 100]);
+        std::thread::sleep(Duration::from_millis(50));
+        lab.folder().join("heard").exists().then_some(())
+    });
+    receiver.succeed();
+    assert_legal(&path, false);
+}
+
+#[test]
+fn an_owned_address_answers_queries_of_either_version() {
+    for (ipv6, group, version) in [
+        (false, "239.1.2.3", 2),
+        (false, "239.1.2.3", 3),
+        (true, "ff15::7", 2),
+        (true, "ff15::7", 3),
+    ] {
+        let Some(mut fabric) = Fabric::switched().filter(|_| has_programs(&["bridge"])) else {
+            return;
+        };
+        fabric.ipv6 = ipv6;
+        let (end, group) = (fabric.open(0, &fabric.options(0, OWNING[0])), group.parse().unwrap());
+        let _member = member(&end, group, QKEY);
+        // Both of its own reports go by before the switch listens.
+        std::thread::sleep(Duration::from_millis(1200));
+        let versions = format!("mcast_igmp_version {version} mcast_mld_version {}", version - 1);
+        run(&format!("ip link set net0 type bridge mcast_snooping 1 {versions}"));
+        run("ip link set net0 type bridge mcast_querier 1");
+        await_snooping(group, 1);
+    }
+}

@@ -1,0 +1,98 @@
+//! Answering `softrnic stats`: one JSON message for the device, and then one for each queue pair.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use serde_json::{Map, Value, json};
+use softrnic_link::Waker;
+use softrnic_link::door::{self, Call, Door, Guests};
+
+use super::progress::Progress;
+use crate::{Counters, LinkError, Port, QpStatus};
+
+/// For a caller that has stopped reading.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+pub(super) struct Server {
+    closing: Arc<(AtomicBool, Waker)>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Server {
+    pub(super) fn start(progress: Arc<Progress>, port: Port) -> Result<Self, LinkError> {
+        let name = format!("{}{}/{:016x}", door::STATS, std::process::id(), super::random()?);
+        let door = Door::open(&name).and_then(|door| door.ok_or(io::ErrorKind::AddrInUse.into()));
+        let door = door.map_err(LinkError::during("open a socket for `softrnic stats`"))?;
+        let closing = Arc::new((AtomicBool::new(false), Waker::new()?));
+        let theirs = Arc::clone(&closing);
+        let serve = move || {
+            let (is_closing, waker) = &*theirs;
+            while !is_closing.load(Relaxed) {
+                match door.admit(Guests::Root) {
+                    // A caller may hang up when it has heard enough.
+                    Ok(Some(call)) => _ = answer(&call, &progress, &port),
+                    Ok(None) => waker.sleep(&[door.as_fd()], None),
+                    Err(_) => waker.sleep(&[], Some(PATIENCE)),
+                }
+            }
+        };
+        let thread = thread::Builder::new().name("softrnic-stats".into()).spawn(serve);
+        Ok(Self { closing, thread: Some(thread.map_err(LinkError::during("start a thread"))?) })
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.closing.0.store(true, Relaxed);
+        self.closing.1.wake();
+        // A panic there has been printed, and there is nothing more to do about it.
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+fn answer(call: &Call, progress: &Progress, port: &Port) -> io::Result<()> {
+    let (counters, warnings, age, qps) = progress.with(|nic| {
+        (nic.counters(), nic.report().warnings, nic.now(), Vec::from_iter(nic.engine.queue_pairs()))
+    });
+    let program = std::fs::read_to_string("/proc/self/comm").unwrap_or_default();
+    let device = json!({
+        "pid": std::process::id(),
+        "program": program.trim_end(),
+        "address": port.gid.to_string(),
+        "interface": port.interface,
+        "link": port.kind,
+        "mtu": port.mtu.bytes(),
+        "seconds": age.since_start().as_secs_f64(),
+        "warnings": warnings,
+        "qp_count": qps.len(),
+    });
+    let mut messages =
+        [with_counters(device, &counters)].into_iter().chain(qps.iter().map(describe));
+    messages.try_for_each(|message| call.say_within(message.to_string().as_bytes(), PATIENCE))
+}
+
+fn describe(qp: &QpStatus) -> Value {
+    let description = json!({
+        "qpn": qp.qpn.get(),
+        "transport": qp.qp_type.to_string().to_lowercase(),
+        "state": qp.attributes.state.to_string(),
+        "peer": qp.attributes.route.map(|route| route.gid.to_string()),
+        "peer_qpn": qp.attributes.dest_qpn.map(|qpn| qpn.get()),
+        "sends": qp.sends,
+        "receives": qp.receives,
+    });
+    with_counters(description, &qp.counters)
+}
+
+fn with_counters(mut object: Value, counters: &Counters) -> Value {
+    let entry = |name: &str, count: u64| (name.to_owned(), count.into());
+    object["counters"] =
+        Map::from_iter(counters.iter().map(|(name, count)| entry(name, count))).into();
+    object["drops"] =
+        Map::from_iter(counters.drops.iter().map(|(why, count)| entry(why.name(), count))).into();
+    object
+}

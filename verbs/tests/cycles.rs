@@ -1,0 +1,52 @@
+//! Connecting and disconnecting leaves nothing behind. This is alone in its file, since it counts
+//! the whole process's memory and descriptors.
+
+use std::alloc::System;
+use std::time::Duration;
+
+use softrnic_verbs::*;
+use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+const PATIENCE: Duration = Duration::from_secs(20);
+const TIME_WAIT: Duration = Duration::from_secs(5);
+
+fn new_qp(device: &Device) -> QueuePair {
+    let cq = device.create_cq(1).unwrap();
+    device.alloc_pd().unwrap().create_qp(QpType::Rc, &cq, &cq).unwrap()
+}
+
+fn cycle(client: &Device, server: &Device, count: usize) {
+    let (listener, options) = (server.listen(QpType::Rc, 0, 4).unwrap(), CmOptions::default());
+    let address = (server.port().gid.ip(), listener.port()).into();
+    let serve = || {
+        let qp = new_qp(server);
+        let connection = listener.next_request(PATIENCE).unwrap().accept(&qp, &options).unwrap();
+        assert!(connection.wait_disconnected(PATIENCE));
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| (0..count).for_each(|_| serve()));
+        (0..count).for_each(|_| new_qp(client).connect_to(address, &options).unwrap().disconnect());
+    });
+    std::thread::sleep(TIME_WAIT);
+}
+
+#[test]
+fn ten_thousand_connections_leave_memory_and_descriptors_flat() {
+    let client = Device::open(&DeviceOptions::default()).unwrap();
+    // On one address, so that requests pass through the doors too.
+    let server = Device::open(&DeviceOptions::default().addr(client.port().gid.ip())).unwrap();
+    // The table of numbers grows until they have gone round once.
+    (0..limits::QUEUE_PAIRS).for_each(|_| drop([&client, &server].map(new_qp)));
+    cycle(&client, &server, 10);
+
+    let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
+    let (before, counted) = (descriptors(), Region::new(ALLOCATOR));
+    cycle(&client, &server, 10_000);
+    let change = counted.change();
+    let growth = change.bytes_allocated as i64 - change.bytes_deallocated as i64;
+    println!("{growth} bytes more");
+    assert!(growth < 20_000 && descriptors() == before);
+}
