@@ -5,19 +5,19 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use softrnic::{
-    Access, CmOptions, Data, Device, DeviceOptions, Error, Listener, QpType, RecvRequest,
-    SendRequest,
+    Access, CmOptions, Data, Device, Error, Listener, QpType, RecvRequest, SendRequest,
+    device_options_from_args,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 fn main() -> Result<(), Error> {
-    let server = Device::open(&DeviceOptions::default())?;
+    let server = Device::open(&device_options_from_args())?;
     let listener = server.listen(QpType::Rc, 0, 16)?;
     let address = SocketAddr::new(server.port().gid.ip(), listener.port());
     let serving = std::thread::spawn(move || serve(&server, &listener));
 
-    call(&Device::open(&DeviceOptions::default().addr(address.ip()))?, address)?;
+    call(&Device::open(&device_options_from_args().addr(address.ip()))?, address)?;
     serving.join().expect("the server does not panic")
 }
 

@@ -27,7 +27,7 @@ fn beat(options: &DeviceOptions, monitor: Endpoint) -> Result<(), Error> {
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let device = Device::open(&DeviceOptions::default())?;
+    let device = Device::open(&device_options_from_args())?;
     let (pd, cq) = (device.alloc_pd()?, device.create_cq(64)?);
     let qp = pd.create_qp(QpType::Ud, &cq, &cq)?;
     qp.activate(QKEY)?;
@@ -39,16 +39,23 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     (0..headers.len()).step_by(GRH_LEN).try_for_each(listen)?;
 
     let monitor = qp.endpoint();
-    let lossy = DeviceOptions::default().faults("loss=30%".parse()?, 1);
-    let peers = [DeviceOptions::default(), lossy]
+    let mut lossy = device_options_from_args();
+    if lossy.backend == BackendKind::Soft {
+        lossy = lossy.faults("loss=30%".parse()?, 1);
+    }
+    let peers = [device_options_from_args(), lossy]
         .map(|options| std::thread::spawn(move || beat(&options, monitor)));
 
-    let mut heard: BTreeMap<Gid, Vec<u32>> = BTreeMap::new();
+    let mut heard: BTreeMap<String, Vec<u32>> = BTreeMap::new();
     while let Ok(done) = cq.wait_one(Duration::from_secs(1)) {
         let mut header = [0; GRH_LEN];
         headers.read(done.id as usize, &mut header)?;
         heard
-            .entry(Route::reply_to(&header).gid)
+            .entry(format!(
+                "{} QP {}",
+                Route::reply_to(&header).gid,
+                done.source_qp.unwrap_or_default()
+            ))
             .or_default()
             .extend(done.immediate.map(u32::from));
         listen(done.id as usize)?;

@@ -51,14 +51,14 @@ impl Client {
 }
 
 fn main() -> Result<(), Error> {
-    let server = Device::open(&DeviceOptions::default())?;
+    let server = Device::open(&device_options_from_args())?;
     let (server_pd, server_cq) = (server.alloc_pd()?, server.create_cq(1)?);
     let server_qp = server_pd.create_qp(QpType::Rc, &server_cq, &server_cq)?;
     let table = server_pd.register(BUCKETS * BUCKET_LEN, Access::REMOTE_READ)?;
     put(&table, "port", "4791")?;
     put(&table, "ethertype", "0x8915")?;
 
-    let device = Device::open(&DeviceOptions::default())?;
+    let device = Device::open(&device_options_from_args())?;
     let (pd, cq) = (device.alloc_pd()?, device.create_cq(16)?);
     let qp = pd.create_qp(QpType::Rc, &cq, &cq)?;
     connect_pair(&qp, &server_qp)?;

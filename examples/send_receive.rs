@@ -3,17 +3,17 @@
 use std::time::Duration;
 
 use softrnic::{
-    Access, Device, DeviceOptions, Error, QpType, RecvRequest, SendRequest, connect_pair,
+    Access, Device, Error, QpType, RecvRequest, SendRequest, connect_pair, device_options_from_args,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 fn main() -> Result<(), Error> {
-    let sender = Device::open(&DeviceOptions::default())?;
+    let sender = Device::open(&device_options_from_args())?;
     let (send_pd, send_cq) = (sender.alloc_pd()?, sender.create_cq(16)?);
     let send_qp = send_pd.create_qp(QpType::Rc, &send_cq, &send_cq)?;
 
-    let receiver = Device::open(&DeviceOptions::default())?;
+    let receiver = Device::open(&device_options_from_args())?;
     let (recv_pd, recv_cq) = (receiver.alloc_pd()?, receiver.create_cq(16)?);
     let recv_qp = recv_pd.create_qp(QpType::Rc, &recv_cq, &recv_cq)?;
 

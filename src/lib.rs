@@ -24,5 +24,9 @@
 //!
 //! Start at [`Device`] for the verbs, or at [`packet`] to build and parse frames.
 
+#[doc(hidden)]
+pub mod arguments;
+
+pub use arguments::device_options_from_args;
 pub use softrnic_packet as packet;
 pub use softrnic_verbs::*;

@@ -78,6 +78,18 @@ impl Batch {
         self.lender = None;
     }
 
+    /// Has the last packet leave with a wrong ICRC.
+    pub fn spoil_last(&mut self) {
+        if let Some(slot) = self.slots.last_mut() {
+            slot.fate = Fate::Damage(8 * (slot.range.len() - 1));
+        }
+    }
+
+    /// Each packet from BTH to ICRC. Unless a payload was lent, they are as a link has sent them.
+    pub fn packets(&self) -> impl Iterator<Item = (&Outer, &[u8])> {
+        self.slots.iter().map(|slot| (&slot.outer, &self.bytes[slot.range.clone()]))
+    }
+
     fn used(&self) -> usize {
         self.slots.last().map_or(0, |slot| slot.range.end)
     }

@@ -6,8 +6,7 @@ use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::time::{Instant, SystemTime};
 
-use softrnic_packet::Ethernet;
-use softrnic_pcap::{Writer, made_up_mac};
+use softrnic_pcap::Writer;
 
 use crate::batch::Fate;
 use crate::{Arrival, Base, Batch, Error, Link, Outer, Port, Report};
@@ -99,23 +98,10 @@ struct Recorder {
 }
 
 impl Recorder {
-    /// A socket shows no Ethernet header or UDP checksum, so those are made up and computed.
     fn record(&mut self, time: SystemTime, outer: &Outer, datagram: &[u8]) {
-        let mut outer = *outer;
-        let ethernet = outer.ethernet.unwrap_or_else(|| {
-            outer.envelope.udp_checksum = outer.envelope.checksum(datagram);
-            let [source, destination] =
-                [outer.envelope.source, outer.envelope.destination].map(made_up_mac);
-            Ethernet { source, destination, ..Ethernet::default() }
-        });
         let mut frame = std::mem::take(&mut self.frame);
-        frame.resize(ethernet.wire_len() + outer.network().wire_len(), 0);
+        outer.frame(datagram, &mut frame);
         self.attempt(|writer| {
-            outer
-                .network()
-                .emit(&ethernet, datagram.len(), &mut frame)
-                .map_err(io::Error::other)?;
-            frame.extend(datagram);
             writer.write(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default(), &frame)
         });
         self.frame = frame;

@@ -21,7 +21,9 @@ pub enum Error {
          choose another address (--addr)"
     )]
     NotAdmitted(SocketAddr),
-    #[error("{limit} devices share UDP {address} already: choose another address (--addr)")]
+    #[error(
+        "all {limit} places on UDP {address} are held (`ss -xlp` says by whom): choose another address (--addr)"
+    )]
     Crowded { address: SocketAddr, limit: usize },
 
     #[error(

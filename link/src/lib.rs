@@ -8,6 +8,7 @@
 //! ```
 
 mod batch;
+mod cable;
 mod capture;
 pub mod door;
 mod error;
@@ -24,6 +25,7 @@ pub mod survey;
 mod sys;
 mod udp;
 mod wake;
+mod worker;
 
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
@@ -33,6 +35,7 @@ use softrnic_packet::{Gid, Mac, Mtu};
 use softrnic_qp::{Block, Drops};
 
 pub use batch::Batch;
+pub use cable::cable;
 pub use error::Error;
 pub use fault::{Faults, FaultsError};
 pub use host::{Tcp, TcpListener};
@@ -41,6 +44,7 @@ pub use neighbour::Neighbours;
 pub use options::{Kind, Options, XdpMode};
 pub use outer::Outer;
 pub use wake::Waker;
+pub use worker::{Shift, Worker};
 
 /// A way to the wire.
 pub trait Link: Send {
@@ -114,6 +118,8 @@ pub struct Port {
     pub mtu: Mtu,
     /// How many bytes can arrive in a burst without loss.
     pub window_bytes: u32,
+    /// The most READs and atomics that a queue pair can have in flight, each way.
+    pub rd_atomic: u8,
     /// Which link it is.
     pub kind: Kind,
     /// The Ethernet address, unless the kernel writes the frames.
@@ -124,6 +130,26 @@ pub struct Port {
     pub roce_v1: bool,
     /// How it runs, in words: for `xdp`, the mode and whether it copies.
     pub mode: String,
+}
+
+impl Port {
+    #[doc(hidden)]
+    pub fn new(kind: Kind, gid: Gid, interface: String, mtu: Mtu) -> Self {
+        let (window_bytes, rd_atomic) = (1 << 20, softrnic_qp::limits::RD_ATOMIC);
+        let (mac, owns_address, roce_v1, mode) = Default::default();
+        Self {
+            gid,
+            interface,
+            mtu,
+            window_bytes,
+            rd_atomic,
+            kind,
+            mac,
+            owns_address,
+            roce_v1,
+            mode,
+        }
+    }
 }
 
 /// A packet off the wire.
@@ -153,6 +179,11 @@ pub fn open(options: &Options) -> Result<Box<dyn Link>, Error> {
     options.check()?;
     let mut link: Box<dyn Link> = match options.kind {
         Kind::Udp => Box::new(udp::Udp::open(options)?),
+        Kind::System => {
+            return Err(Error::Options(
+                "this needs a link of softrnic's own, and so --backend soft".into(),
+            ));
+        }
         _ => Box::new(frame::FrameLink::open(options)?),
     };
     if options.faults != Faults::default() {

@@ -22,6 +22,8 @@ pub enum Kind {
     Xdp,
     /// Whole frames, as a host on the far side of a tap interface.
     Tap,
+    /// None of ours: the machine's own device sends the packets. Only a port says so.
+    System,
 }
 
 impl fmt::Display for Kind {

@@ -1,6 +1,7 @@
 //! The headers before the BTH, and making them for outgoing packets.
 
 use softrnic_packet::{Envelope, Ethernet, Grh, Network};
+use softrnic_pcap::made_up_mac;
 use softrnic_qp::{Block, Route};
 
 use crate::Options;
@@ -49,6 +50,20 @@ impl Outer {
             true => Network::Grh(Grh { source, destination, traffic_class, flow_label, hop_limit }),
             false => Network::Udp(self.envelope),
         }
+    }
+
+    /// Writes the whole frame of a packet that has been on a wire. A socket shows no Ethernet
+    /// header or UDP checksum, so those are made up and computed.
+    pub fn frame(mut self, datagram: &[u8], into: &mut Vec<u8>) {
+        let ethernet = self.ethernet.unwrap_or_else(|| {
+            self.envelope.udp_checksum = self.envelope.checksum(datagram);
+            let [source, destination] =
+                [self.envelope.source, self.envelope.destination].map(made_up_mac);
+            Ethernet { source, destination, ..Ethernet::default() }
+        });
+        into.resize(ethernet.wire_len() + self.network().wire_len(), 0);
+        self.network().emit(&ethernet, datagram.len(), into).expect("it has fitted one datagram");
+        into.extend(datagram);
     }
 
     /// Sets the ID, if there is an IPv4 header.

@@ -36,13 +36,20 @@ pub(crate) fn block(datagram: &[u8]) -> Block {
     }
 }
 
-/// The listener that a packet asks for, if it does.
-pub(crate) fn service(datagram: &[u8]) -> Option<ServiceId> {
+/// Whom a packet of no block concerns.
+pub(crate) enum Concerned {
+    Listener(ServiceId),
+    /// One that gives up before the REP knows no name of the listener's, and does not say the port.
+    Everyone,
+}
+
+pub(crate) fn concerned(datagram: &[u8]) -> Option<Concerned> {
     let packet =
         Packet::parse(datagram).ok().filter(|packet| packet.headers.bth.dest_qp == cm::QPN)?;
     match Mad::parse(packet.payload).ok()?.message {
-        Message::Req(req) => Some(req.service_id),
-        Message::SidrReq(req) => Some(req.service_id),
+        Message::Req(req) => Some(Concerned::Listener(req.service_id)),
+        Message::SidrReq(req) => Some(Concerned::Listener(req.service_id)),
+        Message::Rej(_) => Some(Concerned::Everyone),
         _ => None,
     }
 }

@@ -66,6 +66,7 @@ pub fn probe(kind: Kind) -> Result<(), Error> {
             "open a packet socket",
         )),
         Kind::Xdp => xdp::probe(),
+        Kind::System => Err(Error::Options("that is no link of softrnic's".into())),
         Kind::Tap => open_tun().and_then(|_| {
             need_admin().map_err(Error::needing(
                 kind,
@@ -177,6 +178,7 @@ impl Interface {
         let fits = match kind {
             Kind::Udp => !self.addresses.is_empty(),
             Kind::Raw => self.mac.is_some(),
+            Kind::System => false,
             Kind::Xdp => self.mac.is_some() && self.xdp_program.is_none(),
             // A tap has no carrier until a program opens it.
             Kind::Tap => {

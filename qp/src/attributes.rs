@@ -162,7 +162,8 @@ macro_rules! attributes {
             }
 
             /// These attributes, with `change` laid over them.
-            pub(crate) fn updated(&self, change: &Self) -> Self {
+            #[doc(hidden)]
+            pub fn updated(&self, change: &Self) -> Self {
                 Self { state: change.state, $($name: change.$name.or(self.$name),)* }
             }
         }

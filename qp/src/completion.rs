@@ -78,12 +78,31 @@ pub enum CompletionKind {
 }
 
 macro_rules! statuses {
-    ($($variant:ident $name:literal $meaning:literal)*) => {
+    ($($variant:ident $code:literal $name:literal $meaning:literal)*) => {
         /// How a work request ended: `ibv_wc_status`.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum Status {
             $(#[doc = concat!("`", $name, "`: ", $meaning, ".")] $variant,)*
+        }
+
+        impl Status {
+            #[doc(hidden)]
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// Its name in libibverbs, after `IBV_WC_`.
+            pub const fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+
+            /// Its number there.
+            pub const fn code(self) -> u32 {
+                match self {
+                    $(Self::$variant => $code,)*
+                }
+            }
         }
 
         impl fmt::Display for Status {
@@ -97,17 +116,20 @@ macro_rules! statuses {
 }
 
 statuses! {
-    Success              "SUCCESS"           "it worked"
-    LocalLength          "LOC_LEN_ERR"       "the message is longer than the receive buffer"
-    LocalProtection      "LOC_PROT_ERR"      "a local buffer's key, range or rights are wrong"
-    Flushed              "WR_FLUSH_ERR"      "the queue pair was in error before its turn came"
-    WindowBind           "MW_BIND_ERR"       "a memory window could not be bound or invalidated"
-    BadResponse          "BAD_RESP_ERR"      "the peer answered with the wrong kind of packet"
-    RemoteInvalidRequest "REM_INV_REQ_ERR"   "the responder found the request invalid"
-    RemoteAccess         "REM_ACCESS_ERR"    "the peer refused the key, range or rights"
-    RemoteOperation      "REM_OP_ERR"        "the peer could not use its own receive buffer"
-    RetryExceeded        "RETRY_EXC_ERR"     "the peer did not acknowledge within retry_cnt tries"
-    RnrRetryExceeded     "RNR_RETRY_EXC_ERR" "the peer posted no receive within rnr_retry tries"
+    Success              0  "SUCCESS"           "it worked"
+    LocalLength          1  "LOC_LEN_ERR"       "the message is longer than the receive buffer"
+    LocalProtection      4  "LOC_PROT_ERR"      "a local buffer's key, range or rights are wrong"
+    Flushed              5  "WR_FLUSH_ERR"      "the queue pair was in error before its turn came"
+    WindowBind           6  "MW_BIND_ERR"       "a memory window could not be bound or invalidated"
+    BadResponse          7  "BAD_RESP_ERR"      "the peer answered with the wrong kind of packet"
+    RemoteInvalidRequest 9  "REM_INV_REQ_ERR"   "the responder found the request invalid"
+    RemoteAccess         10 "REM_ACCESS_ERR"    "the peer refused the key, range or rights"
+    RemoteOperation      11 "REM_OP_ERR"        "the peer could not use its own receive buffer"
+    RetryExceeded        12 "RETRY_EXC_ERR"     "the peer did not acknowledge within retry_cnt tries"
+    RnrRetryExceeded     13 "RNR_RETRY_EXC_ERR" "the peer posted no receive within rnr_retry tries"
+    LocalOperation       2  "LOC_QP_OP_ERR"     "the request does not suit the queue pair"
+    LocalAccess          8  "LOC_ACCESS_ERR"    "a WRITE with immediate data broke the access rules"
+    General              21 "GENERAL_ERR"       "the device failed for another reason"
 }
 
 impl std::error::Error for Status {}

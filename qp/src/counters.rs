@@ -78,17 +78,36 @@ impl Counters {
         self.bytes_received += length as u64;
     }
 
-    /// Every counter but the drops, under its field's name.
-    pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
+    fn named(&mut self) -> impl Iterator<Item = (&'static str, &mut u64)> {
         macro_rules! named {
-            ($($field:ident)*) => { [$((stringify!($field), self.$field)),*].into_iter() };
+            ($($field:ident)*) => { [$((stringify!($field), &mut self.$field)),*].into_iter() };
         }
         named!(
             packets_sent packets_received bytes_sent bytes_received
             retransmits timeouts retries_exceeded rnr_retries_exceeded duplicate_requests
-            sequence_naks_sent sequence_naks_received implied_naks rnr_naks_sent rnr_naks_received
-            error_naks_sent error_naks_received cnps_received
+            sequence_naks_sent sequence_naks_received implied_naks
+            rnr_naks_sent rnr_naks_received error_naks_sent error_naks_received cnps_received
         )
+    }
+
+    /// Every counter but the drops, under its field's name.
+    pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
+        Vec::from_iter(self.clone().named().map(|(name, count)| (name, *count))).into_iter()
+    }
+
+    /// The counter or the drop reason of this name, or 0.
+    pub fn get(&self, name: &str) -> u64 {
+        let drops = self.drops.iter().map(|(reason, count)| (reason.name(), count));
+        self.iter().chain(drops).find(|(known, _)| *known == name).map_or(0, |(_, count)| count)
+    }
+
+    #[doc(hidden)]
+    pub fn add(&mut self, name: &str, more: u64) {
+        self.named().filter(|(known, _)| *known == name).for_each(|(_, count)| *count += more);
+        DropReason::ALL
+            .iter()
+            .filter(|reason| reason.name() == name)
+            .for_each(|&reason| self.drops.add(reason, more));
     }
 }
 

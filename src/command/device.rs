@@ -1,128 +1,11 @@
-//! The options that every command with a device takes.
+//! Opening the device that a command's options describe.
 
-use std::net::IpAddr;
-use std::path::PathBuf;
+pub use softrnic::arguments::{DeviceArguments, Link};
+use softrnic::{Device, DeviceOptions, Error, LinkKind};
 
-use clap::value_parser;
-use softrnic::{Device, DeviceOptions, Error, Faults, LinkKind, Mac, Mtu, XdpMode};
+use crate::terminal;
 
-use softrnic_link::survey;
-
-use crate::{terminal, values};
-
-#[derive(Clone, clap::Args)]
-#[command(next_help_heading = "Device")]
-pub struct DeviceArguments {
-    /// The local IPv4 or IPv6 address. With --iface, a frame link can own one that the kernel lacks [default: on loopback]
-    #[arg(long, env = "SOFTRNIC_ADDR", value_name = "IP[/PREFIX]", value_parser = values::address)]
-    addr: Option<(IpAddr, Option<u8>)>,
-
-    /// How packets reach the wire
-    #[arg(long, env = "SOFTRNIC_LINK", default_value = "udp", ignore_case = true)]
-    link: Link,
-
-    /// The network interface; without --addr, its first address is taken
-    #[arg(long, env = "SOFTRNIC_IFACE", value_name = "NAME")]
-    iface: Option<String>,
-
-    /// The path MTU: 256, 512, 1024, 2048 or 4096
-    #[arg(long, short, env = "SOFTRNIC_MTU", value_name = "BYTES", value_parser = values::mtu)]
-    pub mtu: Option<Mtu>,
-
-    /// Write every packet to a capture file
-    #[arg(long, env = "SOFTRNIC_PCAP", value_name = "FILE")]
-    pcap: Option<PathBuf>,
-
-    /// Faults for both directions, as in loss=1%,dup=0.1%,reorder=1%,corrupt=0.1%,delay=50us
-    #[arg(long, env = "SOFTRNIC_FAULT", value_name = "LIST")]
-    fault: Option<Faults>,
-
-    /// Decides which packets the faults hit
-    #[arg(long, env = "SOFTRNIC_SEED", value_name = "N", default_value_t = 1)]
-    seed: u64,
-
-    /// Another UDP port than RoCEv2's 4791, the same at both ends
-    #[arg(long, env = "SOFTRNIC_UDP_PORT", value_name = "PORT", value_parser = value_parser!(u16).range(1..))]
-    pub udp_port: Option<u16>,
-
-    /// The socket buffer to ask for; the send window follows what is granted
-    #[arg(long, env = "SOFTRNIC_SOCKET_BUFFER", value_name = "SIZE", default_value = "4M", value_parser = values::size)]
-    socket_buffer: u32,
-
-    /// The DSCP of every packet, from 0 to 63
-    #[arg(long, env = "SOFTRNIC_DSCP", value_name = "N")]
-    dscp: Option<u8>,
-
-    /// The ECN bits of every packet: 1 or 2 for capable, 3 for congested
-    #[arg(long, env = "SOFTRNIC_ECN", value_name = "N")]
-    ecn: Option<u8>,
-
-    /// The TTL or hop limit of every packet [default: 64]
-    #[arg(long, alias = "ttl", env = "SOFTRNIC_HOP_LIMIT", value_name = "N")]
-    hop_limit: Option<u8>,
-
-    #[command(flatten)]
-    frames: FrameArguments,
-}
-
-#[derive(Clone, clap::Args)]
-#[command(next_help_heading = "Frame links (raw, xdp and tap)")]
-struct FrameArguments {
-    /// For an owned address, the router to other networks
-    #[arg(long, env = "SOFTRNIC_GATEWAY", value_name = "IP")]
-    gateway: Option<IpAddr>,
-
-    /// For an owned address, the MAC address [default: 02:00 and the IP address's last four bytes]
-    #[arg(long, env = "SOFTRNIC_MAC", value_parser = values::mac)]
-    mac: Option<Mac>,
-
-    /// For an owned address, the VLAN
-    #[arg(long, env = "SOFTRNIC_VLAN", value_name = "ID")]
-    vlan: Option<u16>,
-
-    /// The priority in a VLAN tag, from 0 to 7
-    #[arg(long, env = "SOFTRNIC_PRIORITY", value_name = "N")]
-    priority: Option<u8>,
-
-    /// The version of RoCE
-    #[arg(long, env = "SOFTRNIC_ROCE", value_name = "1|2", default_value_t = 2, value_parser = value_parser!(u8).range(1..=2))]
-    roce: u8,
-
-    /// Where the XDP program runs [default: native if the driver can]
-    #[arg(long, env = "SOFTRNIC_XDP_MODE", value_name = "MODE", ignore_case = true)]
-    xdp_mode: Option<Mode>,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-pub enum Link {
-    /// A UDP socket; needs no privilege
-    Udp,
-    /// Whole frames, through a packet socket
-    Raw,
-    /// Whole frames, through AF_XDP
-    Xdp,
-    /// Whole frames, from the far side of a tap interface
-    Tap,
-}
-
-impl From<Link> for LinkKind {
-    fn from(link: Link) -> Self {
-        match link {
-            Link::Udp => Self::Udp,
-            Link::Raw => Self::Raw,
-            Link::Xdp => Self::Xdp,
-            Link::Tap => Self::Tap,
-        }
-    }
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Mode {
-    Native,
-    Generic,
-}
-
-/// Opens a device. A frame link has made choices, and says which.
+/// A frame link and the system backend have made choices, and say which.
 pub fn open(options: &DeviceOptions) -> Result<Device, Error> {
     let device = Device::open(options)?;
     let port = device.port();
@@ -132,40 +15,8 @@ pub fn open(options: &DeviceOptions) -> Result<Device, Error> {
             "{} on {}: {}; {} at {mac}, {whose}",
             port.kind, port.interface, port.mode, port.gid
         ));
+    } else if port.kind == LinkKind::System {
+        terminal::log(format_args!("{}: {} on {}", port.mode, port.gid, port.interface));
     }
     Ok(device)
-}
-
-impl DeviceArguments {
-    pub fn addr(&self) -> Option<IpAddr> {
-        self.addr.map(|(address, _)| address)
-    }
-
-    /// The address on the interface that the user has named, if one suits `peer`.
-    pub fn addr_towards(&self, peer: IpAddr) -> Option<IpAddr> {
-        survey::address_towards(self.iface.as_ref()?, peer).filter(|own| !own.is_loopback())
-    }
-
-    /// `fallback` is the address to take if the user has named neither one nor an interface.
-    pub fn options(&self, fallback: Option<IpAddr>) -> DeviceOptions {
-        let mut options =
-            DeviceOptions::default().faults(self.fault.unwrap_or_default(), self.seed);
-        let link = &mut options.link;
-        (link.kind, link.prefix) = (self.link.into(), self.addr.and_then(|(_, prefix)| prefix));
-        link.addr = self.addr().or(fallback.filter(|_| self.iface.is_none()));
-        link.iface.clone_from(&self.iface);
-        link.pcap.clone_from(&self.pcap);
-        link.mtu = self.mtu;
-        link.udp_port = self.udp_port.unwrap_or(link.udp_port);
-        link.socket_buffer = self.socket_buffer;
-        (link.dscp, link.ecn, link.hop_limit) = (self.dscp, self.ecn, self.hop_limit);
-        let FrameArguments { gateway, mac, vlan, priority, roce, xdp_mode } = self.frames;
-        (link.gateway, link.mac, link.vlan, link.priority) = (gateway, mac, vlan, priority);
-        link.roce_v1 = roce == 1;
-        link.xdp_mode = xdp_mode.map(|mode| match mode {
-            Mode::Native => XdpMode::Native,
-            Mode::Generic => XdpMode::Generic,
-        });
-        options
-    }
 }

@@ -1,11 +1,12 @@
 //! `softrnic devices`: what can be opened.
 
+use softrnic::{SystemGid, SystemPort, system_ports};
 use softrnic_link::survey::{self, Interface};
 
 use crate::failure::Outcome;
 use crate::terminal;
 
-/// List the network interfaces, and the links that you can open on each
+/// List the network interfaces, the links that you can open on each, and the RDMA devices
 #[derive(clap::Args)]
 #[command(after_help = "softrnic doctor says how to get the links that are missing.
 
@@ -15,15 +16,45 @@ pub struct Arguments {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    /// List only the interfaces (soft), or only the machine's RDMA devices (system)
+    #[arg(long, value_parser = ["soft", "system"], ignore_case = true)]
+    backend: Option<String>,
 }
 
 pub fn run(arguments: &Arguments) -> Outcome {
-    let interfaces = survey::interfaces();
+    let wants =
+        |backend| arguments.backend.as_ref().is_none_or(|only| only.eq_ignore_ascii_case(backend));
+    let interfaces = if wants("soft") { survey::interfaces() } else { Vec::new() };
+    let ports = if wants("system") { system_ports() } else { Vec::new() };
     if arguments.json {
-        return terminal::print_json(&serde_json::json!({ "devices": interfaces }));
+        return terminal::print_json(
+            &serde_json::json!({ "devices": interfaces, "system": ports }),
+        );
     }
     let titles = ["INTERFACE", "STATE", "PATH MTU", "LINKS", "ADDRESSES"];
-    terminal::print(terminal::table("", titles, interfaces.iter().map(row)))
+    let soft = wants("soft").then(|| terminal::table("", titles, interfaces.iter().map(row)));
+    let gids = ports.iter().flat_map(|port| port.gids.iter().map(move |gid| gid_row(port, gid)));
+    let titles = ["RDMA DEVICE", "PORT", "STATE", "GID", "ROCE", "INTERFACE", "ADDRESS"];
+    let system = (!ports.is_empty()).then(|| terminal::table("", titles, gids));
+    let tables = Vec::from_iter(soft.into_iter().chain(system));
+    terminal::print(if tables.is_empty() {
+        "This machine has no RoCE device.".into()
+    } else {
+        tables.join("\n\n")
+    })
+}
+
+fn gid_row(port: &SystemPort, gid: &SystemGid) -> [String; 7] {
+    let [number, index] = [port.port, gid.index].map(|number| number.to_string());
+    [
+        port.name.clone(),
+        number,
+        port.state.clone(),
+        index,
+        format!("v{}", gid.roce),
+        gid.interface.clone(),
+        gid.address.to_string(),
+    ]
 }
 
 fn row(interface: &Interface) -> [String; 5] {

@@ -14,11 +14,11 @@ mod pingpong;
 mod rendezvous;
 mod stats;
 mod terminal;
-mod values;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use softrnic::arguments::values;
 
 /// A RoCEv2 network card in userspace. It needs no root, kernel module or RDMA hardware.
 #[derive(Parser)]

@@ -20,6 +20,9 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Opens the device, and waits on its address for one client.
 pub fn accept(arguments: &DeviceArguments, port: u16) -> Outcome<(Device, Socket)> {
+    if arguments.is_system() && !arguments.is_placed() {
+        return Err(Failure::Usage("the system's device is reachable from other hosts: name it (--device, --iface or --addr)".into()));
+    }
     let device = device::open(&arguments.options(Some(Ipv4Addr::LOCALHOST.into())))?;
     let ip = device.port().gid.ip();
     let announce = |port| {
@@ -60,7 +63,11 @@ pub fn connect(arguments: &DeviceArguments, server: &str, port: u16) -> Outcome<
 
 fn open_towards(arguments: &DeviceArguments, server: SocketAddr) -> Outcome<Device> {
     let open = |address| device::open(&arguments.options(Some(address)));
-    if arguments.addr().is_none() && server.is_ipv4() && server.ip().is_loopback() {
+    if arguments.addr().is_none()
+        && !arguments.is_system()
+        && server.is_ipv4()
+        && server.ip().is_loopback()
+    {
         // Keep off the server's address, even if it has not taken it yet.
         let spare =
             (2..=254).map(|host| IpAddr::from([127, 0, 0, host])).filter(|&ip| ip != server.ip());

@@ -10,6 +10,7 @@ mod perf;
 mod pingpong;
 mod rxe_cm;
 mod rxe_pingpong;
+mod rxe_system;
 mod rxe_verbs;
 mod setting_up;
 mod sharing;

@@ -230,3 +230,26 @@ fn stats_shows_each_queue_pair_under_names_that_rxe_has() {
         .unwrap();
     assert!(row.contains(" RC    RTS ") && row.contains("no_receive"), "{table}");
 }
+
+#[test]
+fn a_request_that_is_withdrawn_is_withdrawn_from_the_listener() {
+    if !enter_namespace() {
+        return;
+    }
+    let ends = [(); 4].map(|()| end(ADDRESS));
+    let (listener, qp) = (ends[2].device.listen(QpType::Rc, 7, 1).unwrap(), ends[3].qp(QpType::Rc));
+    let connection =
+        qp.start_connecting(([127, 0, 0, 1], 7).into(), &CmOptions::default()).unwrap();
+    let heard = |count| {
+        wait_until("the listener", || {
+            (ends[2].device.counters().packets_received >= count).then_some(())
+        })
+    };
+    heard(1);
+    drop(connection);
+    heard(2);
+    assert!(
+        listener.next_request(std::time::Duration::from_millis(100)).is_none()
+            || ends[3].device.counters().packets_sent > 2
+    );
+}

@@ -3,27 +3,31 @@
 //! Ownership, ordering and convenience live above this line, once for all backends.
 
 use std::net::SocketAddr;
-use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use softrnic_packet::cm::CommId;
 use softrnic_qp::{AhId, CqId, DomainId, Keys, Memory, QpInit};
 
+use crate::notices::Notices;
 use crate::{
-    Access, CmOptions, CmPeer, CmState, Completion, CompletionChannel, Counters, Error, Event, Gid,
-    Lkey, Notify, Pkey, Port, PostError, QpAttributes, QpStatus, QpType, Qpn, RecvRequest, Rkey,
-    Route, SendRequest, SrqAttributes, SrqId, Tcp, WindowType,
+    Access, CmOptions, CmPeer, CmState, Completion, Counters, Error, Gid, Lkey, Notify, Pkey, Port,
+    PostError, QpAttributes, QpStatus, QpType, Qpn, RecvRequest, Rkey, Route, SendRequest,
+    SrqAttributes, SrqId, Tcp, WindowType,
 };
 
 pub(crate) trait Backend: Manager + Send + Sync {
     fn port(&self) -> &Port;
     fn pkeys(&self) -> &[Pkey];
-    fn tcp(&self) -> Option<&Tcp>;
+    fn gids(&self) -> Vec<Gid>;
+    fn tcp(&self) -> Option<&Tcp> {
+        None
+    }
     fn counters(&self) -> Counters;
-    fn warnings(&self) -> Vec<String>;
-    fn wait_event(&self, timeout: Duration) -> Option<Event>;
-    fn event_descriptor(&self) -> BorrowedFd<'_>;
+    fn warnings(&self) -> Vec<String> {
+        Vec::new()
+    }
+    fn notices(&self) -> &Notices;
     fn clock(&self) -> Duration;
 
     fn create_domain(&self) -> Result<DomainId, Error>;
@@ -44,7 +48,7 @@ pub(crate) trait Backend: Manager + Send + Sync {
         address: u64,
         access: Access,
     ) -> Result<(), Error>;
-    /// Any windows are unbound from it.
+    /// The soft backend unbinds any windows from it.
     fn deregister(&self, lkey: Lkey) -> Result<(), Error>;
     fn create_window(&self, domain: DomainId, kind: WindowType) -> Result<Rkey, Error>;
     fn destroy_window(&self, rkey: Rkey) -> Result<(), Error>;
@@ -58,15 +62,15 @@ pub(crate) trait Backend: Manager + Send + Sync {
     fn create_ah(&self, domain: DomainId, route: Route) -> Result<AhId, Error>;
     fn destroy_ah(&self, ah: AhId) -> Result<(), Error>;
 
-    fn create_cq(&self, depth: u32, channel: Option<&CompletionChannel>) -> Result<CqId, Error>;
+    fn create_cq(&self, depth: u32) -> Result<CqId, Error>;
     fn resize_cq(&self, cq: CqId, depth: u32) -> Result<(), Error>;
     fn destroy_cq(&self, cq: CqId) -> Result<(), Error>;
     fn poll_cq(&self, cq: CqId, into: &mut Vec<Completion>, most: usize) -> Result<Polled, Error>;
     /// Blocks until polling is worthwhile, or for `timeout`. It leaves the queue's arming alone.
     fn await_completions(&self, cq: CqId, timeout: Duration);
     fn arm_cq(&self, cq: CqId, notify: Notify) -> Result<(), Error>;
-    /// Blocks until the armed queue notifies, and returns whether it did in time.
-    fn wait_cq(&self, cq: CqId, timeout: Duration) -> bool;
+    /// The program is about to sleep until a notification.
+    fn hand_back(&self) {}
 
     fn create_qp(&self, init: QpInit) -> Result<Qpn, Error>;
     /// It is detached from any groups.

@@ -58,9 +58,17 @@ impl ConnectionRequest {
 
     /// `rdma_accept`: takes `qp` to RTS, and blocks until the peer confirms.
     pub fn accept(self, qp: &QueuePair, options: &CmOptions<'_>) -> Result<Connection, Error> {
+        self.start_accepting(qp, options)?.conclude(CmState::Accepting)
+    }
+
+    #[doc(hidden)]
+    pub fn start_accepting(
+        self,
+        qp: &QueuePair,
+        options: &CmOptions<'_>,
+    ) -> Result<Connection, Error> {
         qp.prepare()?;
-        self.0.handle.backend.accept(self.0.handle.id, qp.qpn(), options)?;
-        self.0.conclude(CmState::Accepting)
+        self.0.handle.backend.accept(self.0.handle.id, qp.qpn(), options).map(|()| self.0)
     }
 
     /// `rdma_reject`, with up to 148 bytes for the peer's program, or 136 on UD.
@@ -104,8 +112,18 @@ impl Connection {
 
     /// `rdma_disconnect`: both queue pairs go to ERROR. It blocks until the peer confirms, or for 4 s.
     pub fn disconnect(&self) {
-        self.handle.backend.disconnect(self.handle.id);
+        self.start_disconnecting();
         self.wait_disconnected(HANDSHAKE);
+    }
+
+    #[doc(hidden)]
+    pub fn start_disconnecting(&self) {
+        self.handle.backend.disconnect(self.handle.id);
+    }
+
+    #[doc(hidden)]
+    pub fn look(&self) -> Result<(CmState, CmPeer), Error> {
+        self.handle.backend.await_connection(self.handle.id, &[], Duration::ZERO)
     }
 
     /// Blocks until the connection is over, and returns whether it was in time.
@@ -130,15 +148,23 @@ impl QueuePair {
     }
 
     /// `rdma_connect`: takes the queue pair to RTS, connected to whoever accepts at `listener`.
-    /// After a failure it is in ERROR.
+    /// After a failure an RC or UC queue pair is in ERROR.
     pub fn connect_to(
+        &self,
+        listener: SocketAddr,
+        options: &CmOptions<'_>,
+    ) -> Result<Connection, Error> {
+        self.start_connecting(listener, options)?.conclude(CmState::Connecting)
+    }
+
+    #[doc(hidden)]
+    pub fn start_connecting(
         &self,
         listener: SocketAddr,
         options: &CmOptions<'_>,
     ) -> Result<Connection, Error> {
         self.prepare()?;
         let backend = &self.handle.backend;
-        let connection = Connection::new(backend, backend.connect(self.qpn(), listener, options)?)?;
-        connection.conclude(CmState::Connecting)
+        Connection::new(backend, backend.connect(self.qpn(), listener, options)?)
     }
 }

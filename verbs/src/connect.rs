@@ -29,7 +29,7 @@ pub struct Endpoint {
 pub struct ConnectOptions {
     /// What the peer may do, as far as each region agrees. The default is everything.
     pub access: Access,
-    /// How many READs and atomics may be in flight, each way. The default is 16.
+    /// How many READs and atomics may be in flight, each way. The default is 16, as on mlx5.
     pub rd_atomic: u8,
     /// The default is 14, or 67 ms.
     pub timeout: u8,

@@ -20,8 +20,12 @@ impl CompletionQueue {
         depth: u32,
         channel: Option<&CompletionChannel>,
     ) -> Result<Self, Error> {
-        let id = backend.create_cq(depth, channel)?;
-        Ok(Self(Arc::new(Owned::new(backend, id, |backend, id| backend.destroy_cq(id)))))
+        let id = backend.create_cq(depth)?;
+        backend.notices().add_cq(id, channel);
+        Ok(Self(Arc::new(Owned::new(backend, id, |backend, id| {
+            backend.notices().remove_cq(id);
+            backend.destroy_cq(id)
+        }))))
     }
 
     /// Its name on a channel, and in events.
@@ -82,6 +86,7 @@ impl CompletionQueue {
 
     /// `ibv_get_cq_event`: sleeps until a notification, and returns whether one came in time.
     pub fn wait_notification(&self, timeout: Duration) -> bool {
-        self.0.backend.wait_cq(self.0.id, timeout)
+        self.0.backend.hand_back();
+        self.0.backend.notices().wait_for_cq(self.0.id, timeout)
     }
 }

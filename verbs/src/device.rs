@@ -9,19 +9,23 @@ use softrnic_link::Mailbox;
 
 use crate::backend::Backend;
 use crate::soft::Soft;
+use crate::system::System;
 use crate::{
-    CompletionChannel, CompletionQueue, Counters, DeviceOptions, Error, Event, Gid, Listener, Pkey,
-    Port, ProtectionDomain, QpType, Tcp,
+    BackendKind, CompletionChannel, CompletionQueue, Counters, DeviceOptions, Error, Event, Gid,
+    Listener, Pkey, Port, ProtectionDomain, QpType, Tcp,
 };
 
 /// An open RDMA device with one port: `ibv_context`.
 #[derive(Clone)]
-pub struct Device(Arc<dyn Backend>);
+pub struct Device(pub(crate) Arc<dyn Backend>);
 
 impl Device {
     /// `ibv_open_device`. It stays open until the last object made from it is dropped.
     pub fn open(options: &DeviceOptions) -> Result<Self, Error> {
-        Ok(Self(Arc::new(Soft::open(options)?)))
+        Ok(Self(match options.backend {
+            BackendKind::Soft => Arc::new(Soft::open(options)?),
+            BackendKind::System => Arc::new(System::open(options)?),
+        }))
     }
 
     /// `ibv_query_port`.
@@ -29,10 +33,10 @@ impl Device {
         self.0.port()
     }
 
-    /// `ibv_query_gid`: the GID table. A device has one address. That is at index 1, where rxe has
+    /// `ibv_query_gid`: the GID table. A soft device has one address. That is at index 1, where rxe has
     /// its IPv4 address, and at index 0, which programs take by default.
     pub fn gids(&self) -> Vec<Gid> {
-        vec![self.port().gid; 2]
+        self.0.gids()
     }
 
     /// `ibv_query_pkey`: the partition table, which `pkey_index` points into.
@@ -76,12 +80,12 @@ impl Device {
 
     /// `ibv_get_async_event`. Up to 4,096 events wait to be taken; later ones are dropped.
     pub fn wait_event(&self, timeout: Duration) -> Option<Event> {
-        self.0.wait_event(timeout)
+        self.0.notices().wait_for_event(timeout)
     }
 
     /// `async_fd`: readable while [`wait_event`](Self::wait_event) has an event. Do not read from it.
     pub fn event_descriptor(&self) -> BorrowedFd<'_> {
-        self.0.event_descriptor()
+        self.0.notices().event_descriptor()
     }
 
     /// The time on the clock that stamps completions. It starts when the device is opened.
@@ -89,7 +93,8 @@ impl Device {
         self.0.clock()
     }
 
-    /// Packets, retransmissions, NAKs and drops so far.
+    /// Packets, retransmissions, NAKs and drops so far. The system backend has only those that
+    /// the driver counts, for the whole port.
     pub fn counters(&self) -> Counters {
         self.0.counters()
     }

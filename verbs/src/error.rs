@@ -18,6 +18,9 @@ pub enum Error {
     #[error(transparent)]
     Refused(#[from] Refusal),
 
+    /// The system backend has nothing to open.
+    #[error("{0}")]
+    NoDevice(String),
     #[error("cannot allocate a region of {0} bytes: register less")]
     OutOfMemory(usize),
 

@@ -18,21 +18,25 @@
 //! Objects are destroyed when dropped, and each keeps alive what it was made from, so they can be
 //! dropped in any order. All of them can be shared between threads.
 
-#![forbid(unsafe_code)]
-
+#[doc(hidden)]
+pub mod abi;
 mod backend;
 mod channel;
 mod cm;
 mod connect;
+#[doc(hidden)]
+pub mod counter_names;
 mod cq;
 mod device;
 mod domain;
 mod error;
+mod notices;
 mod options;
 mod qp;
 mod region;
 mod soft;
 mod srq;
+mod system;
 mod window;
 
 pub use channel::CompletionChannel;
@@ -42,7 +46,7 @@ pub use cq::CompletionQueue;
 pub use device::Device;
 pub use domain::{AddressHandle, ProtectionDomain};
 pub use error::{Error, PostError};
-pub use options::DeviceOptions;
+pub use options::{BackendKind, DeviceOptions};
 pub use qp::QueuePair;
 pub use region::MemoryRegion;
 pub use softrnic_link::{
@@ -51,7 +55,6 @@ pub use softrnic_link::{
 };
 pub use softrnic_packet::cm::RejectReason;
 pub use softrnic_packet::{Gid, Immediate, Mac, Mtu, Pkey, Psn, Qkey, Qpn, Rkey};
-use softrnic_qp::CmState;
 pub use softrnic_qp::{
     Access, Bind, CmOptions, CmPeer, Completion, CompletionKind, Counters, CqId, Data, Destination,
     DropReason, Drops, Ending, Error as Refusal, Event, Lkey, Notify, QpAttributes, QpCapacity,
@@ -60,6 +63,12 @@ pub use softrnic_qp::{
 };
 pub use srq::SharedReceiveQueue;
 pub use window::MemoryWindow;
+#[doc(hidden)]
+pub use {
+    soft::Simulated,
+    softrnic_qp::CmState,
+    system::{SystemGid, SystemPort, system_ports},
+};
 
 /// The bytes of network header that open every UD receive, before the payload.
 pub const GRH_LEN: usize = softrnic_packet::Grh::LEN;

@@ -5,11 +5,27 @@ use std::path::PathBuf;
 
 use crate::{Faults, LinkKind, LinkOptions, Mtu, Pkey, ResumedRead};
 
+/// What carries out the verbs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum BackendKind {
+    /// softrnic's own transport, on a link.
+    #[default]
+    Soft,
+    /// The machine's libibverbs and librdmacm, on rxe or a real RNIC. Of the link's options it
+    /// takes the address, the interface, the MTU and the version of RoCE.
+    System,
+}
+
 /// How to open a device. The default takes the first free address from 127.0.0.1 up.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 #[must_use]
 pub struct DeviceOptions {
+    /// Whose device it is.
+    pub backend: BackendKind,
+    /// For the system backend, the device's name. The default is the first that suits `link`.
+    pub device: Option<String>,
     /// Where it attaches, and what happens to its packets on the way.
     pub link: LinkOptions,
     /// The partition table, of up to 128 entries.
@@ -20,12 +36,17 @@ pub struct DeviceOptions {
 
 impl Default for DeviceOptions {
     fn default() -> Self {
-        let (link, resumed_read) = Default::default();
-        Self { link, pkeys: vec![Pkey::DEFAULT], resumed_read }
+        let (backend, device, link, resumed_read) = Default::default();
+        Self { backend, device, link, pkeys: vec![Pkey::DEFAULT], resumed_read }
     }
 }
 
 impl DeviceOptions {
+    /// Sets the backend.
+    pub fn backend(self, backend: BackendKind) -> Self {
+        Self { backend, ..self }
+    }
+
     /// Sets the local address.
     pub fn addr(mut self, addr: impl Into<IpAddr>) -> Self {
         self.link.addr = Some(addr.into());

@@ -52,15 +52,12 @@ impl FrameLink {
                 (Some(tcp), forwarder, Some(announcer))
             });
         let port = Port {
-            gid: identity.gid,
-            interface: name,
-            mtu: opened.mtu.unwrap_or(mtu),
             window_bytes: opened.window_bytes as u32,
-            kind: options.kind,
             mac: Some(identity.mac),
             owns_address: attachment.owned.is_some(),
             roce_v1: options.roce_v1,
             mode: opened.mode,
+            ..Port::new(options.kind, identity.gid, name, opened.mtu.unwrap_or(mtu))
         };
         let (looped, drops, last_failure) = Default::default();
         Ok(Self {

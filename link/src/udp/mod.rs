@@ -62,17 +62,11 @@ impl Udp {
             .map_err(Error::during("set up a UDP socket"))?;
         Ok(Self {
             port: Port {
-                gid: local.source,
-                interface: attachment.name,
-                mtu,
                 // The kernel charges a lone datagram up to twice its size. The peer's buffer is
                 // not known, and is taken to be like ours.
                 window_bytes: (buffer / 2) as u32,
-                kind: Kind::Udp,
-                mac: None,
-                owns_address: false,
-                roce_v1: false,
                 mode: "a UDP socket".into(),
+                ..Port::new(Kind::Udp, local.source, attachment.name, mtu)
             },
             stamp: Stamp::of_socket(local, member.block, options),
             local,
@@ -100,7 +94,7 @@ impl Udp {
             }
         });
         self.not_passed_on += courier.lost;
-        self.member.receive(deliver) | any
+        any
     }
 }
 
@@ -118,7 +112,9 @@ impl Link for Udp {
     }
 
     fn receive(&mut self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
-        self.receive_unicast(deliver) | self.groups.receive(&mut self.receiver, deliver)
+        self.receive_unicast(deliver)
+            | self.member.receive(deliver)
+            | self.groups.receive(&mut self.receiver, deliver)
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {

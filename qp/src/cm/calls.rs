@@ -14,7 +14,7 @@ use crate::{Error, QpType, Route, Time, limits};
 /// The ports that are picked when the program names none.
 pub const EPHEMERAL_PORTS: std::ops::RangeInclusive<u16> = 49_152..=u16::MAX;
 /// What Linux asks for. A peer cannot hold our timers for longer.
-const LONGEST_RESPONSE_TIMEOUT: u8 = 20;
+pub(super) const LONGEST_RESPONSE_TIMEOUT: u8 = 20;
 
 impl Manager {
     pub(crate) fn listen(&mut self, qp_type: QpType, port: u16, backlog: u32) -> Result<(), Error> {
@@ -184,7 +184,7 @@ impl Manager {
         let Some(connection) = self.connections.get(&id) else { return };
         match (connection.state, connection.peer.qp_type) {
             (CmState::Requested, _) => _ = self.reject(now, id, &[]),
-            (CmState::Connecting, _) => self.give_up(now, id),
+            (CmState::Connecting, _) => self.give_up(now, id, Ending::Withdrawn),
             (CmState::Established, QpType::Ud) => self.end(now, id, Ending::Disconnected),
             (CmState::Accepting | CmState::Established, _) => {
                 let mut dreq = Dreq::default();
@@ -203,7 +203,19 @@ impl Manager {
         self.by_qp.get(&qpn).copied().into_iter().for_each(|id| self.disconnect(now, id));
     }
 
-    pub(super) fn give_up(&mut self, now: Time, id: CommId) {
+    /// The program has stopped a queue pair. If that was still connecting, it never can.
+    pub(crate) fn withdraw(&mut self, now: Time, qpn: Qpn) {
+        if let Some(&id) = self.by_qp.get(&qpn)
+            && self.at(id).state == CmState::Connecting
+        {
+            // The queue pair stays as the program has put it.
+            self.by_qp.remove(&qpn);
+            self.at(id).qpn = None;
+            self.give_up(now, id, Ending::Withdrawn);
+        }
+    }
+
+    pub(super) fn give_up(&mut self, now: Time, id: CommId, ending: Ending) {
         let connection = self.at(id);
         if connection.state == CmState::Disconnecting {
             return self.end(now, id, Ending::Disconnected);
@@ -212,7 +224,7 @@ impl Manager {
             let mad = connection.refusal(id, ABOUT_NEITHER, RejectReason::TIMEOUT);
             self.say(id, mad);
         }
-        self.end(now, id, Ending::Unreachable);
+        self.end(now, id, ending);
     }
 
     /// The program is done with the name. The connection stays for as long as the peer may need it.

@@ -96,6 +96,14 @@ pub struct CmPeer {
     pub private_data: Vec<u8>,
 }
 
+impl CmPeer {
+    #[doc(hidden)]
+    pub fn new(address: SocketAddr, qp_type: QpType) -> Self {
+        let (qpn, qkey, private_data) = Default::default();
+        Self { address, qp_type, qpn, qkey, private_data }
+    }
+}
+
 /// Where a connection stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -124,6 +132,8 @@ pub enum Ending {
     Rejected(RejectReason),
     /// The peer did not answer.
     Unreachable,
+    /// Our own program has given up before the answer.
+    Withdrawn,
 }
 
 impl fmt::Display for Ending {
@@ -131,7 +141,10 @@ impl fmt::Display for Ending {
         match self {
             Self::Disconnected => f.write_str("it was disconnected"),
             Self::Rejected(reason) => write!(f, "it was rejected, because {reason}"),
-            Self::Unreachable => f.write_str("no connection manager answers there"),
+            Self::Unreachable => {
+                f.write_str("no connection manager or program there has answered in time")
+            }
+            Self::Withdrawn => f.write_str("the request was withdrawn, or its QP stopped"),
         }
     }
 }
@@ -172,8 +185,7 @@ impl Connection {
         way: Way,
         request: Mad,
     ) -> Self {
-        let (qpn, qkey, private_data, remote_id) = Default::default();
-        let peer = CmPeer { address, qp_type, qpn, qkey, private_data };
+        let (peer, remote_id) = (CmPeer::new(address, qp_type), CommId::default());
         Self {
             state,
             peer,

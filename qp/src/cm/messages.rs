@@ -1,11 +1,14 @@
 //! What the peer's messages mean, in each state.
 
+use std::time::Duration;
+
 use softrnic_packet::cm::{
     CommId, Drep, Dreq, IpHeader, Mad, Message, Mra, Rej, RejectReason, Rep, Req, Rtu, ServiceId,
     SidrRep,
 };
 use softrnic_packet::{Gid, Qpn};
 
+use super::calls::LONGEST_RESPONSE_TIMEOUT;
 use super::connection::{Connection, RESPONSE_TIMEOUT, RETRIES, Retry, SERVICE_TIMEOUT};
 use super::handshake::{self, ABOUT_REP, ABOUT_REQ};
 use super::{CmState, Effect, Ending, Manager, Way};
@@ -59,7 +62,7 @@ impl Manager {
     ) -> Result<(), DropReason> {
         let from = back.route.gid;
         if let Some(&id) = self.by_request.get(&(from, remote_id)) {
-            self.take_repeated_request(id);
+            self.take_repeated_request(now, id);
             return Ok(());
         }
         let mut connection = match self.admit(now, back, mad, service) {
@@ -79,13 +82,28 @@ impl Manager {
         let their_qp =
             (connection.peer.qp_type != QpType::Ud).then_some((from, connection.peer.qpn));
         let id = self.insert(connection).map_err(|_| DropReason::BacklogFull)?;
+        self.let_wait(now, id, Duration::ZERO);
         self.by_request.insert((from, remote_id), id);
         self.by_peer_qp.extend(their_qp.map(|qp| (qp, id)));
         self.listeners.entry(service).and_modify(|listener| listener.waiting.push_back(id));
         Ok(())
     }
 
-    fn take_repeated_request(&mut self, id: CommId) {
+    /// A request that the program has not answered lasts for as long as its sender may still wait.
+    fn let_wait(&mut self, now: Time, id: CommId, extension: Duration) {
+        let (code, retries) = match self.at(id).request.message {
+            Message::Req(req) => (
+                req.remote_response_timeout.clamp(RESPONSE_TIMEOUT, LONGEST_RESPONSE_TIMEOUT),
+                req.max_retries,
+            ),
+            _ => (LONGEST_RESPONSE_TIMEOUT, RETRIES),
+        };
+        let retry = Retry::new(now + extension, code, retries);
+        self.at(id).retry = Some(retry);
+        self.set_timer(id, Some(retry.until));
+    }
+
+    fn take_repeated_request(&mut self, now: Time, id: CommId) {
         let connection = self.at(id);
         match (connection.state, connection.peer.qp_type) {
             (CmState::Requested, QpType::Rc | QpType::Uc) => {
@@ -93,6 +111,9 @@ impl Manager {
                 (mra.local_id, mra.remote_id, mra.service_timeout) =
                     (id, connection.remote_id, SERVICE_TIMEOUT);
                 let mad = connection.in_handshake(Message::Mra(mra));
+                if connection.last.is_none() {
+                    self.let_wait(now, id, timeout(SERVICE_TIMEOUT));
+                }
                 self.say(id, mad);
             }
             (CmState::Accepting | CmState::Ended(Ending::Rejected(_) | Ending::Unreachable), _)

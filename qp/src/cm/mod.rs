@@ -193,7 +193,7 @@ impl Manager {
                     self.repeat(id);
                     self.set_timer(id, Some(now + retry.interval));
                 }
-                Some(_) => self.give_up(now, id),
+                Some(_) => self.give_up(now, id, Ending::Unreachable),
                 None => self.forget_if_done(id),
             }
         }

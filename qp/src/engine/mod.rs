@@ -25,8 +25,8 @@ use crate::pair::QueuePair;
 use crate::srq::SharedReceives;
 use crate::window::{Peer, Windows};
 use crate::{
-    Completion, Config, Counters, CqId, DomainId, Error, Event, QpAttributes, QpInit, QpStatus,
-    RecvRequest, Route, SendRequest, SrqId, Time,
+    Completion, Config, Counters, CqId, DomainId, Error, Event, QpAttributes, QpInit, QpState,
+    QpStatus, RecvRequest, Route, SendRequest, SrqId, Time,
 };
 
 /// One RoCE device's transport.
@@ -143,7 +143,7 @@ impl Engine {
             !self.groups.has(qpn),
             Error::Invalid("the QP is attached to a multicast group: detach it first"),
         )?;
-        self.modify_qp(qpn, &QpAttributes::new(crate::QpState::Reset))?;
+        self.modify_qp(qpn, &QpAttributes::new(QpState::Reset))?;
         let mut slot = self.pairs.remove(qpn).ok_or(NO_SUCH_QP)?;
         self.manager.disconnect_qp(self.shared.now, qpn);
         self.obey_manager();
@@ -158,7 +158,11 @@ impl Engine {
 
     /// `ibv_modify_qp`.
     pub fn modify_qp(&mut self, qpn: Qpn, change: &QpAttributes) -> Result<(), Error> {
-        self.with_pair(qpn, |pair, shared| pair.modify(change, shared)).ok_or(NO_SUCH_QP)?
+        self.with_pair(qpn, |pair, shared| pair.modify(change, shared)).ok_or(NO_SUCH_QP)??;
+        if matches!(change.state, QpState::Reset | QpState::Error) {
+            self.manager.withdraw(self.shared.now, qpn);
+        }
+        Ok(())
     }
 
     /// `ibv_query_qp`: the state, and the attributes as they were last set.

@@ -174,6 +174,15 @@ impl Regions {
         }
     }
 
+    /// A type 2 window is for one connection, and must not open to the queue pair's next.
+    pub(crate) fn unbind_windows_of(&mut self, qpn: Qpn) {
+        let is_its = |window: &&Window| {
+            window.kind == WindowType::Two && window.bound.is_some_and(|(_, owner)| owner == qpn)
+        };
+        let keys: Vec<_> = self.windows.values().filter(is_its).map(|window| window.rkey).collect();
+        keys.into_iter().for_each(|rkey| self.rebind(rkey, None));
+    }
+
     /// Every change of binding goes through here, so that each region's count follows it.
     fn rebind(&mut self, rkey: Rkey, bound: Option<(Bind, Qpn)>) {
         let Some(window) = self.windows.get_mut(&index(rkey)) else { return };

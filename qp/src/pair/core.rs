@@ -21,6 +21,7 @@ pub(super) struct Core {
     pub(super) sends: SendQueue,
     pub(super) receives: RecvQueue,
     pub(super) counters: Counters,
+    pub(super) has_bound_a_window: bool,
 }
 
 /// The attributes that every packet needs, resolved once.
@@ -48,6 +49,7 @@ impl Core {
             sends: SendQueue::default(),
             receives: RecvQueue::default(),
             counters: Counters::default(),
+            has_bound_a_window: false,
         }
     }
 
@@ -134,6 +136,7 @@ impl Core {
                 Some(&SendOp::Invalidate(rkey)) => shared.regions.invalidate(rkey, domain, qpn),
                 _ => return,
             };
+            self.has_bound_a_window = true;
             match result {
                 Ok(()) => self.complete_send(Status::Success, shared),
                 Err(_) => self.fail_send(Status::WindowBind, shared),

@@ -112,6 +112,11 @@ impl QueuePair {
             (self.core.state(), change.state) != (QpState::Sqd, QpState::Sqd) || self.is_drained(),
             Error::Invalid("the send queue is still draining: wait for its event"),
         )?;
+        let mut queued = (0..).map_while(|index| self.core.sends.get(index));
+        require(
+            change.max_rd_atomic != Some(0) || !queued.any(|wqe| wqe.op.fetches()),
+            Error::Invalid("max_rd_atomic cannot be 0 while a READ or atomic is posted"),
+        )?;
         if change.state != self.core.state() {
             self.announced = None;
         }
@@ -119,6 +124,9 @@ impl QueuePair {
             QpState::Reset => {
                 let before = std::mem::replace(self, Self::new(self.core.qpn, self.core.init));
                 self.core.counters = before.core.counters;
+                if before.core.has_bound_a_window {
+                    shared.regions.unbind_windows_of(self.core.qpn);
+                }
             }
             QpState::Error => self.core.enter_error(shared),
             _ => self.core.apply(change, &shared.config),

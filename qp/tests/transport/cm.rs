@@ -183,3 +183,23 @@ fn a_flood_is_bounded_by_the_backlog_and_a_queue_pair_offered_twice_is_stale() {
     let message = Mad::parse(&answer[20..]).unwrap().message;
     assert!(matches!(message, cm::Message::Rej(rej) if rej.reason == RejectReason::STALE));
 }
+
+#[test]
+fn a_request_lapses_when_its_sender_is_gone_and_is_withdrawn_when_its_queue_pair_stops() {
+    for is_gone in [true, false] {
+        let mut world = World::new(RC, 0, 0);
+        let id = world.connect(&CmOptions::default());
+        world.run_for(Duration::from_millis(10));
+        if is_gone {
+            world.nodes[0] = Node::new(1, RC, Vec::new());
+        } else {
+            world.nodes[0].move_to(QpState::Reset);
+            assert_eq!(
+                world.nodes[0].engine.query_connection(id).unwrap().0,
+                CmState::Ended(Ending::Withdrawn)
+            );
+        }
+        world.run_for(Duration::from_millis(if is_gone { 4400 } else { 10 }));
+        assert_eq!(world.nodes[1].engine.next_request(QpType::Rc, PORT), None);
+    }
+}

@@ -165,3 +165,12 @@ fn a_region_that_is_registered_again_has_its_new_address_bytes_and_rights() {
     reregister(&mut x, BASE, Access::REMOTE_READ).unwrap();
     assert_refused(&mut x, "WRITE_ONLY 1 len=1", keys.rkey, DropReason::NoRights);
 }
+
+#[test]
+fn a_type_2_window_closes_when_its_queue_pair_is_reset() {
+    let (mut x, bind) = bound(WindowType::Two);
+    let before = x.engine.query_qp(x.qpn).unwrap();
+    x.move_to(QpState::Reset);
+    x.connect(before.route.unwrap().gid, before.dest_qpn.unwrap());
+    assert_refused(&mut x, "WRITE_ONLY 0 at=100 len=2", bind.rkey, DropReason::BadKey);
+}

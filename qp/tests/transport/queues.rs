@@ -132,3 +132,27 @@ fn a_completion_queue_is_resized_to_no_less_than_it_holds() {
     x.discard_output();
     assert_eq!(x.events(), [Event::CqOverrun(cq), Event::Fatal(qpn)]);
 }
+
+#[test]
+fn read_depths_that_are_lowered_in_sqd_hold() {
+    let mut x = Exchange::new(RC);
+    let (qpn, sqd) = (x.qpn, QpAttributes::new(QpState::Sqd));
+    (0..2).for_each(|psn| x.inject(&format!("READ_REQUEST {psn} total=1")));
+    x.discard_output();
+    x.move_to(QpState::Sqd);
+    x.engine.modify_qp(qpn, &sqd.max_dest_rd_atomic(1)).unwrap();
+    (2..4).for_each(|psn| x.inject(&format!("READ_REQUEST {psn} total=1")));
+    assert_eq!(x.drops(), [(DropReason::TooManyReads, 1)]);
+
+    let mut x = Exchange::new(RC);
+    x.move_to(QpState::Sqd);
+    let read = SendRequest::read(x.sge(0, 1), Remote::default());
+    x.post(read);
+    assert!(
+        x.engine
+            .modify_qp(qpn, &sqd.max_rd_atomic(0))
+            .unwrap_err()
+            .to_string()
+            .contains("while a READ")
+    );
+}

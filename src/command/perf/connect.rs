@@ -14,9 +14,9 @@ use crate::terminal;
 /// Longer than a client asks for.
 const PATIENCE: Duration = Duration::from_secs(6);
 
-pub fn directly(plan: &Plan, qps: &[QueuePair], peers: &[Endpoint]) -> Outcome {
+pub fn directly(plan: &Plan, rd_atomic: u8, qps: &[QueuePair], peers: &[Endpoint]) -> Outcome {
     let mut options = ConnectOptions::default();
-    (options.timeout, options.rd_atomic) = (plan.timeout, limits::RD_ATOMIC);
+    (options.timeout, options.rd_atomic) = (plan.timeout, rd_atomic);
     Ok(qps.iter().zip(peers).try_for_each(|(qp, peer)| qp.connect_with(peer, &options))?)
 }
 

@@ -55,6 +55,7 @@ pub struct Card {
     pub address: u64,
     pub rkey: u32,
     pub window_bytes: u32,
+    pub rd_atomic: u8,
     pub roce_v1: bool,
     /// Where a server's connection manager listens.
     pub cm_port: Option<u16>,

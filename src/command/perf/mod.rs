@@ -181,14 +181,16 @@ fn open_both(arguments: &DeviceArguments) -> Outcome<(Device, Device)> {
         opened => opened,
     }?;
     let (kind, ip) = (client.port().kind, client.port().gid.ip());
-    if kind != LinkKind::Udp && !ip.is_loopback() {
+    if !matches!(kind, LinkKind::Udp | LinkKind::System) && !ip.is_loopback() {
         return Err(Failure::Usage(
             "both ends on one interface would put no frame on its wire: use --listen and --connect"
                 .into(),
         ));
     }
     // An interface takes only one XDP program.
-    if kind == LinkKind::Xdp || !matches!(ip, IpAddr::V4(ip) if ip.is_loopback()) {
+    if matches!(kind, LinkKind::Xdp | LinkKind::System)
+        || !matches!(ip, IpAddr::V4(ip) if ip.is_loopback())
+    {
         return Ok((client.clone(), client));
     }
     let mut plain = DeviceOptions::default();

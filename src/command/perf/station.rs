@@ -32,6 +32,7 @@ pub struct Station {
     pub device: Device,
     /// The path MTU, once connected.
     pub mtu: Mtu,
+    rd_atomic: u8,
     domain: ProtectionDomain,
     cq: CompletionQueue,
     qps: Vec<QueuePair>,
@@ -62,6 +63,7 @@ impl Station {
             plan,
             device: device.clone(),
             mtu: device.port().mtu,
+            rd_atomic: device.port().rd_atomic,
             qps: (0..plan.qps).map(create).collect::<Result<_, _>>()?,
             outbox: domain.register(plan.outbox().total() as usize, Access::LOCAL_WRITE)?,
             inbox: domain.register(plan.inbox().total() as usize, Access::all())?,
@@ -87,6 +89,7 @@ impl Station {
             address,
             rkey: rkey.0,
             window_bytes: port.window_bytes,
+            rd_atomic: port.rd_atomic,
             roce_v1: port.roce_v1,
             cm_port: None,
         }
@@ -105,7 +108,8 @@ impl Station {
             return Err(Failure::Found("the peer has another number of queue pairs".into()));
         }
         self.peer = Remote { address: card.address, rkey: Rkey(card.rkey) };
-        self.mtu = self.mtu.min(peers[0].mtu);
+        (self.mtu, self.rd_atomic) =
+            (self.mtu.min(peers[0].mtu), self.rd_atomic.min(card.rd_atomic));
         self.plan.check(self.mtu)?;
         self.qps.iter().try_for_each(QueuePair::prepare)?;
         if let Some(qkey) = self.qps[0].query()?.qkey {
@@ -124,7 +128,7 @@ impl Station {
                     connect::call(&self.plan, &self.qps, (peers[0].gid.ip(), port).into())?
             }
             None if self.plan.transport == Transport::Ud => {}
-            None => connect::directly(&self.plan, &self.qps, peers)?,
+            None => connect::directly(&self.plan, self.rd_atomic, &self.qps, peers)?,
         }
         Ok(())
     }

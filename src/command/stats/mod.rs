@@ -1,6 +1,5 @@
 //! `softrnic stats`: the counters of running devices.
 
-mod names;
 mod table;
 
 use std::collections::BTreeMap;
@@ -9,7 +8,7 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use softrnic::limits;
+use softrnic::{counter_names, limits};
 use softrnic_link::door::{self, Call, Guests};
 
 use crate::failure::{Failure, Outcome};
@@ -139,7 +138,7 @@ fn hear_device(call: &Call) -> io::Result<Device> {
     let mut device: Device = hear(call, &mut room)?;
     let count = device.qp_count.min(limits::QUEUE_PAIRS);
     device.qps = (0..count).map(|_| hear(call, &mut room)).collect::<io::Result<_>>()?;
-    for names in names::ALL {
+    for names in counter_names::ALL {
         let count = device.counts.get(names.ours);
         device.rxe.extend(names.rxe.map(|name| (name, count)));
         device.mlx5.extend(names.mlx5.map(|name| (name, count)));

@@ -2,9 +2,9 @@
 
 use std::cmp::Reverse;
 
-use softrnic::Counters;
+use softrnic::{Counters, counter_names};
 
-use super::{Counts, Device, QueuePair, names};
+use super::{Counts, Device, QueuePair};
 use crate::terminal::{self, printable};
 
 const BUSIEST: usize = 16;
@@ -25,7 +25,7 @@ pub fn draw(device: &Device, all: bool) -> String {
 
 fn counters(counts: &Counts, all: bool) -> String {
     let row = |label: String, name: &str| {
-        let theirs = names::of(name).map_or([None; 2], |names| [names.rxe, names.mlx5]);
+        let theirs = counter_names::of(name).map_or([None; 2], |names| [names.rxe, names.mlx5]);
         let [rxe, mlx5] = theirs.map(|name| name.unwrap_or_default().into());
         [label, counts.get(name).to_string(), rxe, mlx5]
     };

@@ -48,8 +48,7 @@ impl Manager for Soft {
     fn next_request(&self, qp_type: QpType, port: u16, timeout: Duration) -> Option<CommId> {
         let mut found = None;
         self.progress.block_while(timeout, |nic| {
-            nic.engine.set_time(nic.now());
-            found = found.or_else(|| nic.engine.next_request(qp_type, port));
+            found = found.or_else(|| nic.engine_now().next_request(qp_type, port));
             found.is_none()
         });
         found

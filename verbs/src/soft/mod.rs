@@ -4,24 +4,26 @@ mod buffer;
 mod cm;
 mod nic;
 mod progress;
+mod simulated;
 mod stats;
 
-use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use softrnic_link::{Mailbox, Neighbours};
+use softrnic_link::{Link, Neighbours, Worker};
 use softrnic_qp::{AhId, Config, CqId, DomainId, Engine, QpInit};
 
 use self::buffer::Buffer;
-use self::nic::{Bell, Nic};
+use self::nic::{Clock, Nic};
 use self::progress::Progress;
+pub use self::simulated::Simulated;
 use crate::backend::{Backend, Polled, Registered};
+use crate::notices::Notices;
 use crate::{
-    Access, Completion, CompletionChannel, Counters, DeviceOptions, Error, Event, Gid, LinkError,
-    Lkey, Notify, Pkey, Port, PostError, QpAttributes, QpStatus, Qpn, RecvRequest, Refusal, Rkey,
-    Route, SendRequest, SrqAttributes, SrqId, Tcp, WindowType, limits,
+    Access, Completion, Counters, DeviceOptions, Error, Gid, LinkError, Lkey, Notify, Pkey, Port,
+    PostError, QpAttributes, QpStatus, Qpn, RecvRequest, Refusal, Rkey, Route, SendRequest,
+    SrqAttributes, SrqId, Tcp, WindowType, limits,
 };
 
 const PAGE: u64 = 4096;
@@ -29,11 +31,11 @@ const PAGE: u64 = 4096;
 pub(crate) struct Soft {
     port: Port,
     pkeys: Vec<Pkey>,
-    _stats: stats::Server,
+    _stats: Option<Worker>,
     progress: Arc<Progress>,
     neighbours: Option<Neighbours>,
     tcp: Option<Tcp>,
-    events: Arc<Mailbox<Event>>,
+    notices: Arc<Notices>,
     /// Regions get addresses of their own, which tell a peer nothing of this process's.
     next_address: AtomicU64,
 }
@@ -42,19 +44,34 @@ impl Soft {
     pub(crate) fn open(options: &DeviceOptions) -> Result<Self, Error> {
         if options.pkeys.is_empty() || options.pkeys.len() > limits::PKEYS {
             return Err(Refusal::Invalid("the partition table needs from 1 to 128 entries").into());
+        } else if options.device.is_some() {
+            return Err(LinkError::Options("--device needs --backend system".into()).into());
         }
-        let mut link = softrnic_link::open(&options.link)?;
+        let link = softrnic_link::open(&options.link)?;
+        let soft = Self::on(link, options, Clock::Real(Instant::now()), random()?)?;
+        Ok(Self {
+            _stats: Some(stats::serve(Arc::clone(&soft.progress), soft.port.clone())?),
+            ..soft
+        })
+    }
+
+    fn on(
+        mut link: Box<dyn Link>,
+        options: &DeviceOptions,
+        clock: Clock,
+        seed: u64,
+    ) -> Result<Self, Error> {
         let (port, pkeys, base) = (link.port().clone(), options.pkeys.clone(), link.base());
         let (neighbours, tcp) = (base.neighbours(), base.tcp());
-        let mut config = Config::new(port.gid, random()?);
+        let mut config = Config::new(port.gid, seed);
         (config.mtu, config.window_bytes, config.block) =
             (port.mtu, port.window_bytes, base.block());
         (config.pkeys, config.resumed_read) = (pkeys.clone(), options.resumed_read);
-        let events = Arc::new(Mailbox::new()?);
-        let progress = Arc::new(Progress::start(Nic::new(config, link, Arc::clone(&events)))?);
-        let _stats = stats::Server::start(Arc::clone(&progress), port.clone())?;
+        let notices = Arc::new(Notices::new()?);
+        let progress =
+            Arc::new(Progress::start(Nic::new(config, link, clock, Arc::clone(&notices)))?);
         let next_address = AtomicU64::new(1 << 40);
-        Ok(Self { port, pkeys, _stats, progress, neighbours, tcp, events, next_address })
+        Ok(Self { port, pkeys, _stats: None, progress, neighbours, tcp, notices, next_address })
     }
 
     /// As on an RNIC, the next hop is found when a route is given, and not at its first packet.
@@ -66,15 +83,14 @@ impl Soft {
     /// What the connection manager has to say leaves at once, in case the device is about to close.
     fn manage<T>(&self, verb: impl FnOnce(&mut Engine) -> T) -> T {
         self.progress.with(|nic| {
-            nic.engine.set_time(nic.now());
-            let result = verb(&mut nic.engine);
+            let result = verb(nic.engine_now());
             nic.transmit();
             result
         })
     }
 
     fn call<T>(&self, verb: impl FnOnce(&mut Engine) -> Result<T, Refusal>) -> Result<T, Error> {
-        Ok(self.progress.with(|nic| verb(&mut nic.engine))?)
+        Ok(self.progress.with(|nic| verb(nic.engine_now()))?)
     }
 }
 
@@ -96,6 +112,10 @@ impl Backend for Soft {
         &self.port
     }
 
+    fn gids(&self) -> Vec<Gid> {
+        vec![self.port.gid; 2]
+    }
+
     fn pkeys(&self) -> &[Pkey] {
         &self.pkeys
     }
@@ -112,12 +132,8 @@ impl Backend for Soft {
         self.progress.with(|nic| nic.report().warnings)
     }
 
-    fn wait_event(&self, timeout: Duration) -> Option<Event> {
-        self.events.take(timeout)
-    }
-
-    fn event_descriptor(&self) -> BorrowedFd<'_> {
-        self.events.as_fd()
+    fn notices(&self) -> &Notices {
+        &self.notices
     }
 
     fn clock(&self) -> Duration {
@@ -203,12 +219,8 @@ impl Backend for Soft {
         self.call(|engine| engine.destroy_ah(ah))
     }
 
-    fn create_cq(&self, depth: u32, channel: Option<&CompletionChannel>) -> Result<CqId, Error> {
-        self.progress.with(|nic| {
-            let cq = nic.engine.create_cq(depth)?;
-            nic.bells.insert(cq, Bell::new(channel.cloned()));
-            Ok(cq)
-        })
+    fn create_cq(&self, depth: u32) -> Result<CqId, Error> {
+        self.call(|engine| engine.create_cq(depth))
     }
 
     fn resize_cq(&self, cq: CqId, depth: u32) -> Result<(), Error> {
@@ -216,13 +228,7 @@ impl Backend for Soft {
     }
 
     fn destroy_cq(&self, cq: CqId) -> Result<(), Error> {
-        self.progress.with(|nic| {
-            nic.engine.destroy_cq(cq)?;
-            if let Some(channel) = nic.bells.remove(&cq).and_then(|bell| bell.channel) {
-                channel.0.retain(|&waiting| waiting != cq);
-            }
-            Ok(())
-        })
+        self.call(|engine| engine.destroy_cq(cq))
     }
 
     /// Completions that are waiting go first. They free the receives that new packets will need.
@@ -250,10 +256,8 @@ impl Backend for Soft {
         self.call(|engine| engine.arm_cq(cq, notify))
     }
 
-    fn wait_cq(&self, cq: CqId, timeout: Duration) -> bool {
-        let bell = self.progress.with(|nic| nic.bells.get(&cq).map(|bell| bell.ear.clone()));
+    fn hand_back(&self) {
         self.progress.hand_back();
-        bell.is_some_and(|bell| bell.recv_timeout(timeout).is_ok())
     }
 
     fn create_qp(&self, init: QpInit) -> Result<Qpn, Error> {
@@ -290,14 +294,17 @@ impl Backend for Soft {
 
     fn post_send(&self, qpn: Qpn, requests: &[SendRequest<'_>]) -> Result<(), PostError> {
         self.progress.with(|nic| {
-            nic.engine.set_time(nic.now());
-            let posted = post_each(requests, |request| nic.engine.post_send(qpn, request));
+            let engine = nic.engine_now();
+            let posted = post_each(requests, |request| engine.post_send(qpn, request));
             nic.transmit();
             posted
         })
     }
 
     fn post_recv(&self, qpn: Qpn, requests: &[RecvRequest<'_>]) -> Result<(), PostError> {
-        self.progress.with(|nic| post_each(requests, |request| nic.engine.post_recv(qpn, request)))
+        self.progress.with(|nic| {
+            let engine = nic.engine_now();
+            post_each(requests, |request| engine.post_recv(qpn, request))
+        })
     }
 }

@@ -5,59 +5,43 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
-use crossbeam_channel::{Receiver, Sender, bounded};
-use rustc_hash::FxHashMap;
-use softrnic_link::{Base, Batch, Link, Mailbox, Report};
+use softrnic_link::{Base, Batch, Link, Report};
 use softrnic_packet::icrc;
-use softrnic_qp::{Config, CqId, Engine, Time};
+use softrnic_qp::{Config, Engine, Time};
 
-use crate::{CompletionChannel, Counters, DropReason, Error, Event, Gid, Qpn};
-
-const WAITING_EVENTS: usize = 4096;
+use crate::notices::Notices;
+use crate::{Counters, DropReason, Error, Gid, Qpn};
 
 pub(super) struct Nic {
     pub(super) engine: Engine,
-    /// Rings when an armed completion queue notifies.
-    pub(super) bells: FxHashMap<CqId, Bell>,
-    events: Arc<Mailbox<Event>>,
+    pub(super) clock: Clock,
+    notices: Arc<Notices>,
     link: Box<dyn Link>,
     batch: Batch,
     bad_icrcs: u64,
-    start: Instant,
 }
 
-/// One notification that nobody has taken stands for any that follow it.
-pub(super) struct Bell {
-    rope: Sender<()>,
-    pub(super) ear: Receiver<()>,
-    pub(super) channel: Option<CompletionChannel>,
-}
-
-impl Bell {
-    pub(super) fn new(channel: Option<CompletionChannel>) -> Self {
-        let (rope, ear) = bounded(1);
-        Self { rope, ear, channel }
-    }
-
-    fn ring(&self, cq: CqId) {
-        let _ = self.rope.try_send(());
-        if let Some(channel) = &self.channel {
-            channel.0.put_if(cq, |waiting| !waiting.contains(&cq));
-        }
-    }
+#[derive(Clone, Copy)]
+pub(super) enum Clock {
+    /// Counted from this moment.
+    Real(Instant),
+    Virtual(Time),
 }
 
 impl Nic {
-    pub(super) fn new(config: Config, link: Box<dyn Link>, events: Arc<Mailbox<Event>>) -> Self {
-        let (engine, batch) = (Engine::new(config), link.new_batch());
+    pub(super) fn new(
+        config: Config,
+        link: Box<dyn Link>,
+        clock: Clock,
+        notices: Arc<Notices>,
+    ) -> Self {
         Self {
-            engine,
-            bells: FxHashMap::default(),
-            events,
+            engine: Engine::new(config),
+            clock,
+            notices,
+            batch: link.new_batch(),
             link,
-            batch,
             bad_icrcs: 0,
-            start: Instant::now(),
         }
     }
 
@@ -91,26 +75,22 @@ impl Nic {
     /// Passes on the engine's events.
     pub(super) fn announce(&mut self) {
         while let Some(event) = self.engine.poll_event() {
-            if let Event::Notified(cq) | Event::CqOverrun(cq) = event
-                && let Some(bell) = self.bells.get(&cq)
-            {
-                bell.ring(cq);
-            }
-            if !matches!(event, Event::Notified(_)) {
-                self.events.put_if(event, |waiting| waiting.len() < WAITING_EVENTS);
-            }
+            self.notices.post(event);
         }
     }
 
     /// When a turn is next needed even if no packet arrives.
     pub(super) fn deadline(&self) -> Option<Instant> {
+        let Clock::Real(start) = self.clock else { return None };
         let timer =
             if self.engine.has_packets() { Some(Time::ZERO) } else { self.engine.next_deadline() };
-        timer
-            .map(|time| self.start + time.since_start())
-            .into_iter()
-            .chain(self.link.deadline())
-            .min()
+        timer.map(|time| start + time.since_start()).into_iter().chain(self.link.deadline()).min()
+    }
+
+    /// The engine, told the time, for a call that may start a timer or complete work.
+    pub(super) fn engine_now(&mut self) -> &mut Engine {
+        self.engine.set_time(self.now());
+        &mut self.engine
     }
 
     pub(super) fn base(&mut self) -> &mut dyn Base {
@@ -155,6 +135,9 @@ impl Nic {
     }
 
     pub(super) fn now(&self) -> Time {
-        Time::ZERO + self.start.elapsed()
+        match self.clock {
+            Clock::Real(start) => Time::ZERO + start.elapsed(),
+            Clock::Virtual(now) => now,
+        }
     }
 }

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 use softrnic_link::Waker;
 
-use super::nic::Nic;
+use super::nic::{Clock, Nic};
 use crate::LinkError;
 
 /// How often the thread looks whether the program still polls.
@@ -50,7 +50,9 @@ enum Thread {
 }
 
 impl Progress {
+    /// On virtual time there is no thread.
     pub(super) fn start(nic: Nic) -> Result<Self, LinkError> {
+        let is_real = matches!(nic.clock, Clock::Real(_));
         let link = nic.descriptors().map_err(LinkError::during("duplicate a socket"))?;
         let shared = Arc::new(Shared {
             state: Mutex::new(State { nic, thread: Thread::Near, announced: 0 }),
@@ -60,9 +62,13 @@ impl Progress {
             closing: AtomicBool::new(false),
         });
         let theirs = Arc::clone(&shared);
-        let thread =
-            thread::Builder::new().name("softrnic".into()).spawn(move || theirs.run(&link));
-        Ok(Self { shared, thread: Some(thread.map_err(LinkError::during("start a thread"))?) })
+        let thread = is_real.then(|| {
+            thread::Builder::new().name("softrnic".into()).spawn(move || theirs.run(&link))
+        });
+        Ok(Self {
+            shared,
+            thread: thread.transpose().map_err(LinkError::during("start a thread"))?,
+        })
     }
 
     /// Uses the NIC, and wakes the thread if that leaves work which it would sleep through.

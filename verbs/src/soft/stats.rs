@@ -3,12 +3,10 @@
 use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use serde_json::{Map, Value, json};
-use softrnic_link::Waker;
+use softrnic_link::Worker;
 use softrnic_link::door::{self, Call, Door, Guests};
 
 use super::progress::Progress;
@@ -17,41 +15,16 @@ use crate::{Counters, LinkError, Port, QpStatus};
 /// For a caller that has stopped reading.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-pub(super) struct Server {
-    closing: Arc<(AtomicBool, Waker)>,
-    thread: Option<JoinHandle<()>>,
-}
-
-impl Server {
-    pub(super) fn start(progress: Arc<Progress>, port: Port) -> Result<Self, LinkError> {
-        let name = format!("{}{}/{:016x}", door::STATS, std::process::id(), super::random()?);
-        let door = Door::open(&name).and_then(|door| door.ok_or(io::ErrorKind::AddrInUse.into()));
-        let door = door.map_err(LinkError::during("open a socket for `softrnic stats`"))?;
-        let closing = Arc::new((AtomicBool::new(false), Waker::new()?));
-        let theirs = Arc::clone(&closing);
-        let serve = move || {
-            let (is_closing, waker) = &*theirs;
-            while !is_closing.load(Relaxed) {
-                match door.admit(Guests::Root) {
-                    // A caller may hang up when it has heard enough.
-                    Ok(Some(call)) => _ = answer(&call, &progress, &port),
-                    Ok(None) => waker.sleep(&[door.as_fd()], None),
-                    Err(_) => waker.sleep(&[], Some(PATIENCE)),
-                }
-            }
-        };
-        let thread = thread::Builder::new().name("softrnic-stats".into()).spawn(serve);
-        Ok(Self { closing, thread: Some(thread.map_err(LinkError::during("start a thread"))?) })
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        self.closing.0.store(true, Relaxed);
-        self.closing.1.wake();
-        // A panic there has been printed, and there is nothing more to do about it.
-        let _ = self.thread.take().map(JoinHandle::join);
-    }
+pub(super) fn serve(progress: Arc<Progress>, port: Port) -> Result<Worker, LinkError> {
+    let name = format!("{}{}/{:016x}", door::STATS, std::process::id(), super::random()?);
+    let door = Door::open(&name).and_then(|door| door.ok_or(io::ErrorKind::AddrInUse.into()));
+    let door = door.map_err(LinkError::during("open a socket for `softrnic stats`"))?;
+    Worker::start("softrnic-stats", move |shift| match door.admit(Guests::Root) {
+        // A caller may hang up when it has heard enough.
+        Ok(Some(call)) => _ = answer(&call, &progress, &port),
+        Ok(None) => shift.sleep(&[door.as_fd()], None),
+        Err(_) => shift.sleep(&[], Some(PATIENCE)),
+    })
 }
 
 fn answer(call: &Call, progress: &Progress, port: &Port) -> io::Result<()> {

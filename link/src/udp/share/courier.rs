@@ -7,7 +7,8 @@ use softrnic_packet::{Ethernet, FrameView, IcrcVerdict, Network};
 
 use super::{Place, service_door};
 use crate::door::{self, Call, Guests};
-use crate::{Arrival, Outer, recipient};
+use crate::recipient::{self, Concerned};
+use crate::{Arrival, Outer};
 
 /// It keeps its last call open for the next packet, so it is made for one batch.
 pub(in crate::udp) struct Courier {
@@ -31,10 +32,22 @@ impl Courier {
     }
 
     fn carry(&mut self, place: Option<Place>, arrival: &Arrival<'_>) -> bool {
-        let listener = || Some(service_door(self.address, recipient::service(arrival.datagram)?));
-        let Some(name) = place.map(|place| place.door(self.address)).or_else(listener) else {
-            return false;
-        };
+        match (place, recipient::concerned(arrival.datagram)) {
+            (Some(place), _) => self.carry_to(place.door(self.address), arrival),
+            (None, Some(Concerned::Listener(service))) => {
+                self.carry_to(service_door(self.address, service), arrival)
+            }
+            (None, Some(Concerned::Everyone)) => {
+                for place in Place::all_from(self.own.0).skip(1) {
+                    self.carry_to(place.door(self.address), arrival);
+                }
+                false
+            }
+            (None, None) => false,
+        }
+    }
+
+    fn carry_to(&mut self, name: String, arrival: &Arrival<'_>) -> bool {
         let call = match self.call.take().filter(|(last, _)| *last == name) {
             Some((_, call)) => Ok(call),
             None => match door::call(&name, Guests::None).transpose() {
@@ -50,10 +63,8 @@ impl Courier {
 }
 
 pub(super) fn pack(arrival: &Arrival<'_>) -> Vec<u8> {
-    let (ethernet, network) = (Ethernet::default(), arrival.outer.network());
-    let mut frame = vec![0; ethernet.wire_len() + network.wire_len()];
-    network.emit(&ethernet, arrival.datagram.len(), &mut frame).expect("it came as one datagram");
-    frame.extend(arrival.datagram);
+    let mut frame = Vec::new();
+    arrival.outer.frame(arrival.datagram, &mut frame);
     frame
 }
 

@@ -90,12 +90,14 @@ impl Replies {
 
     /// Whether one more fetch fits, if need be in the place of one that has been answered.
     pub(super) fn has_room(&self, depth: usize) -> bool {
-        self.fetches.len() < depth || self.fetches.front().is_some_and(|oldest| oldest.answered)
+        // In SQD the depth may have been lowered, so several may have to go.
+        let to_forget = (self.fetches.len() + 1).saturating_sub(depth);
+        depth > 0 && self.fetches.iter().take(to_forget).all(|oldest| oldest.answered)
     }
 
     /// A response also stands in for an ACK that is owed.
     pub(super) fn owe_answer(&mut self, seqs: Range<Seq>, msn: Msn, answer: Answer, depth: usize) {
-        if self.fetches.len() == depth {
+        while self.fetches.len() >= depth.max(1) {
             self.fetches.pop_front();
             self.unsent = self.unsent.saturating_sub(1);
         }

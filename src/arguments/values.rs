@@ -5,8 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use softrnic::packet::Qpn;
-use softrnic::{Mac, Mtu, QpType, limits};
+use softrnic_verbs::{Mac, Mtu, QpType, Qpn, limits};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

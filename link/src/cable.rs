@@ -1,0 +1,102 @@
+//! Two links joined in memory, with no system call and no delay, for devices on virtual time.
+
+use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use softrnic_packet::{Envelope, Ethernet, Gid, Mtu, icrc};
+use softrnic_pcap::made_up_mac;
+use softrnic_qp::Block;
+
+use crate::outer::Stamp;
+use crate::{Arrival, Base, Batch, Error, Kind, Link, Options, Outer, Port, Report};
+
+type Lane = Arc<Mutex<VecDeque<(Outer, Vec<u8>)>>>;
+
+struct End {
+    port: Port,
+    stamp: Stamp,
+    groups: Vec<Gid>,
+    incoming: Lane,
+    outgoing: Lane,
+}
+
+/// What one end sends to the other's address, or to a group that it is in, the other receives.
+pub fn cable(addresses: [Gid; 2]) -> [Box<dyn Link>; 2] {
+    let lanes: [Lane; 2] = Default::default();
+    [0, 1].map(|side| {
+        let (gid, [source, destination]) =
+            (addresses[side], [side, 1 - side].map(|end| made_up_mac(addresses[end])));
+        let ethernet = Ethernet { source, destination, ..Ethernet::default() };
+        let mut stamp = Stamp::of_frames(ethernet, Envelope::new(gid, gid), &Options::default());
+        stamp.block = Block(1 + side as u8);
+        let mut port = Port::new(Kind::Raw, gid, "cable".into(), Mtu::B4096);
+        port.window_bytes = 16 << 20;
+        Box::new(End {
+            port,
+            stamp,
+            groups: Vec::new(),
+            incoming: lanes[side].clone(),
+            outgoing: lanes[1 - side].clone(),
+        }) as _
+    })
+}
+
+impl Link for End {
+    fn port(&self) -> &Port {
+        &self.port
+    }
+
+    fn new_batch(&self) -> Batch {
+        Batch::new(self.stamp)
+    }
+
+    fn transmit(&mut self, batch: &mut Batch) {
+        batch.fill_holes();
+        (0..batch.slots.len()).for_each(|index| batch.seal(index, &[]));
+        self.outgoing
+            .lock()
+            .extend(batch.packets().map(|(outer, datagram)| (*outer, datagram.into())));
+    }
+
+    fn receive(&mut self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
+        let arrived = std::mem::take(&mut *self.incoming.lock());
+        for (outer, datagram) in &arrived {
+            let to = outer.envelope.destination;
+            if to == self.port.gid || self.groups.contains(&to) {
+                deliver(Arrival {
+                    outer,
+                    datagram,
+                    intact: icrc::verify(&outer.network(), datagram),
+                });
+            }
+        }
+        !arrived.is_empty()
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        Vec::new()
+    }
+
+    fn base(&mut self) -> &mut dyn Base {
+        self
+    }
+
+    fn report(&self, _: &mut Report) {}
+}
+
+impl Base for End {
+    fn block(&self) -> Block {
+        self.stamp.block
+    }
+
+    fn join(&mut self, group: Gid) -> Result<(), Error> {
+        self.groups.push(group);
+        Ok(())
+    }
+
+    fn leave(&mut self, group: Gid) {
+        self.groups.retain(|&joined| joined != group);
+    }
+}

@@ -1,0 +1,204 @@
+//! An open device, and the objects that have been made on it.
+//!
+//! The API's handles are looked up here, so that a stale or foreign one is an error. A call holds
+//! the tables while it uses a pointer, and an object leaves its table before it is destroyed.
+
+use std::ffi::CStr;
+use std::hash::Hash;
+use std::net::UdpSocket;
+use std::os::fd::BorrowedFd;
+use std::ptr;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use parking_lot::{Mutex, RwLock};
+use rustc_hash::FxHashMap;
+use softrnic_qp::{AhId, DomainId};
+
+use super::convert::Source;
+use super::library::{Handle, Verbs, check, watchable};
+use crate::abi::*;
+use crate::notices::Notices;
+use crate::{CqId, Error, Event, Gid, Lkey, QpAttributes, QpType, Qpn, Refusal, SrqId, WindowType};
+
+pub(super) struct Context {
+    pub(super) verbs: &'static Verbs,
+    pub(super) handle: Handle<ibv_context>,
+    pub(super) channel: Handle<ibv_comp_channel>,
+    pub(super) source: Source,
+    pub(super) objects: RwLock<Objects>,
+    pub(super) notices: Notices,
+}
+
+#[derive(Default)]
+pub(super) struct Objects {
+    pub(super) domains: Table<DomainId, Handle>,
+    pub(super) regions: Table<Lkey, Handle<ibv_mr>>,
+    /// By the upper 24 bits of their keys.
+    pub(super) windows: Table<u32, (Handle<ibv_mw>, WindowType)>,
+    pub(super) cqs: Table<CqId, Handle>,
+    pub(super) srqs: Table<SrqId, Handle<ibv_srq>>,
+    pub(super) routes: Table<AhId, Handle>,
+    pub(super) qps: Table<Qpn, Qp>,
+}
+
+pub(super) struct Qp {
+    pub(super) handle: Handle<ibv_qp>,
+    pub(super) qp_type: QpType,
+    pub(super) has_srq: bool,
+    pub(super) last_set: Mutex<QpAttributes>,
+    /// The socket has the kernel tell the network, as rdma_cm would.
+    pub(super) groups: Mutex<FxHashMap<Gid, UdpSocket>>,
+}
+
+pub(super) struct Table<K, V>(pub(super) FxHashMap<K, V>);
+
+impl<K, V> Default for Table<K, V> {
+    fn default() -> Self {
+        Self(FxHashMap::default())
+    }
+}
+
+const NO_SUCH: Refusal = Refusal::NoSuch("object");
+
+impl<K: Hash + Eq + Copy, V> Table<K, V> {
+    pub(super) fn add(&mut self, key: K, value: V) -> K {
+        self.0.insert(key, value);
+        key
+    }
+
+    pub(super) fn get(&self, key: K) -> Result<&V, Error> {
+        Ok(self.0.get(&key).ok_or(NO_SUCH)?)
+    }
+
+    pub(super) fn take(&mut self, key: K) -> Result<V, Error> {
+        Ok(self.0.remove(&key).ok_or(NO_SUCH)?)
+    }
+}
+
+/// Unique in the process.
+pub(super) fn new_id() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Relaxed)
+}
+
+impl Context {
+    pub(super) fn open(name: &str, source: Source) -> Result<Self, Error> {
+        let (verbs, notices) = (Verbs::get()?, Notices::new()?);
+        let handle = open_device(verbs, name)?;
+        // SAFETY: the device is open, and is closed only if nothing comes of it.
+        let channel = unsafe {
+            Handle::new(
+                "create a completion channel",
+                (verbs.ibv_create_comp_channel)(handle.get()),
+            )
+            .inspect_err(|_| _ = (verbs.ibv_close_device)(handle.get()))?
+        };
+        Ok(Self { verbs, handle, channel, source, objects: RwLock::default(), notices })
+    }
+
+    /// The calls that the header has inline.
+    pub(super) fn ops(&self) -> &ibv_context_ops {
+        // SAFETY: the table is set when the device is opened, and lasts as long.
+        unsafe { &(*self.handle.get()).ops }
+    }
+
+    pub(super) fn query(&self) -> Result<(ibv_device_attr, ibv_port_attr), Error> {
+        // A newer library knows more of a port than we do.
+        let (mut device, mut port) = (ibv_device_attr::default(), [ibv_port_attr::default(); 2]);
+        // SAFETY: the device is open, and there is room for each answer.
+        unsafe {
+            check(
+                "query the device",
+                (self.verbs.ibv_query_device)(self.handle.get(), &raw mut device),
+            )?;
+            check(
+                "query the port",
+                (self.verbs.ibv_query_port)(self.handle.get(), self.source.port, port.as_mut_ptr()),
+            )?;
+        }
+        Ok((device, port[0]))
+    }
+
+    pub(super) fn descriptors(&self) -> Result<[BorrowedFd<'_>; 2], Error> {
+        // SAFETY: both stay open for as long as `self`.
+        unsafe {
+            Ok([watchable((*self.handle.get()).async_fd)?, watchable((*self.channel.get()).fd)?])
+        }
+    }
+
+    /// Passes on the events that wait. An object cannot be destroyed until its event is acknowledged.
+    pub(super) fn announce(&self) {
+        let (mut cq, mut id, mut event) =
+            (ptr::null_mut(), ptr::null_mut(), ibv_async_event::default());
+        // SAFETY: the channel and the device are open, and each event is acknowledged once, after its use.
+        unsafe {
+            while (self.verbs.ibv_get_cq_event)(self.channel.get(), &raw mut cq, &raw mut id) == 0 {
+                self.notices.post(Event::Notified(CqId(id.addr() as u64)));
+                (self.verbs.ibv_ack_cq_events)(cq, 1);
+            }
+            while (self.verbs.ibv_get_async_event)(self.handle.get(), &raw mut event) == 0 {
+                translate(&event).into_iter().for_each(|event| self.notices.post(event));
+                (self.verbs.ibv_ack_async_event)(&raw mut event);
+            }
+        }
+    }
+
+    pub(super) fn modify(&self, qp: &Qp, (mut set, mask): (ibv_qp_attr, u32)) -> Result<(), Error> {
+        // SAFETY: the caller holds the tables, and so the queue pair.
+        check("modify the QP", unsafe {
+            (self.verbs.ibv_modify_qp)(qp.handle.get(), &raw mut set, mask)
+        })
+    }
+}
+
+/// The event must not have been acknowledged.
+unsafe fn translate(event: &ibv_async_event) -> Option<Event> {
+    // SAFETY: the event's type says what its element is.
+    unsafe {
+        let qpn = || Qpn::new((*event.element.cast::<ibv_qp>()).qp_num);
+        Some(match event.event_type {
+            IBV_EVENT_CQ_ERR => {
+                Event::CqOverrun(CqId((*event.element.cast::<ibv_cq>()).cq_context.addr() as u64))
+            }
+            IBV_EVENT_SRQ_LIMIT_REACHED => {
+                Event::SrqLimit(SrqId((*event.element.cast::<ibv_srq>()).srq_context.addr() as u64))
+            }
+            IBV_EVENT_QP_FATAL => Event::Fatal(qpn()),
+            IBV_EVENT_QP_REQ_ERR => Event::RequestError(qpn()),
+            IBV_EVENT_QP_ACCESS_ERR => Event::AccessError(qpn()),
+            IBV_EVENT_COMM_EST => Event::Established(qpn()),
+            IBV_EVENT_SQ_DRAINED => Event::Drained(qpn()),
+            IBV_EVENT_QP_LAST_WQE_REACHED => Event::LastReceive(qpn()),
+            _ => return None,
+        })
+    }
+}
+
+fn open_device(verbs: &Verbs, name: &str) -> Result<Handle<ibv_context>, Error> {
+    let mut count = 0;
+    // SAFETY: the list has `count` devices, each with a name, until it is freed.
+    unsafe {
+        let list =
+            Handle::new("list the RDMA devices", (verbs.ibv_get_device_list)(&raw mut count))?;
+        let mut devices = std::slice::from_raw_parts(list.get(), count as usize).iter();
+        let device = devices.find(|&&device| {
+            CStr::from_ptr((verbs.ibv_get_device_name)(device)).to_bytes() == name.as_bytes()
+        });
+        let opened = device
+            .map(|&device| Handle::new(&format!("open {name}"), (verbs.ibv_open_device)(device)));
+        (verbs.ibv_free_device_list)(list.get());
+        opened.unwrap_or(Err(Error::NoDevice(format!(
+            "libibverbs does not know {name}: install ibverbs-providers, and check /dev/infiniband"
+        ))))
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: nothing is left that uses them.
+        unsafe {
+            (self.verbs.ibv_destroy_comp_channel)(self.channel.get());
+            (self.verbs.ibv_close_device)(self.handle.get());
+        }
+    }
+}

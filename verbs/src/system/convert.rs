@@ -1,0 +1,130 @@
+//! From the API's values to the library's, and back.
+
+use std::time::Duration;
+
+use crate::abi::*;
+use crate::{
+    Access, Completion, CompletionKind, Immediate, Mtu, QpAttributes, QpCapacity, QpState, QpType,
+    Qpn, Rkey, Route, Status,
+};
+
+const STATES: [(QpState, u32); 7] = [
+    (QpState::Reset, IBV_QPS_RESET),
+    (QpState::Init, IBV_QPS_INIT),
+    (QpState::Rtr, IBV_QPS_RTR),
+    (QpState::Rts, IBV_QPS_RTS),
+    (QpState::Sqd, IBV_QPS_SQD),
+    (QpState::Sqe, IBV_QPS_SQE),
+    (QpState::Error, IBV_QPS_ERR),
+];
+
+/// Which of the device's ports and addresses we use.
+#[derive(Clone, Copy)]
+pub(super) struct Source {
+    pub(super) port: u8,
+    pub(super) gid_index: u8,
+}
+
+pub(super) fn state(code: u32) -> QpState {
+    STATES.iter().find(|(_, known)| *known == code).map_or(QpState::Error, |&(state, _)| state)
+}
+
+pub(super) fn mtu(code: u32) -> Option<Mtu> {
+    Mtu::ALL.get((code as usize).checked_sub(1)?).copied()
+}
+
+pub(super) fn qp_type(qp_type: QpType) -> u32 {
+    match qp_type {
+        QpType::Uc => IBV_QPT_UC,
+        QpType::Ud => IBV_QPT_UD,
+        _ => IBV_QPT_RC,
+    }
+}
+
+pub(super) fn capacity(capacity: QpCapacity) -> ibv_qp_cap {
+    let QpCapacity { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data } =
+        capacity;
+    ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data }
+}
+
+pub(super) fn route(route: Route, source: Source) -> ibv_ah_attr {
+    let Route { gid, flow_label, hop_limit, traffic_class, service_level, .. } = route;
+    let grh = ibv_global_route {
+        dgid: ibv_gid { raw: gid.0 },
+        flow_label,
+        sgid_index: source.gid_index,
+        hop_limit,
+        traffic_class,
+    };
+    ibv_ah_attr {
+        grh,
+        sl: service_level,
+        is_global: 1,
+        port_num: source.port,
+        ..Default::default()
+    }
+}
+
+/// The attributes and their mask.
+pub(super) fn attributes(
+    from: QpState,
+    change: &QpAttributes,
+    source: Source,
+) -> (ibv_qp_attr, u32) {
+    let (mut set, mut mask) = (ibv_qp_attr::default(), IBV_QP_STATE);
+    set.qp_state = STATES
+        .iter()
+        .find(|(state, _)| *state == change.state)
+        .map_or(IBV_QPS_ERR, |&(_, code)| code);
+    macro_rules! copy {
+        ($($bit:ident $field:ident = $value:expr;)*) => {
+            $(if let Some(value) = $value {
+                (set.$field, mask) = (value, mask | $bit);
+            })*
+        };
+    }
+    let is = |before, after| (from, change.state) == (before, after);
+    copy! {
+        IBV_QP_PORT port_num = is(QpState::Reset, QpState::Init).then_some(source.port);
+        IBV_QP_EN_SQD_ASYNC_NOTIFY en_sqd_async_notify = is(QpState::Rts, QpState::Sqd).then_some(1);
+        IBV_QP_PKEY_INDEX pkey_index = change.pkey_index;
+        IBV_QP_ACCESS_FLAGS qp_access_flags = change.access.map(|access| (access - Access::MW_BIND).bits());
+        IBV_QP_QKEY qkey = change.qkey.map(|qkey| qkey.0);
+        IBV_QP_AV ah_attr = change.route.map(|way| route(way, source));
+        IBV_QP_PATH_MTU path_mtu = change.path_mtu.map(|mtu| mtu.bytes().ilog2() - 7);
+        IBV_QP_DEST_QPN dest_qp_num = change.dest_qpn.map(Qpn::get);
+        IBV_QP_RQ_PSN rq_psn = change.rq_psn.map(|psn| psn.get());
+        IBV_QP_SQ_PSN sq_psn = change.sq_psn.map(|psn| psn.get());
+        IBV_QP_MAX_DEST_RD_ATOMIC max_dest_rd_atomic = change.max_dest_rd_atomic;
+        IBV_QP_MAX_QP_RD_ATOMIC max_rd_atomic = change.max_rd_atomic;
+        IBV_QP_MIN_RNR_TIMER min_rnr_timer = change.min_rnr_timer;
+        IBV_QP_TIMEOUT timeout = change.timeout;
+        IBV_QP_RETRY_CNT retry_cnt = change.retry_cnt;
+        IBV_QP_RNR_RETRY rnr_retry = change.rnr_retry;
+    }
+    (set, mask)
+}
+
+pub(super) fn completion(done: &ibv_wc, is_datagram: bool, now: Duration) -> Completion {
+    let kind = match done.opcode {
+        IBV_WC_RDMA_WRITE => CompletionKind::Write,
+        IBV_WC_RDMA_READ => CompletionKind::Read,
+        IBV_WC_COMP_SWAP => CompletionKind::CompareSwap,
+        IBV_WC_FETCH_ADD => CompletionKind::FetchAdd,
+        IBV_WC_BIND_MW => CompletionKind::Bind,
+        IBV_WC_LOCAL_INV => CompletionKind::Invalidate,
+        IBV_WC_RECV => CompletionKind::Recv,
+        IBV_WC_RECV_RDMA_WITH_IMM => CompletionKind::RecvWrite,
+        _ => CompletionKind::Send,
+    };
+    let status = Status::ALL.iter().copied().find(|status| status.code() == done.status);
+    let mut completion =
+        Completion::new(done.wr_id, status.unwrap_or(Status::General), kind, Qpn::new(done.qp_num));
+    (completion.length, completion.timestamp) = (done.byte_len, now);
+    completion.immediate =
+        (done.wc_flags & IBV_WC_WITH_IMM != 0).then_some(Immediate(done.imm_data.to_ne_bytes()));
+    completion.invalidated = (done.wc_flags & IBV_WC_WITH_INV != 0).then_some(Rkey(done.imm_data));
+    completion.source_qp =
+        (is_datagram && kind == CompletionKind::Recv).then(|| Qpn::new(done.src_qp));
+    completion
+}

@@ -1,0 +1,395 @@
+//! Each verb, as a call into libibverbs.
+
+use std::net::{IpAddr, Ipv6Addr, UdpSocket};
+use std::ptr;
+use std::time::Duration;
+
+use softrnic_link::survey;
+use softrnic_qp::{AhId, DomainId, Keys, QpInit};
+
+use super::context::{Qp, new_id};
+use super::library::{Handle, check, failure};
+use super::pages::Pages;
+use super::post::{self, unsupported};
+use super::{System, convert};
+use crate::abi::*;
+use crate::backend::{Backend, Polled, Registered};
+use crate::notices::Notices;
+use crate::*;
+
+/// Waking by an event would use up the queue's arming, which is the program's.
+const NAP: Duration = Duration::from_micros(100);
+
+/// Calls the library.
+macro_rules! ibv {
+    ($system:ident.$function:ident($($argument:expr),*)) => {
+        // SAFETY: each pointer is to a local, or to an object that the tables or the API's
+        // ownership keep alive. An object is destroyed only once it has left its table.
+        unsafe { ($system.context.verbs.$function)($($argument),*) }
+    };
+}
+
+fn whole_list(cause: Error) -> PostError {
+    PostError { posted: 0, cause }
+}
+
+impl System {
+    fn domain(&self, domain: DomainId) -> Result<Handle, Error> {
+        self.context.objects.read().domains.get(domain).copied()
+    }
+
+    fn join(&self, group: Gid) -> std::io::Result<UdpSocket> {
+        let socket = UdpSocket::bind((self.port.gid.ip(), 0))?;
+        match (group.ip(), self.port.gid.ip()) {
+            (IpAddr::V4(group), IpAddr::V4(own)) => socket.join_multicast_v4(&group, &own),
+            _ => socket
+                .join_multicast_v6(&Ipv6Addr::from(group.0), survey::index(&self.port.interface)),
+        }
+        .map(|()| socket)
+    }
+}
+
+impl Backend for System {
+    fn port(&self) -> &Port {
+        &self.port
+    }
+
+    fn gids(&self) -> Vec<Gid> {
+        let last = self.found.gids.last().map_or(0, |entry| entry.index);
+        let at = |index| self.found.gids.iter().find(|entry| entry.index == index);
+        (0..=last)
+            .map(|index| at(index).map(|entry| entry.address.into()).unwrap_or_default())
+            .collect()
+    }
+
+    fn pkeys(&self) -> &[Pkey] {
+        &self.pkeys
+    }
+
+    fn counters(&self) -> Counters {
+        self.found.counters(&self.counted_before)
+    }
+
+    fn notices(&self) -> &Notices {
+        &self.context.notices
+    }
+
+    fn clock(&self) -> Duration {
+        self.start.elapsed()
+    }
+
+    fn create_domain(&self) -> Result<DomainId, Error> {
+        let domain = Handle::new(
+            "allocate a protection domain",
+            ibv!(self.ibv_alloc_pd(self.context.handle.get())),
+        )?;
+        Ok(self.context.objects.write().domains.add(DomainId(new_id()), domain))
+    }
+
+    /// It stays with the device if a region has had to.
+    fn destroy_domain(&self, domain: DomainId) -> Result<(), Error> {
+        let domain = self.context.objects.write().domains.take(domain)?;
+        ibv!(self.ibv_dealloc_pd(domain.get()));
+        Ok(())
+    }
+
+    fn register(
+        &self,
+        domain: DomainId,
+        address: Option<u64>,
+        length: usize,
+        access: Access,
+    ) -> Result<Registered, Error> {
+        let (domain, pages) = (self.domain(domain)?, Pages::zeroed(length)?);
+        let address = address.unwrap_or(pages.start().addr() as u64);
+        let region = ibv!(self.ibv_reg_mr_iova(
+            domain.get(),
+            pages.start(),
+            length.max(1),
+            address,
+            access.bits()
+        ));
+        let region = Handle::new("register memory (see `ulimit -l`)", region)?;
+        // SAFETY: it has just been made.
+        let ibv_mr { lkey, rkey, .. } = unsafe { *region.get() };
+        let keys = Keys {
+            lkey: self.context.objects.write().regions.add(Lkey(lkey), region),
+            rkey: Rkey(rkey),
+        };
+        Ok(Registered { address, keys, memory: Box::new(pages) })
+    }
+
+    fn reregister(
+        &self,
+        lkey: Lkey,
+        domain: DomainId,
+        address: u64,
+        access: Access,
+    ) -> Result<(), Error> {
+        let (region, domain) =
+            (*self.context.objects.read().regions.get(lkey)?, self.domain(domain)?);
+        // SAFETY: the region is the caller's alone.
+        if unsafe { (*region.get()).addr }.addr() as u64 != address {
+            return Err(unsupported("move a region of the system backend"));
+        }
+        let what = IBV_REREG_MR_CHANGE_PD | IBV_REREG_MR_CHANGE_ACCESS;
+        let result = ibv!(self.ibv_rereg_mr(
+            region.get(),
+            what,
+            domain.get(),
+            ptr::null_mut(),
+            0,
+            access.bits()
+        ));
+        check("re-register memory", result.signum())
+    }
+
+    /// A device refuses while a window is bound to it. The registration then lasts as long as the device.
+    fn deregister(&self, lkey: Lkey) -> Result<(), Error> {
+        let region = self.context.objects.write().regions.take(lkey)?;
+        ibv!(self.ibv_dereg_mr(region.get()));
+        Ok(())
+    }
+
+    fn create_window(&self, domain: DomainId, kind: WindowType) -> Result<Rkey, Error> {
+        let (action, domain) = ("allocate a memory window", self.domain(domain)?);
+        let call = self.context.ops().alloc_mw.ok_or_else(|| unsupported(action))?;
+        let code = if kind == WindowType::One { IBV_MW_TYPE_1 } else { IBV_MW_TYPE_2 };
+        // SAFETY: the caller holds the domain.
+        let window = Handle::new(action, unsafe { call(domain.get(), code) })?;
+        // SAFETY: it has just been made.
+        let rkey = unsafe { (*window.get()).rkey };
+        self.context.objects.write().windows.add(rkey >> 8, (window, kind));
+        Ok(Rkey(rkey))
+    }
+
+    fn destroy_window(&self, rkey: Rkey) -> Result<(), Error> {
+        let (window, _) = self.context.objects.write().windows.take(rkey.0 >> 8)?;
+        // SAFETY: it has left its table.
+        check(
+            "free a memory window",
+            self.context.ops().dealloc_mw.map_or(0, |call| unsafe { call(window.get()) }),
+        )
+    }
+
+    fn create_srq(&self, domain: DomainId, attributes: SrqAttributes) -> Result<SrqId, Error> {
+        let (id, domain, SrqAttributes { max_wr, max_sge, .. }) =
+            (new_id(), self.domain(domain)?, attributes);
+        let attr = ibv_srq_attr { max_wr, max_sge, srq_limit: 0 };
+        let mut init =
+            ibv_srq_init_attr { srq_context: ptr::without_provenance_mut(id as usize), attr };
+        let srq = Handle::new(
+            "create a shared receive queue",
+            ibv!(self.ibv_create_srq(domain.get(), &raw mut init)),
+        )?;
+        let id = self.context.objects.write().srqs.add(SrqId(id), srq);
+        let armed = if attributes.limit > 0 { self.modify_srq(id, attributes) } else { Ok(()) };
+        armed.map(|()| id).inspect_err(|_| _ = self.destroy_srq(id))
+    }
+
+    fn destroy_srq(&self, srq: SrqId) -> Result<(), Error> {
+        let srq = self.context.objects.write().srqs.take(srq)?;
+        check("destroy a shared receive queue", ibv!(self.ibv_destroy_srq(srq.get())))
+    }
+
+    /// Many devices cannot resize one, so that is asked only if it has to grow.
+    fn modify_srq(&self, srq: SrqId, attributes: SrqAttributes) -> Result<(), Error> {
+        let mask = IBV_SRQ_LIMIT
+            | if attributes.max_wr > self.query_srq(srq)?.max_wr { IBV_SRQ_MAX_WR } else { 0 };
+        let mut set =
+            ibv_srq_attr { max_wr: attributes.max_wr, max_sge: 0, srq_limit: attributes.limit };
+        let srq = *self.context.objects.read().srqs.get(srq)?;
+        check(
+            "modify a shared receive queue",
+            ibv!(self.ibv_modify_srq(srq.get(), &raw mut set, mask)),
+        )
+    }
+
+    fn query_srq(&self, srq: SrqId) -> Result<SrqAttributes, Error> {
+        let (srq, mut found) =
+            (*self.context.objects.read().srqs.get(srq)?, ibv_srq_attr::default());
+        check("query a shared receive queue", ibv!(self.ibv_query_srq(srq.get(), &raw mut found)))?;
+        let mut attributes = SrqAttributes::new(found.max_wr);
+        (attributes.max_sge, attributes.limit) = (found.max_sge, found.srq_limit);
+        Ok(attributes)
+    }
+
+    fn post_srq_recv(&self, srq: SrqId, requests: &[RecvRequest<'_>]) -> Result<(), PostError> {
+        let objects = self.context.objects.read();
+        let srq = objects.srqs.get(srq).map_err(whole_list)?;
+        // SAFETY: the tables hold it.
+        unsafe { post::receives(self.context.ops().post_srq_recv, srq.get(), requests) }
+    }
+
+    fn create_ah(&self, domain: DomainId, route: Route) -> Result<AhId, Error> {
+        let (domain, mut way) = (self.domain(domain)?, convert::route(route, self.context.source));
+        let ah = Handle::new(
+            &format!("find the way to {}", route.gid),
+            ibv!(self.ibv_create_ah(domain.get(), &raw mut way)),
+        )?;
+        Ok(self.context.objects.write().routes.add(AhId(new_id()), ah))
+    }
+
+    fn destroy_ah(&self, ah: AhId) -> Result<(), Error> {
+        let ah = self.context.objects.write().routes.take(ah)?;
+        check("destroy an address handle", ibv!(self.ibv_destroy_ah(ah.get())))
+    }
+
+    fn create_cq(&self, depth: u32) -> Result<CqId, Error> {
+        let (id, context) = (new_id(), &self.context);
+        let tag = ptr::without_provenance_mut(id as usize);
+        let cq = Handle::new(
+            "create a completion queue",
+            ibv!(self.ibv_create_cq(context.handle.get(), depth, tag, context.channel.get(), 0)),
+        )?;
+        Ok(context.objects.write().cqs.add(CqId(id), cq))
+    }
+
+    fn resize_cq(&self, cq: CqId, depth: u32) -> Result<(), Error> {
+        let cq = *self.context.objects.read().cqs.get(cq)?;
+        check("resize a completion queue", ibv!(self.ibv_resize_cq(cq.get(), depth)))
+    }
+
+    fn destroy_cq(&self, cq: CqId) -> Result<(), Error> {
+        let cq = self.context.objects.write().cqs.take(cq)?;
+        check("destroy a completion queue", ibv!(self.ibv_destroy_cq(cq.get())))
+    }
+
+    fn poll_cq(&self, cq: CqId, into: &mut Vec<Completion>, most: usize) -> Result<Polled, Error> {
+        let (objects, before) = (self.context.objects.read(), into.len());
+        let (cq, call) =
+            (objects.cqs.get(cq)?, self.context.ops().poll_cq.ok_or_else(|| unsupported("poll"))?);
+        let mut room = [ibv_wc::default(); 32];
+        while let asked @ 1.. = room.len().min(most - (into.len() - before)) {
+            // SAFETY: the tables hold the queue, and there is room for as many as are asked for.
+            let count = usize::try_from(unsafe { call(cq.get(), asked as _, room.as_mut_ptr()) })
+                .map_err(|_| Refusal::CqOverrun)?;
+            let is_datagram = |done: &ibv_wc| {
+                objects.qps.get(Qpn::new(done.qp_num)).is_ok_and(|qp| qp.qp_type == QpType::Ud)
+            };
+            into.extend(
+                room[..count]
+                    .iter()
+                    .map(|done| convert::completion(done, is_datagram(done), self.clock())),
+            );
+            if count < asked {
+                break;
+            }
+        }
+        Ok(Polled { completions: into.len() - before, moved_packets: false })
+    }
+
+    fn await_completions(&self, _: CqId, timeout: Duration) {
+        std::thread::sleep(timeout.min(NAP));
+    }
+
+    fn arm_cq(&self, cq: CqId, notify: Notify) -> Result<(), Error> {
+        let cq = *self.context.objects.read().cqs.get(cq)?;
+        let call = self
+            .context
+            .ops()
+            .req_notify_cq
+            .ok_or_else(|| unsupported("arm a completion queue"))?;
+        // SAFETY: the caller holds the queue.
+        check("arm a completion queue", unsafe {
+            call(cq.get(), (notify == Notify::Solicited).into())
+        })
+    }
+
+    fn create_qp(&self, init: QpInit) -> Result<Qpn, Error> {
+        let mut objects = self.context.objects.write();
+        let mut asked = ibv_qp_init_attr {
+            send_cq: objects.cqs.get(init.send_cq)?.get(),
+            recv_cq: objects.cqs.get(init.recv_cq)?.get(),
+            srq: init
+                .srq
+                .map(|srq| objects.srqs.get(srq))
+                .transpose()?
+                .map_or(ptr::null_mut(), |srq| srq.get()),
+            cap: convert::capacity(init.capacity),
+            qp_type: convert::qp_type(init.qp_type),
+            ..Default::default()
+        };
+        let domain = objects.domains.get(init.domain)?;
+        let handle = Handle::new(
+            &format!("create a QP for {}", init.qp_type),
+            ibv!(self.ibv_create_qp(domain.get(), &raw mut asked)),
+        )?;
+        let (last_set, groups) = (QpAttributes::new(QpState::Reset).into(), Default::default());
+        // SAFETY: it has just been made.
+        let qpn = Qpn::new(unsafe { (*handle.get()).qp_num });
+        Ok(objects.qps.add(
+            qpn,
+            Qp { handle, qp_type: init.qp_type, has_srq: init.srq.is_some(), last_set, groups },
+        ))
+    }
+
+    fn destroy_qp(&self, qpn: Qpn) -> Result<(), Error> {
+        self.manager.get().inspect(|manager| manager.disconnect_qp(qpn));
+        let qp = self.context.objects.write().qps.take(qpn)?;
+        for group in qp.groups.lock().keys() {
+            ibv!(self.ibv_detach_mcast(qp.handle.get(), &ibv_gid { raw: group.0 }, 0));
+        }
+        check("destroy a QP", ibv!(self.ibv_destroy_qp(qp.handle.get())))
+    }
+
+    fn modify_qp(&self, qpn: Qpn, change: &QpAttributes) -> Result<(), Error> {
+        let (before, objects) = (self.query_qp(qpn)?, self.context.objects.read());
+        let qp = objects.qps.get(qpn)?;
+        self.context.modify(qp, convert::attributes(before.state, change, self.context.source))?;
+        *qp.last_set.lock() =
+            if change.state == QpState::Reset { *change } else { before.updated(change) };
+        Ok(())
+    }
+
+    fn query_qp(&self, qpn: Qpn) -> Result<QpAttributes, Error> {
+        let (objects, mut found, mut init) =
+            (self.context.objects.read(), Default::default(), Default::default());
+        let qp = objects.qps.get(qpn)?;
+        check(
+            "query a QP",
+            ibv!(self.ibv_query_qp(qp.handle.get(), &raw mut found, IBV_QP_STATE, &raw mut init)),
+        )?;
+        Ok(qp.last_set.lock().updated(&QpAttributes::new(convert::state(found.qp_state))))
+    }
+
+    fn qp_status(&self, _: Qpn) -> Result<QpStatus, Error> {
+        Err(unsupported("count for one QP of the system backend"))
+    }
+
+    fn attach(&self, qpn: Qpn, group: Gid) -> Result<(), Error> {
+        let (objects, action) = (self.context.objects.read(), format!("join {group}"));
+        let (qp, socket) =
+            (objects.qps.get(qpn)?, self.join(group).map_err(|cause| failure(&action, cause))?);
+        check(&action, ibv!(self.ibv_attach_mcast(qp.handle.get(), &ibv_gid { raw: group.0 }, 0)))?;
+        qp.groups.lock().insert(group, socket);
+        Ok(())
+    }
+
+    fn detach(&self, qpn: Qpn, group: Gid) -> Result<(), Error> {
+        let objects = self.context.objects.read();
+        let qp = objects.qps.get(qpn)?;
+        qp.groups.lock().remove(&group);
+        check(
+            &format!("leave {group}"),
+            ibv!(self.ibv_detach_mcast(qp.handle.get(), &ibv_gid { raw: group.0 }, 0)),
+        )
+    }
+
+    fn post_send(&self, qpn: Qpn, requests: &[SendRequest<'_>]) -> Result<(), PostError> {
+        let objects = self.context.objects.read();
+        post::sends(&self.context, &objects, objects.qps.get(qpn).map_err(whole_list)?, requests)
+    }
+
+    fn post_recv(&self, qpn: Qpn, requests: &[RecvRequest<'_>]) -> Result<(), PostError> {
+        let objects = self.context.objects.read();
+        let qp = objects.qps.get(qpn).map_err(whole_list)?;
+        if qp.has_srq {
+            return Err(whole_list(
+                Refusal::Invalid("the QP has a shared receive queue: post receives there").into(),
+            ));
+        }
+        // SAFETY: the tables hold it.
+        unsafe { post::receives(self.context.ops().post_recv, qp.handle.get(), requests) }
+    }
+}
