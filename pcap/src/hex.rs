@@ -58,7 +58,7 @@ pub fn parse(text: &str) -> Result<Vec<Vec<u8>>, HexError> {
 }
 
 /// Bytes with any of the usual separators and prefixes: `0a0b`, `0a:0b`, `0x0a, 0x0b`, `\x0a\x0b`.
-pub(crate) fn parse_plain(text: &str) -> Option<Vec<u8>> {
+pub fn parse_plain(text: &str) -> Option<Vec<u8>> {
     words(text).map(bytes_of).collect::<Option<Vec<_>>>().map(|words| words.concat())
 }
 

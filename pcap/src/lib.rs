@@ -20,6 +20,7 @@ pub mod html;
 mod icrc;
 mod layout;
 mod read;
+mod shape;
 mod units;
 mod words;
 mod write;
@@ -29,5 +30,6 @@ pub use dissect::{Content, Number, Roce, Sighting, Unreadable, dissect, no_roce}
 pub use explain::Explanation;
 pub use icrc::Mistake;
 pub use read::{LinkType, ReadError, Reader, Record};
+pub use shape::{FieldType, Reading, Shape};
 pub use words::parse_number;
 pub use write::{Writer, append, made_up_mac};

@@ -52,6 +52,18 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     duration.ok_or_else(|| "write a time above zero with its unit, as in 500ms, 5s or 2m".into())
 }
 
+pub fn short_duration(text: &str) -> Result<Duration, String> {
+    Some(duration(text)?)
+        .filter(|time| time.as_secs() < 600)
+        .ok_or("write a time below 10 minutes".into())
+}
+
+pub fn bits<const N: u32>(text: &str) -> Result<u64, String> {
+    let number =
+        softrnic_pcap::parse_number(text).filter(|number| number.leading_zeros() >= 64 - N);
+    number.ok_or_else(|| format!("write a {N}-bit number, as in 17 or 0x11"))
+}
+
 pub fn address(text: &str) -> Result<(IpAddr, Option<u8>), String> {
     let (address, prefix) = text
         .trim()
@@ -68,11 +80,7 @@ pub fn mac(text: &str) -> Result<Mac, String> {
 }
 
 pub fn qpn(text: &str) -> Result<Qpn, String> {
-    let number =
-        softrnic_pcap::parse_number(text).filter(|&number| number <= Qpn::MAX.get().into());
-    number
-        .map(|number| Qpn::new(number as u32))
-        .ok_or_else(|| "write a 24-bit number, as in 17 or 0x11".into())
+    bits::<24>(text).map(|number| Qpn::new(number as u32))
 }
 
 /// A size, in the largest unit that divides it.

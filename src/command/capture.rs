@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, IsTerminal, Read};
 use std::ops::ControlFlow;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::rc::Rc;
 use std::time::Instant;
@@ -33,6 +34,13 @@ pub fn name(path: &Path) -> String {
 
 pub fn is_standard(path: &Path) -> bool {
     path == Path::new("-")
+}
+
+/// Whether writing to `output` would destroy `input`.
+pub fn is_same_file(output: &Path, input: &Path) -> bool {
+    let identity = |path: &Path| path.metadata().ok().map(|about| (about.dev(), about.ino()));
+    let input = if is_standard(input) { Path::new("/dev/stdin") } else { input };
+    identity(output).is_some_and(|output| identity(input) == Some(output))
 }
 
 pub fn unreadable(path: &Path, cause: impl std::fmt::Display) -> Failure {

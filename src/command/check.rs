@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::ops::ControlFlow;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use softrnic_pcap::check::{Checker, Rule, Severity, Text};
@@ -94,9 +93,7 @@ struct Page<'a> {
 impl<'a> Page<'a> {
     /// The file is made first, so that a wrong path does not cost a long run.
     fn create(path: &'a Path, capture: &Path) -> Outcome<Self> {
-        let identity = |path: &Path| path.metadata().ok().map(|about| (about.dev(), about.ino()));
-        let capture = if capture::is_standard(capture) { Path::new("/dev/stdin") } else { capture };
-        if identity(path).is_some_and(|page| identity(capture) == Some(page)) {
+        if capture::is_same_file(path, capture) {
             return Err(unwritable(path, "that is the capture itself"));
         }
         if capture::is_standard(path) {

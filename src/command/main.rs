@@ -1,7 +1,9 @@
 //! The `softrnic` command.
 
+mod agent;
 mod capture;
 mod check;
+mod conform;
 mod craft;
 mod decode;
 mod device;
@@ -9,10 +11,14 @@ mod devices;
 mod doctor;
 mod explain;
 mod failure;
+mod interop;
 mod perf;
 mod pingpong;
 mod rendezvous;
+mod replay;
+mod results;
 mod stats;
+mod target;
 mod terminal;
 
 use std::process::ExitCode;
@@ -36,6 +42,10 @@ enum Command {
     Check(check::Arguments),
     Explain(explain::Arguments),
     Craft(craft::Arguments),
+    Replay(replay::Arguments),
+    Conform(conform::Arguments),
+    Interop(interop::Arguments),
+    Agent(agent::Arguments),
     Devices(devices::Arguments),
     Stats(stats::Arguments),
     Doctor(doctor::Arguments),
@@ -49,6 +59,10 @@ fn main() -> ExitCode {
         Command::Check(arguments) => check::run(&arguments),
         Command::Explain(arguments) => explain::run(&arguments),
         Command::Craft(arguments) => craft::run(&arguments),
+        Command::Replay(arguments) => replay::run(&arguments),
+        Command::Conform(arguments) => conform::run(&arguments),
+        Command::Interop(arguments) => interop::run(&arguments),
+        Command::Agent(arguments) => agent::run(&arguments),
         Command::Devices(arguments) => devices::run(&arguments),
         Command::Stats(arguments) => stats::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),

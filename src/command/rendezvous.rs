@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream, ToSocketAdd
 use std::time::{Duration, Instant};
 
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
-use softrnic::{Device, Error, LinkError, LinkKind};
+use softrnic::{Device, DeviceOptions, Error, LinkError, LinkKind};
 use softrnic_link::survey;
 
 use crate::device::{self, DeviceArguments};
@@ -53,10 +53,8 @@ pub fn accept(arguments: &DeviceArguments, port: u16) -> Outcome<(Device, Socket
 /// Opens the device on the address that leads to `server`, and then connects. A server takes one
 /// client, so whatever can fail here alone fails first.
 pub fn connect(arguments: &DeviceArguments, server: &str, port: u16) -> Outcome<(Device, Socket)> {
-    let mut addresses = resolve(server, port)?;
-    addresses.sort_by_key(SocketAddr::is_ipv6);
-    let server = *addresses.first().ok_or(Failure::Usage(format!("{server:?} has no address")))?;
-    let device = open_towards(arguments, server)?;
+    let addresses = resolve(server, port)?;
+    let device = open_towards(arguments, addresses[0])?;
     let stream = dial(&device, &addresses)?;
     Ok((device, stream))
 }
@@ -78,16 +76,22 @@ fn open_towards(arguments: &DeviceArguments, server: SocketAddr) -> Outcome<Devi
             .find(|opened| !taken(opened))
             .unwrap_or_else(|| open(server.ip()))?);
     }
-    let named = arguments.addr().or_else(|| arguments.addr_towards(server.ip()));
-    let local = named.map_or_else(|| route_source(server), Ok)?;
-    let mut options = arguments.options(Some(local));
-    if local == server.ip() && options.link.kind != LinkKind::Udp {
+    let options = options_towards(arguments, server)?;
+    if options.link.addr == Some(server.ip()) && options.link.kind != LinkKind::Udp {
         return Err(Failure::Usage(format!(
-            "only the udp link can share {local} with the server: give this end another address (--addr)"
+            "only the udp link can share {} with the server: give this end another address (--addr)",
+            server.ip()
         )));
     }
-    options.link.addr = named.or(options.link.addr);
     Ok(device::open(&options)?)
+}
+
+/// The device on the address that leads to `server`, unless the user has named another.
+pub fn options_towards(arguments: &DeviceArguments, server: SocketAddr) -> Outcome<DeviceOptions> {
+    let named = arguments.addr().or_else(|| arguments.addr_towards(server.ip()));
+    let mut options = arguments.options(Some(named.map_or_else(|| route_source(server), Ok)?));
+    options.link.addr = named.or(options.link.addr);
+    Ok(options)
 }
 
 /// A link-local address means something only together with an interface.
@@ -113,17 +117,21 @@ fn route_source(server: SocketAddr) -> Outcome<IpAddr> {
         .map_err(|error| Failure::Usage(format!("there is no route to {}: {error}", server.ip())))
 }
 
-/// `server` is a name or an address, with or without a port.
-fn resolve(server: &str, port: u16) -> Outcome<Vec<SocketAddr>> {
+/// `server` is a name or an address, with or without a port. There is at least one, and IPv4 comes first.
+pub fn resolve(server: &str, port: u16) -> Outcome<Vec<SocketAddr>> {
     let has_port = server.contains("]:") || server.matches(':').count() == 1;
     let found = if has_port {
         server.to_socket_addrs()
     } else {
         (server.trim_matches(['[', ']']), port).to_socket_addrs()
     };
-    found
-        .map(Iterator::collect)
-        .map_err(|error| Failure::Usage(format!("cannot find the server {server:?}: {error}")))
+    let mut found: Vec<_> = found
+        .map_err(|error| Failure::Usage(format!("cannot find {server:?}: {error}")))?
+        .collect();
+    found.sort_by_key(SocketAddr::is_ipv6);
+    Some(found)
+        .filter(|found| !found.is_empty())
+        .ok_or(Failure::Usage(format!("{server:?} has no address")))
 }
 
 fn dial(device: &Device, addresses: &[SocketAddr]) -> Outcome<Socket> {

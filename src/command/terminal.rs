@@ -112,10 +112,20 @@ impl Progress {
         if let Some(drawn) = self.drawn.as_mut().filter(|drawn| now - **drawn >= Self::PERIOD) {
             *drawn = now;
             let (fraction, message) = describe();
-            let Some(fraction) = fraction else { return Self::draw(&message) };
-            let done = "█".repeat((fraction.min(1.0) * Self::CELLS as f64) as usize);
-            Self::draw(&format!("{done:░<0$} {1:3.0}% {message}", Self::CELLS, 100.0 * fraction));
+            Self::draw(&fraction.map_or(message.clone(), |fraction| Self::bar(fraction, &message)));
         }
+    }
+
+    /// A line that is drawn at once, and stays until it is dropped.
+    pub fn now(fraction: f64, message: &str) -> Self {
+        let progress = Self::start();
+        progress.drawn.inspect(|_| Self::draw(&Self::bar(fraction, message)));
+        progress
+    }
+
+    fn bar(fraction: f64, message: &str) -> String {
+        let done = "█".repeat((fraction.min(1.0) * Self::CELLS as f64) as usize);
+        format!("{done:░<0$} {1:3.0}% {message}", Self::CELLS, 100.0 * fraction)
     }
 
     /// Wipes the line, and writes the new one with wrapping off.

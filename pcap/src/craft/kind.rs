@@ -8,15 +8,15 @@ use crate::layout::{self, Header, MESSAGES};
 use crate::words::{opcode_name, parse_number};
 
 #[derive(Clone, Copy)]
-pub(super) struct Kind {
-    pub(super) opcode: Opcode,
+pub(crate) struct Kind {
+    pub(crate) opcode: Opcode,
     /// A CM message's attribute and name.
-    message: Option<(u16, &'static str)>,
+    pub(crate) message: Option<(u16, &'static str)>,
 }
 
 impl Kind {
     /// A name without a service is RC's.
-    pub(super) fn parse(text: &str) -> Result<Self, CraftError> {
+    pub(crate) fn parse(text: &str) -> Result<Self, CraftError> {
         let name = opcode_name(text);
         if let Some(message) =
             MESSAGES.iter().find(|message| name.strip_prefix("CM_") == Some(message.header.name))
@@ -35,7 +35,7 @@ impl Kind {
             .ok_or_else(|| CraftError::Opcode(text.chars().take(60).collect()))
     }
 
-    pub(super) fn headers(self) -> Vec<&'static Header> {
+    pub(crate) fn headers(self) -> Vec<&'static Header> {
         let mut headers = vec![&layout::BTH];
         headers.extend(layout::extensions(self.opcode));
         headers.extend(

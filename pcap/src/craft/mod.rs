@@ -12,7 +12,7 @@ use softrnic_packet::{EtherType, Gid, Kind as MessageKind, Opcode, Position, ROC
 
 use crate::layout;
 use draft::Draft;
-use kind::Kind;
+pub(crate) use kind::Kind;
 pub use seal::{Seal, add_fcs};
 use settings::Settings;
 

@@ -1,0 +1,319 @@
+//! Verbs calls at a distance: what the tester asks of the program beside the device.
+//!
+//! The agent has one queue pair and one region at a time. Calls name places in that region by their
+//! offset, so they can touch nothing else. On TCP, each call and each reply is one line of JSON.
+
+mod client;
+mod lines;
+mod puppet;
+mod server;
+mod work;
+
+use std::net::{IpAddr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+use softrnic_verbs::{Access, QpType};
+
+pub use self::client::Client;
+pub use self::puppet::Puppet;
+pub use self::server::serve;
+use crate::{Stream, Trouble};
+
+pub const DEFAULT_PORT: u16 = 18516;
+const VERSION: u32 = 1;
+pub const LARGEST_REGION: u64 = 1 << 30;
+pub const LONGEST_READ: u64 = 1 << 20;
+/// The Q_Key of a UD queue pair, unless the connection manager sets it up.
+pub const QKEY: u32 = 0x1111_1111;
+
+/// Something that carries out calls.
+pub trait Control {
+    fn call(&mut self, call: Call) -> Result<Reply, Trouble>;
+
+    fn describe(&mut self) -> Result<Description, Trouble> {
+        if let Reply::Description(it) = self.call(Call::Describe)? {
+            Ok(it)
+        } else {
+            Err(odd_reply())
+        }
+    }
+
+    fn open(&mut self, setup: Setup) -> Result<Opened, Trouble> {
+        if let Reply::Opened(it) = self.call(Call::Open(setup))? {
+            Ok(it)
+        } else {
+            Err(odd_reply())
+        }
+    }
+
+    fn poll(&mut self) -> Result<News, Trouble> {
+        if let Reply::News(it) = self.call(Call::Poll)? { Ok(it) } else { Err(odd_reply()) }
+    }
+
+    fn number(&mut self, call: Call) -> Result<u32, Trouble> {
+        if let Reply::Number(it) = self.call(call)? { Ok(it) } else { Err(odd_reply()) }
+    }
+
+    fn read(&mut self, at: u64, length: u64) -> Result<Vec<u8>, Trouble> {
+        if let Reply::Bytes(it) = self.call(Call::Read { at, length })? {
+            Ok(it)
+        } else {
+            Err(odd_reply())
+        }
+    }
+}
+
+fn odd_reply() -> Trouble {
+    Trouble::Lost("the agent's reply does not suit the call".into())
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Call {
+    /// The first call on a connection.
+    Hello {
+        version: u32,
+        token: Option<String>,
+    },
+    Describe,
+    /// Makes a queue pair in RESET and a region, in place of any earlier ones.
+    Open(Setup),
+    /// Says what the moves to INIT, RTR and RTS are to set.
+    Plan(Path),
+    /// Moves the queue pair, through the states between if it is on its way up.
+    Modify(State),
+    /// The reply is the key of the window that was bound last, or 0.
+    Post(Vec<Work>),
+    Poll,
+    Read {
+        at: u64,
+        length: u64,
+    },
+    /// The reply is the CRC-32 of the range.
+    Digest {
+        at: u64,
+        length: u64,
+    },
+    Deregister,
+    Arm {
+        solicited_only: bool,
+    },
+    Attach(IpAddr),
+    /// The reply is the port.
+    Listen,
+    Accept {
+        private_data: Vec<u8>,
+    },
+    Reject {
+        private_data: Vec<u8>,
+    },
+    Connect {
+        listener: SocketAddr,
+        private_data: Vec<u8>,
+    },
+    Disconnect,
+    Close,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    Done,
+    Refused(String),
+    Description(Description),
+    Opened(Opened),
+    Number(u32),
+    Bytes(Vec<u8>),
+    News(News),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Description {
+    /// For people.
+    pub name: String,
+    pub address: IpAddr,
+    pub mtu: u32,
+    pub roce_v1: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Transport {
+    #[default]
+    Rc,
+    Uc,
+    Ud,
+}
+
+impl Transport {
+    pub fn qp_type(self) -> QpType {
+        match self {
+            Self::Rc => QpType::Rc,
+            Self::Uc => QpType::Uc,
+            Self::Ud => QpType::Ud,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Reset,
+    Init,
+    Rtr,
+    Rts,
+    Sqd,
+    Error,
+}
+
+/// What a peer may do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rights {
+    pub read: bool,
+    pub write: bool,
+    pub atomic: bool,
+}
+
+impl Rights {
+    pub const ALL: Self = Self { read: true, write: true, atomic: true };
+
+    fn access(self) -> Access {
+        let flags = [
+            (self.read, Access::REMOTE_READ),
+            (self.write, Access::REMOTE_WRITE),
+            (self.atomic, Access::REMOTE_ATOMIC),
+        ];
+        flags.into_iter().filter(|(is_given, _)| *is_given).map(|(_, flag)| flag).collect()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Setup {
+    pub transport: Transport,
+    /// Of each queue.
+    pub depth: u32,
+    pub has_srq: bool,
+    /// Of the region.
+    pub size: u64,
+    pub contents: Stream,
+    pub rights: Rights,
+    pub is_in_other_domain: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Opened {
+    pub qpn: u32,
+    pub address: u64,
+    pub rkey: u32,
+    /// The next PSN and the last MSN, of a queue pair that the tester cannot set up.
+    pub standing: Option<(u32, u32)>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Path {
+    pub peer: IpAddr,
+    pub peer_qpn: u32,
+    pub rq_psn: u32,
+    pub sq_psn: u32,
+    pub mtu: u32,
+    pub access: Rights,
+    pub timeout: u8,
+    pub retry_cnt: u8,
+    pub rnr_retry: u8,
+    pub min_rnr_timer: u8,
+    pub max_rd_atomic: u8,
+    pub max_dest_rd_atomic: u8,
+    pub traffic_class: u8,
+    pub hop_limit: u8,
+}
+
+impl Path {
+    /// Its ACK timeout of 4.3 s keeps retransmissions out of a test that is not about them.
+    pub fn to(peer: IpAddr, peer_qpn: u32, mtu: u32, [rq_psn, sq_psn]: [u32; 2]) -> Self {
+        Self {
+            peer,
+            peer_qpn,
+            rq_psn,
+            sq_psn,
+            mtu,
+            access: Rights::ALL,
+            timeout: 20,
+            retry_cnt: 7,
+            rnr_retry: 7,
+            min_rnr_timer: 12,
+            max_rd_atomic: 16,
+            max_dest_rd_atomic: 16,
+            traffic_class: 0,
+            hop_limit: 64,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Operation {
+    #[default]
+    Recv,
+    Send,
+    Write,
+    Read,
+    FetchAdd,
+    CompareSwap,
+    Bind,
+    Invalidate,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Work {
+    pub operation: Operation,
+    pub id: u64,
+    pub at: u64,
+    pub length: u32,
+    pub address: u64,
+    /// The peer's, or the one to invalidate here.
+    pub rkey: u32,
+    pub qkey: u32,
+    pub immediate: Option<u32>,
+    pub invalidate: Option<u32>,
+    pub swap_or_add: u64,
+    pub compare: u64,
+    pub is_inline: bool,
+    pub is_solicited: bool,
+    pub is_fenced: bool,
+    pub is_unsignaled: bool,
+    pub has_bad_lkey: bool,
+    /// A datagram goes there, and not to the peer.
+    pub group: Option<IpAddr>,
+}
+
+/// What has happened since the last poll, and how things stand. Names are as scripts have them.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct News {
+    pub sent: Vec<Done>,
+    pub received: Vec<Done>,
+    pub events: Vec<String>,
+    pub state: String,
+    pub connection: Option<Meeting>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Done {
+    pub id: u64,
+    pub status: String,
+    pub opcode: String,
+    pub length: u32,
+    pub immediate: Option<u32>,
+    pub source_qp: Option<u32>,
+    pub invalidated: Option<u32>,
+}
+
+/// A connection of the connection manager's.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Meeting {
+    pub state: String,
+    pub reason: Option<u16>,
+    pub peer_qpn: u32,
+    pub qkey: u32,
+    pub private_data: Vec<u8>,
+}

@@ -1,0 +1,276 @@
+//! Carrying out calls on a device. None of them waits, so it also works on virtual time.
+
+use std::time::Duration;
+
+use softrnic_verbs::*;
+
+use super::work::Queues;
+use super::{
+    Call, Control, Description, LARGEST_REGION, LONGEST_READ, Meeting, News, Opened, Path, QKEY,
+    Reply, Setup, State,
+};
+use crate::Trouble;
+
+/// How much of a region is handled at once.
+const PIECE: usize = 1 << 20;
+
+pub struct Puppet {
+    device: Device,
+    stage: Option<Stage>,
+}
+
+/// The objects of one test.
+struct Stage {
+    request: Option<ConnectionRequest>,
+    connection: Option<Connection>,
+    listener: Option<Listener>,
+    queues: Queues,
+}
+
+pub(super) fn refusal(reason: &'static str) -> Error {
+    Refusal::Invalid(reason).into()
+}
+
+impl Puppet {
+    pub fn new(device: Device) -> Self {
+        Self { device, stage: None }
+    }
+
+    pub(super) fn close(&mut self) {
+        self.stage = None;
+    }
+
+    fn carry_out(&mut self, call: Call) -> Result<Reply, Error> {
+        match call {
+            Call::Describe => Ok(Reply::Description(describe(self.device.port()))),
+            Call::Open(setup) => self.open(setup).map(Reply::Opened),
+            Call::Close => {
+                self.close();
+                Ok(Reply::Done)
+            }
+            call => self
+                .stage
+                .as_mut()
+                .ok_or(refusal("no queue pair is open"))?
+                .carry_out(&self.device, call),
+        }
+    }
+
+    fn open(&mut self, setup: Setup) -> Result<Opened, Error> {
+        self.close();
+        if setup.size > LARGEST_REGION {
+            return Err(refusal("an agent's region has 1 GiB at most"));
+        }
+        let queues = Queues::new(&self.device, setup)?;
+        let region = queues.region()?;
+        for at in (0..region.len()).step_by(PIECE) {
+            region.write(at, &setup.contents.bytes(at as u64, PIECE.min(region.len() - at)))?;
+        }
+        let Remote { address, rkey } = region.remote();
+        let opened = Opened { qpn: queues.qp.qpn().get(), address, rkey: rkey.0, standing: None };
+        self.stage = Some(Stage { request: None, connection: None, listener: None, queues });
+        Ok(opened)
+    }
+}
+
+impl Control for Puppet {
+    fn call(&mut self, call: Call) -> Result<Reply, Trouble> {
+        self.carry_out(call).map_err(|error| Trouble::Refused(error.to_string()))
+    }
+}
+
+fn describe(port: &Port) -> Description {
+    let name = if port.kind == LinkKind::System {
+        port.mode.clone()
+    } else {
+        format!("softrnic on {}", port.kind)
+    };
+    Description { name, address: port.gid.ip(), mtu: port.mtu.bytes(), roce_v1: port.roce_v1 }
+}
+
+fn range(at: u64, length: u64) -> std::ops::Range<usize> {
+    at as usize..at.saturating_add(length) as usize
+}
+
+impl Stage {
+    fn carry_out(&mut self, device: &Device, call: Call) -> Result<Reply, Error> {
+        let queues = &mut self.queues;
+        match call {
+            Call::Post(list) => return queues.post(&list).map(|window| Reply::Number(window.0)),
+            Call::Poll => return self.poll(device).map(Reply::News),
+            Call::Read { at, length: length @ ..=LONGEST_READ } => {
+                return queues.region()?.to_vec(range(at, length)).map(Reply::Bytes);
+            }
+            Call::Digest { at, length } => {
+                return Ok(Reply::Number(crc32fast::hash(
+                    &queues.region()?.to_vec(range(at, length))?,
+                )));
+            }
+            Call::Listen => {
+                return Ok(Reply::Number(
+                    self.listener.insert(device.listen(queues.qp.qp_type(), 0, 4)?).port().into(),
+                ));
+            }
+            Call::Plan(path) => queues.path = Some(path),
+            Call::Modify(state) => self.move_to(state)?,
+            Call::Deregister => queues.region = None,
+            Call::Arm { solicited_only } => queues.recv_cq.request_notify(if solicited_only {
+                Notify::Solicited
+            } else {
+                Notify::Any
+            })?,
+            Call::Attach(group) => queues.qp.attach(group)?,
+            Call::Accept { private_data } => {
+                let options = self.cm_options(&private_data)?;
+                self.connection =
+                    Some(self.take_request()?.start_accepting(&self.queues.qp, &options)?);
+            }
+            Call::Reject { private_data } => self.take_request()?.reject(&private_data)?,
+            Call::Connect { listener, private_data } => {
+                self.connection = Some(
+                    self.queues.qp.start_connecting(listener, &self.cm_options(&private_data)?)?,
+                );
+            }
+            Call::Disconnect => self
+                .connection
+                .as_ref()
+                .ok_or(refusal("there is no connection"))?
+                .start_disconnecting(),
+            _ => return Err(refusal("that call is out of place, or asks for too much")),
+        }
+        Ok(Reply::Done)
+    }
+
+    fn move_to(&self, goal: State) -> Result<(), Error> {
+        let qp = &self.queues.qp;
+        loop {
+            let change = match (qp.query()?.state, goal) {
+                (QpState::Reset, State::Init | State::Rtr | State::Rts) => {
+                    ascent(qp.qp_type(), self.queues.path()?)?[0]
+                }
+                (QpState::Init, State::Rtr | State::Rts) => {
+                    ascent(qp.qp_type(), self.queues.path()?)?[1]
+                }
+                (QpState::Rtr, State::Rts) => ascent(qp.qp_type(), self.queues.path()?)?[2],
+                (QpState::Init, State::Init)
+                | (QpState::Rtr, State::Rtr)
+                | (QpState::Rts, State::Rts) => return Ok(()),
+                _ => return qp.modify(&QpAttributes::new(qp_state(goal))),
+            };
+            qp.modify(&change)?;
+        }
+    }
+
+    fn cm_options<'a>(&self, private_data: &'a [u8]) -> Result<CmOptions<'a>, Error> {
+        let (mut options, path) = (CmOptions::with_private_data(private_data), self.queues.path()?);
+        (options.responder_resources, options.initiator_depth) =
+            (path.max_dest_rd_atomic, path.max_rd_atomic);
+        (options.timeout, options.retry_cnt, options.rnr_retry) =
+            (path.timeout, path.retry_cnt, path.rnr_retry);
+        Ok(options)
+    }
+
+    fn fetch_request(&mut self) {
+        if self.request.is_none() {
+            self.request =
+                self.listener.as_ref().and_then(|listener| listener.next_request(Duration::ZERO));
+        }
+    }
+
+    fn take_request(&mut self) -> Result<ConnectionRequest, Error> {
+        self.fetch_request();
+        self.request
+            .take()
+            .ok_or(refusal("no request has come: expect `connection requested` first"))
+    }
+
+    fn poll(&mut self, device: &Device) -> Result<News, Error> {
+        self.fetch_request();
+        let connection = match (&self.request, &self.connection) {
+            (Some(request), _) => Some(meeting(CmState::Requested, request.peer())),
+            (None, Some(connection)) => {
+                Some(connection.look().map(|(state, peer)| meeting(state, &peer))?)
+            }
+            (None, None) => None,
+        };
+        let (queues, qpn) = (&self.queues, self.queues.qp.qpn());
+        let events = std::iter::from_fn(|| device.wait_event(Duration::ZERO))
+            .filter_map(|event| event_name(event, qpn));
+        let notified = queues.recv_cq.wait_notification(Duration::ZERO).then_some("notified");
+        Ok(News {
+            sent: Queues::drain(&queues.send_cq)?,
+            received: Queues::drain(&queues.recv_cq)?,
+            events: events.chain(notified).map(String::from).collect(),
+            state: queues.qp.query()?.state.to_string().to_lowercase(),
+            connection,
+        })
+    }
+}
+
+fn qp_state(state: State) -> QpState {
+    match state {
+        State::Reset => QpState::Reset,
+        State::Init => QpState::Init,
+        State::Rtr => QpState::Rtr,
+        State::Rts => QpState::Rts,
+        State::Sqd => QpState::Sqd,
+        State::Error => QpState::Error,
+    }
+}
+
+/// The moves to INIT, RTR and RTS.
+fn ascent(qp_type: QpType, path: &Path) -> Result<[QpAttributes; 3], Error> {
+    let mtu =
+        Mtu::from_bytes(path.mtu).ok_or(refusal("a path MTU is 256, 512, 1024, 2048 or 4096"))?;
+    let [init, rtr, rts] = [QpState::Init, QpState::Rtr, QpState::Rts].map(QpAttributes::new);
+    let (init, rts) = (init.pkey_index(0), rts.sq_psn(Psn::new(path.sq_psn)));
+    let connected = rtr
+        .route(path.route(path.peer))
+        .path_mtu(mtu)
+        .dest_qpn(Qpn::new(path.peer_qpn))
+        .rq_psn(Psn::new(path.rq_psn));
+    Ok(match qp_type {
+        QpType::Ud => [init.qkey(Qkey(QKEY)), rtr, rts],
+        QpType::Uc => [init.access(path.access.access()), connected, rts],
+        _ => [
+            init.access(path.access.access()),
+            connected.max_dest_rd_atomic(path.max_dest_rd_atomic).min_rnr_timer(path.min_rnr_timer),
+            rts.max_rd_atomic(path.max_rd_atomic)
+                .timeout(path.timeout)
+                .retry_cnt(path.retry_cnt)
+                .rnr_retry(path.rnr_retry),
+        ],
+    })
+}
+
+/// Those of earlier queue pairs are left out.
+fn event_name(event: Event, own: Qpn) -> Option<&'static str> {
+    let (name, qpn) = match event {
+        Event::Established(qpn) => ("comm_est", qpn),
+        Event::RequestError(qpn) => ("qp_req_err", qpn),
+        Event::AccessError(qpn) => ("qp_access_err", qpn),
+        Event::Fatal(qpn) => ("qp_fatal", qpn),
+        Event::Drained(qpn) => ("sq_drained", qpn),
+        Event::LastReceive(qpn) => ("qp_last_wqe_reached", qpn),
+        _ => return None,
+    };
+    (qpn == own).then_some(name)
+}
+
+fn meeting(state: CmState, peer: &CmPeer) -> Meeting {
+    let (state, reason) = match state {
+        CmState::Requested => ("requested", None),
+        CmState::Established => ("established", None),
+        CmState::Ended(Ending::Disconnected) => ("disconnected", None),
+        CmState::Ended(Ending::Rejected(reason)) => ("rejected", Some(reason.0)),
+        CmState::Ended(_) => ("unreachable", None),
+        _ => ("pending", None),
+    };
+    Meeting {
+        state: state.into(),
+        reason,
+        peer_qpn: peer.qpn.get(),
+        qkey: peer.qkey.0,
+        private_data: peer.private_data.clone(),
+    }
+}

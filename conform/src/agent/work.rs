@@ -1,0 +1,170 @@
+//! An agent's queue pair and region, and the work that is posted on them.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+use softrnic_verbs::*;
+
+use super::puppet::refusal;
+use super::{Done, Operation, Path, Setup, Work};
+
+const INLINE: u32 = 64;
+/// Of windows, and of address handles.
+const MOST_EXTRAS: usize = 4096;
+const COMPLETIONS_PER_POLL: usize = 4096;
+
+pub(super) struct Queues {
+    // A window has to go before the region that it is bound to.
+    windows: Vec<MemoryWindow>,
+    pub(super) qp: QueuePair,
+    pub(super) region: Option<MemoryRegion>,
+    pub(super) path: Option<Path>,
+    pub(super) send_cq: CompletionQueue,
+    pub(super) recv_cq: CompletionQueue,
+    srq: Option<SharedReceiveQueue>,
+    domain: ProtectionDomain,
+    routes: HashMap<IpAddr, AddressHandle>,
+    window: Rkey,
+}
+
+impl Path {
+    pub(super) fn route(&self, to: IpAddr) -> Route {
+        let mut route = Route::to(to.into());
+        (route.traffic_class, route.hop_limit) = (self.traffic_class, self.hop_limit);
+        route
+    }
+}
+
+impl Queues {
+    pub(super) fn new(device: &Device, setup: Setup) -> Result<Self, Error> {
+        let (domain, depth, qp_type) = (device.alloc_pd()?, setup.depth, setup.transport.qp_type());
+        let capacity = QpCapacity {
+            max_send_wr: depth,
+            max_recv_wr: depth,
+            max_send_sge: 1,
+            max_recv_sge: 1,
+            max_inline_data: INLINE,
+        };
+        let (send_cq, recv_cq) = (device.create_cq(depth)?, device.create_cq(depth)?);
+        let srq =
+            setup.has_srq.then(|| domain.create_srq(SrqAttributes::new(depth))).transpose()?;
+        let qp = match &srq {
+            Some(srq) => domain.create_qp_on(srq, qp_type, &send_cq, &recv_cq, capacity),
+            None => domain.create_qp_with(qp_type, &send_cq, &recv_cq, capacity),
+        }?;
+        let home = if setup.is_in_other_domain { device.alloc_pd()? } else { domain.clone() };
+        let region = Some(home.register(
+            setup.size as usize,
+            setup.rights.access() | Access::LOCAL_WRITE | Access::MW_BIND,
+        )?);
+        let (windows, routes, window) = Default::default();
+        Ok(Self { windows, qp, region, path: None, send_cq, recv_cq, srq, domain, routes, window })
+    }
+
+    pub(super) fn region(&self) -> Result<&MemoryRegion, Error> {
+        self.region.as_ref().ok_or(refusal("the region has been deregistered"))
+    }
+
+    pub(super) fn path(&self) -> Result<&Path, Error> {
+        self.path.as_ref().ok_or(refusal("the queue pair has no peer yet"))
+    }
+
+    /// Returns the key of the latest window.
+    pub(super) fn post(&mut self, list: &[Work]) -> Result<Rkey, Error> {
+        list.iter().try_for_each(|work| self.post_one(work)).map(|()| self.window)
+    }
+
+    /// A range beyond the region is the device's to refuse.
+    fn post_one(&mut self, work: &Work) -> Result<(), Error> {
+        let range = work.at as usize..work.at.saturating_add(work.length.into()) as usize;
+        let mut sge = self.region()?.sge(range.clone());
+        sge.lkey.0 ^= if work.has_bad_lkey { 0x0055_aa55 } else { 0 };
+        let remote = Remote { address: work.address, rkey: Rkey(work.rkey) };
+        let op = match work.operation {
+            Operation::Recv => return self.post_recv(&RecvRequest::new(sge).id(work.id)),
+            Operation::Send => SendOp::Send,
+            Operation::Write => SendOp::Write(remote),
+            Operation::Read => SendOp::Read(remote),
+            Operation::FetchAdd => SendOp::FetchAdd { remote, add: work.swap_or_add },
+            Operation::CompareSwap => {
+                SendOp::CompareSwap { remote, compare: work.compare, swap: work.swap_or_add }
+            }
+            Operation::Bind => SendOp::Bind(self.new_window(range.clone())?),
+            Operation::Invalidate => SendOp::Invalidate(remote.rkey),
+        };
+        let inline = work.is_inline.then(|| self.region()?.to_vec(range)).transpose()?;
+        let data = match (work.operation, &inline) {
+            (Operation::Bind | Operation::Invalidate, _) => Data::EMPTY,
+            (_, Some(bytes)) => Data::Inline(bytes),
+            (_, None) => sge.into(),
+        };
+        let mut request = SendRequest::new(op, data).id(work.id);
+        (request.immediate, request.invalidate) =
+            (work.immediate.map(Immediate::from), work.invalidate.map(Rkey));
+        (request.signaled, request.solicited, request.fence) =
+            (!work.is_unsignaled, work.is_solicited, work.is_fenced);
+        request.destination =
+            (self.qp.qp_type() == QpType::Ud).then(|| self.destination(work)).transpose()?;
+        self.qp.post_send(&request)
+    }
+
+    fn post_recv(&self, request: &RecvRequest<'_>) -> Result<(), Error> {
+        self.srq.as_ref().map_or_else(|| self.qp.post_recv(request), |srq| srq.post_recv(request))
+    }
+
+    fn new_window(&mut self, range: std::ops::Range<usize>) -> Result<Bind, Error> {
+        if self.windows.len() == MOST_EXTRAS {
+            return Err(refusal("an agent binds 4,096 windows at most"));
+        }
+        let mut window = self.domain.alloc_window(WindowType::Two)?;
+        let bind =
+            window.next_bind(self.region()?, range, Access::REMOTE_READ | Access::REMOTE_WRITE);
+        self.windows.push(window);
+        self.window = bind.rkey;
+        Ok(bind)
+    }
+
+    fn destination(&mut self, work: &Work) -> Result<Destination, Error> {
+        let path = *self.path()?;
+        let (to, qpn) = work
+            .group
+            .map_or((path.peer, Qpn::new(path.peer_qpn)), |group| (group, Qpn::MULTICAST));
+        if !self.routes.contains_key(&to) && self.routes.len() < MOST_EXTRAS {
+            self.routes.insert(to, self.domain.create_ah(path.route(to))?);
+        }
+        Ok(self
+            .routes
+            .get(&to)
+            .ok_or(refusal("an agent sends to 4,096 addresses at most"))?
+            .destination(qpn, Qkey(work.qkey)))
+    }
+
+    pub(super) fn drain(cq: &CompletionQueue) -> Result<Vec<Done>, Error> {
+        let mut completions = Vec::new();
+        cq.poll(&mut completions, COMPLETIONS_PER_POLL)?;
+        Ok(completions.iter().map(describe).collect())
+    }
+}
+
+fn describe(completion: &Completion) -> Done {
+    let opcode = match completion.kind {
+        CompletionKind::Write => "write",
+        CompletionKind::Read => "read",
+        CompletionKind::FetchAdd => "fetch_add",
+        CompletionKind::CompareSwap => "compare_swap",
+        CompletionKind::Bind => "bind",
+        CompletionKind::Invalidate => "invalidate",
+        CompletionKind::Recv => "recv",
+        CompletionKind::RecvWrite => "recv_write",
+        _ => "send",
+    };
+    Done {
+        id: completion.id,
+        status: completion.status.name().to_lowercase(),
+        opcode: opcode.into(),
+        length: completion.length,
+        immediate: completion.immediate.map(u32::from),
+        source_qp: completion.source_qp.map(Qpn::get),
+        invalidated: completion.invalidated.map(|rkey| rkey.0),
+    }
+}

@@ -1,0 +1,181 @@
+//! An RC responder with no agent, as an FPGA's is.
+//!
+//! Its one connection serves every case, so its PSN and MSN are followed from its answers. Its
+//! memory is filled by WRITE before each case, and looked at by READ.
+
+use std::time::{Duration, Instant};
+
+use softrnic_packet::*;
+
+use super::wire::wall_clock;
+use super::{About, BareLimits, Bench, Heard, Outgoing, Wire};
+use crate::agent::{Call, Control, Opened, Reply};
+use crate::{Stream, Trouble};
+
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// What the user knows of it.
+pub struct Responder {
+    pub qpn: Qpn,
+    /// The first that it expects.
+    pub psn: Psn,
+    pub address: u64,
+    pub rkey: Rkey,
+    pub size: u64,
+    pub mtu: Mtu,
+    /// Brings it back to how it is described here.
+    pub reset: Option<Box<dyn FnMut() -> Result<(), String>>>,
+}
+
+pub struct Bare {
+    about: About,
+    wire: Wire,
+    responder: Responder,
+    next: Psn,
+    msn: Msn,
+    start: Instant,
+}
+
+impl Bare {
+    /// With only one case to run, that may end the connection.
+    pub fn new(responder: Responder, mut wire: Wire, is_single_case: bool) -> Self {
+        let mut about = wire.about(String::new(), responder.mtu);
+        (about.name, about.mtu) =
+            (format!("QP {} at {}", responder.qpn, about.device), about.most_mtu);
+        about.bare = Some(BareLimits {
+            size: responder.size,
+            can_break: is_single_case || responder.reset.is_some(),
+        });
+        Self {
+            about,
+            wire,
+            next: responder.psn,
+            responder,
+            msn: Msn::default(),
+            start: Instant::now(),
+        }
+    }
+
+    fn prepare(&mut self, size: u64, contents: Stream) -> Result<Opened, Trouble> {
+        if let Some(reset) = &mut self.responder.reset {
+            reset().map_err(Trouble::Lost)?;
+            self.next = self.responder.psn;
+        }
+        for (at, length) in self.pieces(0, size) {
+            self.ask(Operation::WriteOnly, at, length, &contents.bytes(at, length as usize))?;
+        }
+        let Responder { qpn, address, rkey, .. } = self.responder;
+        Ok(Opened {
+            qpn: qpn.get(),
+            address,
+            rkey: rkey.0,
+            standing: Some((self.next.get(), self.msn.get())),
+        })
+    }
+
+    fn pieces(&self, at: u64, length: u64) -> impl Iterator<Item = (u64, u32)> + use<> {
+        let (mtu, end) = (u64::from(self.about.mtu.bytes()), at.saturating_add(length));
+        (at..end).step_by(mtu as usize).map(move |at| (at, mtu.min(end - at) as u32))
+    }
+
+    /// One request of one packet. Returns the payload of its answer.
+    fn ask(
+        &mut self,
+        operation: Operation,
+        at: u64,
+        length: u32,
+        payload: &[u8],
+    ) -> Result<Vec<u8>, Trouble> {
+        let (psn, Responder { qpn, address, rkey, .. }) = (self.next, &self.responder);
+        let mut headers = Headers::new(Bth {
+            ack_request: true,
+            ..Bth::new(Opcode::new(Service::Rc, operation), *qpn, psn)
+        });
+        headers.reth = Some(Reth { address: address.wrapping_add(at), rkey: *rkey, length });
+        let packet = Packet::new(headers, payload);
+        let mut bytes = vec![0; packet.wire_len()];
+        packet.emit(&mut bytes).expect("the room is of its length");
+        self.send(Outgoing { to: self.about.device, bytes, has_bad_icrc: false });
+
+        let (start, mut last) = (Instant::now(), "nothing".to_owned());
+        while let Some(left) = PATIENCE.checked_sub(start.elapsed()) {
+            for heard in self.receive(left) {
+                match Packet::parse(&heard.bytes)
+                    .map(|packet| (packet.headers.bth.psn, packet.headers.aeth, packet.payload))
+                {
+                    _ if !heard.is_intact => {
+                        last = "a wrong ICRC (`softrnic explain` says why, given --pcap)".into()
+                    }
+                    Ok((answered, Some(Aeth { syndrome: Syndrome::Ack(_), .. }), payload))
+                        if answered == psn =>
+                    {
+                        return Ok(payload.into());
+                    }
+                    Ok((psn, Some(aeth), _)) => {
+                        last = format!("syndrome {:#04x} for PSN {psn}", aeth.syndrome.to_byte())
+                    }
+                    _ => {}
+                }
+            }
+        }
+        Err(Trouble::Lost(format!(
+            "the responder answers a plain {} of PSN {psn} with {last}: check --qpn, --psn, --va, --rkey and --length, or reset it",
+            headers.bth.opcode
+        )))
+    }
+
+    fn follow(&mut self, heard: &Heard) {
+        let Ok(Headers { bth, aeth: Some(aeth), .. }) = Headers::parse(&heard.bytes) else {
+            return;
+        };
+        let next = if matches!(aeth.syndrome, Syndrome::Ack(_)) { bth.psn + 1 } else { bth.psn };
+        if heard.is_intact && next.since(self.next) > 0 {
+            (self.next, self.msn) = (next, aeth.msn);
+        }
+    }
+}
+
+impl Control for Bare {
+    fn call(&mut self, call: Call) -> Result<Reply, Trouble> {
+        match call {
+            Call::Open(setup) => self.prepare(setup.size, setup.contents).map(Reply::Opened),
+            Call::Read { at, length } => {
+                let pieces = self
+                    .pieces(at, length)
+                    .map(|(at, length)| self.ask(Operation::ReadRequest, at, length, &[]));
+                pieces.collect::<Result<Vec<_>, _>>().map(|pieces| Reply::Bytes(pieces.concat()))
+            }
+            Call::Close => {
+                // Late answers move its PSN too.
+                (0..1000).find(|_| self.receive(Duration::from_millis(20)).is_empty());
+                Ok(Reply::Done)
+            }
+            Call::Plan(_) | Call::Modify(_) => Ok(Reply::Done),
+            _ => Err(Trouble::Refused("that needs an agent".into())),
+        }
+    }
+}
+
+impl Bench for Bare {
+    fn about(&self) -> &About {
+        &self.about
+    }
+
+    fn now(&self) -> Duration {
+        self.start.elapsed()
+    }
+
+    fn send(&mut self, packet: Outgoing) {
+        self.wire.send(wall_clock(), &packet);
+    }
+
+    fn receive(&mut self, within: Duration) -> Vec<Heard> {
+        let heard = self.wire.receive_within(within);
+        heard.iter().for_each(|heard| self.follow(heard));
+        heard
+    }
+
+    fn take_capture(&mut self) -> Vec<(Duration, Vec<u8>)> {
+        self.wire.take_capture()
+    }
+}

@@ -1,0 +1,56 @@
+//! A device on a real link, with an agent beside it.
+
+use std::time::{Duration, Instant};
+
+use softrnic_verbs::Mtu;
+
+use super::wire::wall_clock;
+use super::{About, Bench, Heard, Outgoing, Wire};
+use crate::Trouble;
+use crate::agent::{Call, Client, Control, Description, Reply};
+
+pub struct Live {
+    about: About,
+    wire: Wire,
+    agent: Client,
+    start: Instant,
+}
+
+impl Live {
+    pub fn new(agent: Client, device: &Description, mut wire: Wire) -> Self {
+        let most_mtu = Mtu::from_bytes(device.mtu).unwrap_or(Mtu::B256);
+        let about = About {
+            group: wire.join_group(),
+            ..wire.about(format!("{} at {}", device.name, device.address), most_mtu)
+        };
+        Self { about, wire, agent, start: Instant::now() }
+    }
+}
+
+impl Control for Live {
+    fn call(&mut self, call: Call) -> Result<Reply, Trouble> {
+        self.agent.call(call)
+    }
+}
+
+impl Bench for Live {
+    fn about(&self) -> &About {
+        &self.about
+    }
+
+    fn now(&self) -> Duration {
+        self.start.elapsed()
+    }
+
+    fn send(&mut self, packet: Outgoing) {
+        self.wire.send(wall_clock(), &packet);
+    }
+
+    fn receive(&mut self, within: Duration) -> Vec<Heard> {
+        self.wire.receive_within(within)
+    }
+
+    fn take_capture(&mut self) -> Vec<(Duration, Vec<u8>)> {
+        self.wire.take_capture()
+    }
+}

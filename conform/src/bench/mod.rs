@@ -1,0 +1,75 @@
+//! What a script runs against: a wire to a device, and some way to its verbs.
+
+mod bare;
+mod live;
+mod simulated;
+mod wire;
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use softrnic_packet::{Envelope, Mtu};
+
+pub use self::bare::{Bare, Responder};
+pub use self::live::Live;
+pub use self::simulated::Virtual;
+pub use self::wire::Wire;
+use crate::agent::Control;
+
+pub trait Bench: Control {
+    fn about(&self) -> &About;
+
+    /// The time since some start.
+    fn now(&self) -> Duration;
+
+    fn send(&mut self, packet: Outgoing);
+
+    /// What the device has sent. It returns as soon as there is anything.
+    fn receive(&mut self, within: Duration) -> Vec<Heard>;
+
+    /// The frames that have passed since the last call, each with its time after the Unix epoch.
+    fn take_capture(&mut self) -> Vec<(Duration, Vec<u8>)>;
+}
+
+#[derive(Clone, Debug)]
+pub struct About {
+    /// For people.
+    pub name: String,
+    pub tester: IpAddr,
+    pub device: IpAddr,
+    /// The top byte of the numbers that the tester may give out.
+    pub block: u8,
+    /// Where the tester's connection manager listens.
+    pub cm_port: u16,
+    /// The group of `attach`, unless the tester cannot join it.
+    pub group: Result<IpAddr, String>,
+    /// The largest that both ends take.
+    pub most_mtu: Mtu,
+    /// For a script that names none.
+    pub mtu: Mtu,
+    /// For a responder with no agent.
+    pub bare: Option<BareLimits>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct BareLimits {
+    pub size: u64,
+    /// Whether a case may end the connection.
+    pub can_break: bool,
+}
+
+#[derive(Clone)]
+pub struct Outgoing {
+    pub to: IpAddr,
+    /// From the BTH to the end of the pad.
+    pub bytes: Vec<u8>,
+    pub has_bad_icrc: bool,
+}
+
+#[derive(Clone)]
+pub struct Heard {
+    pub envelope: Envelope,
+    /// From the BTH to the end of the pad.
+    pub bytes: Vec<u8>,
+    pub is_intact: bool,
+}

@@ -1,0 +1,67 @@
+//! Our own engine, on virtual time.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use softrnic_verbs::{DeviceOptions, Error, Mtu, ResumedRead, Simulated};
+
+use super::{About, Bench, Heard, Outgoing, Wire};
+use crate::Trouble;
+use crate::agent::{Call, Control, Puppet, Reply};
+
+pub struct Virtual {
+    about: About,
+    wire: Wire,
+    puppet: Puppet,
+    simulated: Simulated,
+}
+
+impl Virtual {
+    pub fn new(seed: u64, resumed_read: ResumedRead) -> Result<Self, Error> {
+        let [tester, device] = [1, 2].map(|host| IpAddr::from([192, 0, 2, host]));
+        let [ours, theirs] = softrnic_link::cable([tester.into(), device.into()]);
+        let mut options = DeviceOptions::default();
+        options.resumed_read = resumed_read;
+        let (mut wire, simulated) =
+            (Wire::new(ours, device)?, Simulated::new(theirs, &options, seed)?);
+        let about = About {
+            group: wire.join_group(),
+            ..wire.about("softrnic's engine, on virtual time".into(), Mtu::B4096)
+        };
+        Ok(Self { about, wire, puppet: Puppet::new(simulated.device.clone()), simulated })
+    }
+}
+
+impl Control for Virtual {
+    fn call(&mut self, call: Call) -> Result<Reply, Trouble> {
+        self.puppet.call(call).inspect(|_| _ = self.simulated.settle())
+    }
+}
+
+impl Bench for Virtual {
+    fn about(&self) -> &About {
+        &self.about
+    }
+
+    fn now(&self) -> Duration {
+        self.simulated.device.clock()
+    }
+
+    fn send(&mut self, packet: Outgoing) {
+        self.wire.send(self.now(), &packet);
+        self.simulated.settle();
+    }
+
+    fn receive(&mut self, within: Duration) -> Vec<Heard> {
+        let heard = self.wire.receive(self.now());
+        if !heard.is_empty() {
+            return heard;
+        }
+        self.simulated.advance(within);
+        self.wire.receive(self.now())
+    }
+
+    fn take_capture(&mut self) -> Vec<(Duration, Vec<u8>)> {
+        self.wire.take_capture()
+    }
+}

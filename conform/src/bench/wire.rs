@@ -1,0 +1,152 @@
+//! The tester's own link, and the record of what has crossed it.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::time::{Duration, SystemTime};
+
+use softrnic_link::{Batch, Link, Outer, Waker};
+use softrnic_packet::cm::ServiceId;
+use softrnic_packet::{Mtu, icrc};
+use softrnic_qp::{EPHEMERAL_PORTS, Outbox, Route};
+use softrnic_verbs::LinkError;
+
+use super::{About, Heard, Outgoing};
+
+const LARGEST_CAPTURE: usize = 256 << 20;
+const USUAL_MTU: Mtu = Mtu::B1024;
+
+pub struct Wire {
+    link: Box<dyn Link>,
+    batch: Batch,
+    waker: Waker,
+    device: IpAddr,
+    capture: Capture,
+}
+
+#[derive(Default)]
+struct Capture {
+    frames: Vec<(Duration, Vec<u8>)>,
+    bytes: usize,
+}
+
+impl Capture {
+    fn record(&mut self, time: Duration, outer: &Outer, datagram: &[u8]) {
+        if self.bytes < LARGEST_CAPTURE {
+            let mut frame = Vec::new();
+            outer.frame(datagram, &mut frame);
+            self.bytes += frame.len();
+            self.frames.push((time, frame));
+        }
+    }
+}
+
+pub(super) fn wall_clock() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+impl Wire {
+    /// It waits until the way to `device` is known.
+    pub fn new(mut link: Box<dyn Link>, device: IpAddr) -> Result<Self, LinkError> {
+        let own = link.port().gid.ip();
+        if own.is_ipv4() != device.is_ipv4() {
+            return Err(LinkError::Options(format!(
+                "the device is at {device}, and cannot be reached from {own}: give an --addr of its IP version"
+            )));
+        }
+        link.base().neighbours().map_or(Ok(()), |neighbours| neighbours.wait_for(device.into()))?;
+        Ok(Self {
+            batch: link.new_batch(),
+            link,
+            waker: Waker::new()?,
+            device,
+            capture: Capture::default(),
+        })
+    }
+
+    /// Takes a port of the connection manager too. `most_mtu` is the device's.
+    pub(super) fn about(&mut self, name: String, most_mtu: Mtu) -> About {
+        let (port, base) = (self.link.port().clone(), self.link.base());
+        let mut is_free = |port| {
+            [ServiceId::tcp(port), ServiceId::udp(port)]
+                .into_iter()
+                .all(|service| base.claim(service).unwrap_or(false))
+        };
+        let cm_port = EPHEMERAL_PORTS.take(256).find(|&port| is_free(port)).unwrap_or(u16::MAX);
+        let most_mtu = most_mtu.min(port.mtu);
+        About {
+            name,
+            tester: port.gid.ip(),
+            device: self.device,
+            block: base.block().0,
+            cm_port,
+            group: Err("there is no agent to attach a queue pair".into()),
+            most_mtu,
+            mtu: most_mtu.min(USUAL_MTU),
+
+            bare: None,
+        }
+    }
+
+    /// Both groups have the narrowest scope that users may choose from.
+    pub(super) fn join_group(&mut self) -> Result<IpAddr, String> {
+        let group = match self.device {
+            IpAddr::V4(_) => IpAddr::from(Ipv4Addr::new(239, 255, 47, 91)),
+            IpAddr::V6(ip) if ip.is_loopback() => {
+                return Err("Linux has no IPv6 multicast on loopback".into());
+            }
+            IpAddr::V6(_) => Ipv6Addr::new(0xff15, 0, 0, 0, 0, 0, 0, 0x4791).into(),
+        };
+        self.link.base().join(group.into()).map(|()| group).map_err(|error| error.to_string())
+    }
+
+    pub(super) fn send(&mut self, time: Duration, packet: &Outgoing) {
+        self.batch.clear();
+        let Some(room) = self.batch.room().and_then(|room| room.get_mut(..packet.bytes.len()))
+        else {
+            return;
+        };
+        room.copy_from_slice(&packet.bytes);
+        self.batch.commit(&Route::to(packet.to.into()), packet.bytes.len());
+        if packet.has_bad_icrc {
+            self.batch.spoil_last();
+        }
+        self.link.transmit(&mut self.batch);
+        self.batch
+            .packets()
+            .for_each(|(outer, datagram)| self.capture.record(time, outer, datagram));
+    }
+
+    /// What has come from the device, without waiting.
+    pub(super) fn receive(&mut self, time: Duration) -> Vec<Heard> {
+        let mut heard = Vec::new();
+        self.link.receive(&mut |arrival| {
+            if arrival.outer.envelope.source.ip() == self.device {
+                self.capture.record(time, arrival.outer, arrival.datagram);
+                let bytes =
+                    arrival.datagram[..arrival.datagram.len().saturating_sub(icrc::LEN)].into();
+                heard.push(Heard {
+                    envelope: arrival.outer.envelope,
+                    bytes,
+                    is_intact: arrival.intact,
+                });
+            }
+        });
+        heard
+    }
+
+    pub(super) fn receive_within(&mut self, within: Duration) -> Vec<Heard> {
+        let heard = self.receive(wall_clock());
+        if !heard.is_empty() || within.is_zero() {
+            return heard;
+        }
+        let due = self
+            .link
+            .deadline()
+            .map(|due| due.saturating_duration_since(std::time::Instant::now()));
+        self.waker.sleep(&self.link.descriptors(), Some(due.map_or(within, |due| due.min(within))));
+        self.receive(wall_clock())
+    }
+
+    pub(super) fn take_capture(&mut self) -> Vec<(Duration, Vec<u8>)> {
+        std::mem::take(&mut self.capture).frames
+    }
+}

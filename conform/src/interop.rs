@@ -1,0 +1,334 @@
+//! Transfers between two devices, in every combination, with the data compared.
+
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use softrnic_verbs::GRH_LEN;
+
+use crate::agent::{
+    Call, Control, Description, Done, Opened, Operation, Path, QKEY, Rights, Setup, State,
+    Transport, Work,
+};
+use crate::{Stream, Trouble};
+
+/// For one piece of progress, and longer than all of a queue pair's retries.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// For a message that may have been lost.
+const MOMENT: Duration = Duration::from_millis(30);
+/// A cell under loss sends about this many packets, so that it loses some.
+const PACKETS_UNDER_LOSS: u32 = 128;
+/// Bytes after each message, which have to stay as they are.
+const GUARD: u64 = 24;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Transfer {
+    Send,
+    SendImm,
+    Write,
+    WriteImm,
+    Read,
+    FetchAdd,
+    CompareSwap,
+}
+
+impl Transfer {
+    pub const ALL: [Self; 7] = [
+        Self::Send,
+        Self::SendImm,
+        Self::Write,
+        Self::WriteImm,
+        Self::Read,
+        Self::FetchAdd,
+        Self::CompareSwap,
+    ];
+
+    pub const fn name(self) -> &'static str {
+        ["send", "send_imm", "write", "write_imm", "read", "fetch_add", "compare_swap"]
+            [self as usize]
+    }
+
+    /// Nothing tells the receiver of a plain UC WRITE that it has come.
+    pub fn exists_on(self, transport: Transport) -> bool {
+        transport == Transport::Rc
+            || self.is_send()
+            || (self, transport) == (Self::WriteImm, Transport::Uc)
+    }
+
+    pub const fn is_atomic(self) -> bool {
+        matches!(self, Self::FetchAdd | Self::CompareSwap)
+    }
+
+    const fn is_send(self) -> bool {
+        matches!(self, Self::Send | Self::SendImm)
+    }
+
+    const fn has_immediate(self) -> bool {
+        matches!(self, Self::SendImm | Self::WriteImm)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Cell {
+    pub transport: Transport,
+    pub transfer: Transfer,
+    pub size: u32,
+    pub mtu: u32,
+    pub is_lossy: bool,
+    /// The ACK timeout's code.
+    pub timeout: u8,
+}
+
+/// How many messages were sent, and how many came. Or what went wrong.
+pub type Tally = Result<[u64; 2], String>;
+
+/// Why a transfer ends early.
+enum Stop {
+    Wrong(String),
+    Trouble(Trouble),
+}
+
+impl From<Trouble> for Stop {
+    fn from(trouble: Trouble) -> Self {
+        Self::Trouble(trouble)
+    }
+}
+
+fn require(condition: bool, otherwise: impl FnOnce() -> String) -> Result<(), Stop> {
+    if condition { Ok(()) } else { Err(Stop::Wrong(otherwise())) }
+}
+
+/// The requester posts the work, and the responder has it done to it.
+struct Pair<'a> {
+    cell: Cell,
+    requester: &'a mut dyn Control,
+    responder: &'a mut dyn Control,
+    target: Opened,
+    messages: u64,
+    /// From one message's place to the next, in both regions.
+    stride: u64,
+}
+
+/// A refusal means that one of the devices cannot run the cell.
+pub fn run(
+    cell: Cell,
+    [requester, responder]: [(&mut dyn Control, &Description); 2],
+) -> Result<Tally, Trouble> {
+    let packets = cell.size.div_ceil(cell.mtu).max(1);
+    let messages =
+        if cell.is_lossy { (PACKETS_UNDER_LOSS / packets).clamp(2, 64) } else { 3 }.into();
+    let stride = (u64::from(cell.size) + GRH_LEN as u64 + GUARD).next_multiple_of(8);
+    let setup = |contents| Setup {
+        transport: cell.transport,
+        depth: 128,
+        has_srq: false,
+        size: (messages + 1) * stride,
+        contents,
+        rights: Rights::ALL,
+        is_in_other_domain: false,
+    };
+    let (source, target) =
+        (requester.0.open(setup(Stream::Tester))?, responder.0.open(setup(Stream::Region))?);
+    // Both start just short of the wrap.
+    let psn = 0xff_ffff - packets;
+    let path = |peer: &Description, qp: Opened| Path {
+        timeout: cell.timeout,
+        ..Path::to(peer.address, qp.qpn, cell.mtu, [psn; 2])
+    };
+    let paths = [path(responder.1, target), path(requester.1, source)];
+    let mut pair =
+        Pair { cell, requester: requester.0, responder: responder.0, target, messages, stride };
+    for (end, path) in [&mut pair.requester, &mut pair.responder].into_iter().zip(paths) {
+        end.call(Call::Plan(path)).and_then(|_| end.call(Call::Modify(State::Rts)))?;
+    }
+    let outcome = if cell.transport == Transport::Rc { pair.reliably() } else { pair.unreliably() };
+    pair.requester.call(Call::Close).and_then(|_| pair.responder.call(Call::Close))?;
+    match outcome {
+        Ok(delivered) => Ok(Ok([messages, delivered])),
+        Err(Stop::Wrong(reason) | Stop::Trouble(Trouble::Refused(reason))) => Ok(Err(reason)),
+        Err(Stop::Trouble(lost)) => Err(lost),
+    }
+}
+
+/// Waits until there are `count` completions, for as long as they keep coming.
+fn collect(
+    end: &mut dyn Control,
+    is_send: bool,
+    count: u64,
+    patience: Duration,
+) -> Result<Vec<Done>, Stop> {
+    let (mut all, mut last) = (Vec::new(), Instant::now());
+    while (all.len() as u64) < count && last.elapsed() < patience {
+        let news = end.poll()?;
+        let fresh = if is_send { news.sent } else { news.received };
+        if let Some(failed) = fresh.iter().find(|done| done.status != "success") {
+            return Err(Stop::Wrong(format!(
+                "message {} failed with {}",
+                failed.id,
+                failed.status.to_uppercase()
+            )));
+        }
+        match fresh.is_empty() {
+            true => std::thread::sleep(Duration::from_micros(500)),
+            false => last = Instant::now(),
+        }
+        all.extend(fresh);
+    }
+    Ok(all)
+}
+
+fn holds(end: &mut dyn Control, at: u64, bytes: &[u8]) -> Result<bool, Stop> {
+    Ok(end.number(Call::Digest { at, length: bytes.len() as u64 })? == crc32fast::hash(bytes))
+}
+
+impl Pair<'_> {
+    fn header(&self) -> u64 {
+        if self.cell.transport == Transport::Ud { GRH_LEN as u64 } else { 0 }
+    }
+
+    fn word(stream: Stream, at: u64) -> u64 {
+        u64::from_le_bytes(stream.bytes(at, 8).try_into().unwrap_or_default())
+    }
+
+    fn work(&self, id: u64) -> Work {
+        let (at, transfer) = (id * self.stride, self.cell.transfer);
+        let operation = match transfer {
+            Transfer::Send | Transfer::SendImm => Operation::Send,
+            Transfer::Write | Transfer::WriteImm => Operation::Write,
+            Transfer::Read => Operation::Read,
+            Transfer::FetchAdd => Operation::FetchAdd,
+            Transfer::CompareSwap => Operation::CompareSwap,
+        };
+        Work {
+            operation,
+            id,
+            at,
+            length: self.cell.size,
+            address: self.target.address.wrapping_add(at),
+            rkey: self.target.rkey,
+            qkey: QKEY,
+            immediate: transfer.has_immediate().then_some(id as u32),
+            swap_or_add: id + 1,
+            compare: Self::word(Stream::Region, at),
+            ..Work::default()
+        }
+    }
+
+    fn post_receives(&mut self, count: u64) -> Result<(), Stop> {
+        let length = self.cell.size + self.header() as u32;
+        let receives =
+            (0..count).map(|id| Work { id, at: id * self.stride, length, ..Work::default() });
+        Ok(self.responder.call(Call::Post(receives.collect())).map(drop)?)
+    }
+
+    fn reliably(&mut self) -> Result<u64, Stop> {
+        let (transfer, count) = (self.cell.transfer, self.messages);
+        let receives = if transfer.is_send() || transfer.has_immediate() { count } else { 0 };
+        self.post_receives(receives)?;
+        self.requester.call(Call::Post((0..count).map(|id| self.work(id)).collect()))?;
+        let sent = collect(self.requester, true, count, PATIENCE)?;
+        require(sent.iter().map(|done| done.id).eq(0..count), || {
+            format!("{} of {count} messages completed, or not in order", sent.len())
+        })?;
+        let received = collect(self.responder, false, receives, PATIENCE)?;
+        let is_right = |(id, done): (u64, &Done)| {
+            (done.id, done.length, done.immediate) == (id, self.cell.size, self.work(id).immediate)
+        };
+        require(received.len() as u64 == receives && (0..).zip(&received).all(is_right), || {
+            "the receives completed with wrong lengths or immediate data, or not once each in order"
+                .into()
+        })?;
+        let [source, target] = self.regions_afterwards();
+        require(holds(self.requester, 0, &source)?, || "the requester's memory is wrong".into())?;
+        require(holds(self.responder, 0, &target)?, || "the responder's memory is wrong".into())
+            .map(|()| count)
+    }
+
+    /// Every byte of the requester's region and of the responder's.
+    fn regions_afterwards(&self) -> [Vec<u8>; 2] {
+        let [mut source, mut target] = [Stream::Tester, Stream::Region]
+            .map(|stream| stream.bytes(0, ((self.messages + 1) * self.stride) as usize));
+        for work in (0..self.messages).map(|id| self.work(id)) {
+            let range = work.at as usize..(work.at + u64::from(work.length)) as usize;
+            let (ours, theirs) = (&mut source[range.clone()], &mut target[range]);
+            match work.operation {
+                Operation::Send | Operation::Write => theirs.copy_from_slice(ours),
+                _ => ours.copy_from_slice(theirs),
+            }
+            match work.operation {
+                Operation::FetchAdd => theirs
+                    .copy_from_slice(&work.compare.wrapping_add(work.swap_or_add).to_le_bytes()),
+                Operation::CompareSwap => theirs.copy_from_slice(&work.swap_or_add.to_le_bytes()),
+                _ => {}
+            }
+        }
+        [source, target]
+    }
+
+    /// One at a time, since nothing else holds the sender back. Under loss, what comes has to be
+    /// whole, and a short message has to get through at the end.
+    fn unreliably(&mut self) -> Result<u64, Stop> {
+        self.post_receives(self.messages + 1)?;
+        let mut received = Vec::new();
+        for id in 0..self.messages {
+            received.extend(
+                self.try_once(self.work(id), if self.cell.is_lossy { MOMENT } else { PATIENCE })?,
+            );
+            require(self.cell.is_lossy || received.len() as u64 == id + 1, || {
+                format!("message {id} has not come")
+            })?;
+        }
+        if self.cell.is_lossy {
+            received.extend(self.close_with_a_short_message()?);
+        }
+        received.iter().try_for_each(|done| self.check_message(done))?;
+        Ok(received.len() as u64)
+    }
+
+    fn try_once(&mut self, work: Work, patience: Duration) -> Result<Vec<Done>, Stop> {
+        self.requester.call(Call::Post(vec![work]))?;
+        require(!collect(self.requester, true, 1, PATIENCE)?.is_empty(), || {
+            format!("message {} did not complete", work.id)
+        })?;
+        collect(self.responder, false, 1, patience)
+    }
+
+    /// Returns the messages that were only late.
+    fn close_with_a_short_message(&mut self) -> Result<Vec<Done>, Stop> {
+        let (closer, mut late) =
+            (Work { length: 0, immediate: Some(u32::MAX), ..self.work(self.messages) }, Vec::new());
+        for _ in 0..20 {
+            late.extend(self.try_once(closer, 10 * MOMENT)?);
+            if let Some(end) = late.iter().position(|done| done.immediate == closer.immediate) {
+                late.truncate(end);
+                return Ok(late);
+            }
+        }
+        Err(Stop::Wrong("after the losses, nothing gets through any more".into()))
+    }
+
+    /// Without immediate data, it may be any of those that were sent since the one before it.
+    fn check_message(&mut self, done: &Done) -> Result<(), Stop> {
+        let (size, header, transfer) = (self.cell.size, self.header(), self.cell.transfer);
+        require(u64::from(done.length) == header + u64::from(size), || {
+            format!("a message has come with {} bytes", done.length)
+        })?;
+        require(done.immediate.is_some() == transfer.has_immediate(), || {
+            "immediate data is missing, or is there unasked".into()
+        })?;
+        let named = done.immediate.map(u64::from);
+        let at = named
+            .filter(|_| !transfer.is_send())
+            .unwrap_or(done.id)
+            .saturating_mul(self.stride)
+            .saturating_add(header);
+        let digest = self.responder.number(Call::Digest { at, length: size.into() })?;
+        let mut candidates = named.map_or(done.id..self.messages, |id| id..id + 1);
+        let is_it = |id: u64| {
+            crc32fast::hash(&Stream::Tester.bytes(id * self.stride, size as usize)) == digest
+        };
+        require(candidates.any(is_it), || {
+            format!("receive {} holds no message that was sent", done.id)
+        })
+    }
+}

@@ -1,0 +1,42 @@
+//! Testing a RoCE device: by scripts, by a matrix of transfers, or by replaying a capture.
+//!
+//! ```text
+//!  script ── run ── Bench ─┬─ packets ── a link ────────────────── the device
+//!                          └─ calls ──── Control ── (TCP) ── Puppet ── verbs
+//! ```
+//!
+//! The tester builds and judges packets itself, and never uses the transport engine for that.
+
+#![forbid(unsafe_code)]
+#![allow(missing_docs, reason = "only the command uses this crate; what is not plain is described")]
+
+pub mod agent;
+pub mod bench;
+pub mod interop;
+pub mod replay;
+pub mod run;
+pub mod script;
+mod stream;
+pub mod suite;
+
+pub use stream::Stream;
+
+/// Why a target did not do what it was asked.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Trouble {
+    /// It cannot, and can go on with something else.
+    #[error("{0}")]
+    Refused(String),
+    /// Nothing more can be done with it.
+    #[error("{0}")]
+    Lost(String),
+}
+
+/// How a case or a cell ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Pass,
+    Fail,
+    Skip,
+}

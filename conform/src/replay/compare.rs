@@ -1,0 +1,189 @@
+//! Comparing a responder's answers with the recorded ones.
+//!
+//! Credits, timers and payloads are a device's own. So is how many requests one ACK covers.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::Serialize;
+use softrnic_packet::{Headers, Kind, Mtu, Opcode, Psn, Syndrome};
+
+use super::flows::Flow;
+use super::layout::Layout;
+use super::script::name;
+use crate::run::Outcome;
+use crate::script::Answer as Syndromes;
+
+/// A response, with its numbers counted from the start of the flow.
+#[derive(Clone, Copy)]
+pub(super) struct Answer {
+    pub(super) frame: u64,
+    pub(super) psn: i32,
+    pub(super) syndrome: Option<Syndrome>,
+    opcode: Opcode,
+    /// Unless the capture does not show where it started.
+    msn: Option<u32>,
+    length: usize,
+}
+
+#[derive(Serialize)]
+pub struct Difference {
+    /// Of the recorded answer, if there is one.
+    pub frame: Option<u64>,
+    pub psn: i32,
+    pub recorded: Option<String>,
+    pub replayed: Option<String>,
+}
+
+pub struct Comparison {
+    /// How many recorded answers there are.
+    pub answers: usize,
+    pub differences: Vec<Difference>,
+}
+
+impl Answer {
+    fn new(
+        frame: u64,
+        headers: &Headers,
+        length: usize,
+        first_psn: Psn,
+        first_msn: Option<u32>,
+    ) -> Self {
+        let msn = headers
+            .aeth
+            .zip(first_msn)
+            .map(|(aeth, first)| aeth.msn.get().wrapping_sub(first) & 0xff_ffff);
+        let (opcode, syndrome) = (headers.bth.opcode, headers.aeth.map(|aeth| aeth.syndrome));
+        Self { frame, psn: headers.bth.psn.since(first_psn), syndrome, opcode, msn, length }
+    }
+
+    fn kind(&self) -> Option<Kind> {
+        self.opcode.split().map(|(_, operation)| operation.kind())
+    }
+
+    pub(super) fn is_ack(&self) -> bool {
+        self.kind() == Some(Kind::Acknowledge) && !self.is_refusal()
+    }
+
+    fn is_refusal(&self) -> bool {
+        !matches!(self.syndrome, None | Some(Syndrome::Ack(_)))
+    }
+
+    /// Devices differ in whether the data of a READ already counts it.
+    fn telling_msn(&self) -> Option<u32> {
+        self.msn.filter(|_| self.kind() != Some(Kind::ReadResponse))
+    }
+
+    fn agrees_with(&self, other: &Self) -> bool {
+        let gist = |answer: &Self| Self { msn: None, ..*answer }.to_string();
+        gist(self) == gist(other)
+            && self
+                .telling_msn()
+                .zip(other.telling_msn())
+                .is_none_or(|(ours, theirs)| ours == theirs)
+    }
+
+    /// The last PSN that it acknowledges.
+    fn covers(&self) -> i32 {
+        self.psn - i32::from(self.is_refusal())
+    }
+}
+
+impl fmt::Display for Answer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.syndrome {
+            Some(Syndrome::Rnr(_)) => write!(f, "RNR_NAK psn={}", self.psn)?,
+            Some(Syndrome::Nak(nak)) => {
+                write!(f, "NAK psn={} code={}", self.psn, Syndromes::NAK_CODES[nak as usize & 3])?
+            }
+            Some(Syndrome::Reserved(byte)) => write!(f, "ACK psn={} syndrome={byte:#x}", self.psn)?,
+            _ if self.kind() == Some(Kind::ReadResponse) => {
+                write!(f, "{} psn={} len={}", name(self.opcode), self.psn, self.length)?
+            }
+            _ => write!(f, "{} psn={}", name(self.opcode), self.psn)?,
+        }
+        self.telling_msn().map_or(Ok(()), |msn| write!(f, " msn={msn}"))
+    }
+}
+
+/// The recorded answers to the flow's own requests.
+pub(super) fn answers(flow: &Flow, mtu: Mtu) -> Vec<Answer> {
+    let (first_psn, first_msn) = (flow.requests[0].psn(), first_msn(flow));
+    let reach = |request: &super::flows::Recorded| {
+        flow.relative(request.psn())
+            + request.headers.reth.map_or(1, |reth| mtu.packets(reth.length)) as i32
+    };
+    let end = flow.requests.iter().map(reach).max().unwrap_or(0);
+    let all = flow.responses.iter().map(|response| {
+        Answer::new(response.frame, &response.headers, response.length, first_psn, first_msn)
+    });
+    all.filter(|answer| (0..end).contains(&answer.psn)).collect()
+}
+
+/// The MSN before the flow's first message, by the first ACK and the messages that it covers.
+fn first_msn(flow: &Flow) -> Option<u32> {
+    let (psn, aeth) = flow.responses.iter().find_map(|response| {
+        let aeth =
+            response.headers.aeth.filter(|aeth| matches!(aeth.syndrome, Syndrome::Ack(_)))?;
+        (response.operation.kind() != Kind::ReadResponse)
+            .then(|| (flow.relative(response.psn()), aeth))
+            .filter(|&(psn, _)| psn >= 0)
+    })?;
+    let ends = flow
+        .requests
+        .iter()
+        .filter(|request| request.operation.position().ends())
+        .map(|request| flow.relative(request.psn()));
+    let covered: std::collections::BTreeSet<_> =
+        ends.filter(|end| (0..=psn).contains(end)).collect();
+    Some(aeth.msn.get().wrapping_sub(covered.len() as u32))
+}
+
+fn replayed(outcome: &Outcome) -> Vec<Answer> {
+    let (first_psn, first_msn) = (Psn::new(outcome.origin.0), Some(outcome.origin.1));
+    outcome
+        .responses
+        .iter()
+        .map(|(headers, length)| Answer::new(0, headers, *length, first_psn, first_msn))
+        .collect()
+}
+
+pub fn compare(flow: &Flow, outcome: &Outcome) -> Comparison {
+    let (recorded, replayed) = (answers(flow, Layout::of(flow).mtu), replayed(outcome));
+    let [recorded_reach, replayed_reach] =
+        [&recorded, &replayed].map(|all| all.iter().map(Answer::covers).max().unwrap_or(-1));
+    let mut unmatched = BTreeMap::<_, Vec<_>>::new();
+    replayed.iter().for_each(|&answer| unmatched.entry(answer.psn).or_default().push(answer));
+    let mut differences = Vec::new();
+    for answer in &recorded {
+        let candidates = unmatched.entry(answer.psn).or_default();
+        let is_alike = |other: &Answer| {
+            other.is_ack() == answer.is_ack() && other.is_refusal() == answer.is_refusal()
+        };
+        let twin = candidates
+            .iter()
+            .position(|other| other.agrees_with(answer))
+            .or(candidates.iter().position(is_alike));
+        match twin.map(|index| candidates.remove(index)) {
+            Some(twin) if twin.agrees_with(answer) => {}
+            None if answer.is_ack() && replayed_reach >= answer.psn => {}
+            twin => differences.push(difference(Some(answer), twin.as_ref(), answer.psn)),
+        }
+    }
+    // The capture may end, or have only one direction, before an answer was due.
+    let extra = unmatched.values().flatten().filter(|answer| {
+        !answer.is_ack() && answer.covers() <= recorded_reach && !recorded.is_empty()
+    });
+    differences.extend(extra.map(|answer| difference(None, Some(answer), answer.psn)));
+    differences.sort_by_key(|difference| difference.psn);
+    Comparison { answers: recorded.len(), differences }
+}
+
+fn difference(recorded: Option<&Answer>, replayed: Option<&Answer>, psn: i32) -> Difference {
+    Difference {
+        frame: recorded.map(|answer| answer.frame),
+        psn,
+        recorded: recorded.map(Answer::to_string),
+        replayed: replayed.map(Answer::to_string),
+    }
+}

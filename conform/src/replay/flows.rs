@@ -1,0 +1,166 @@
+//! Sorting a capture into flows: the requests to one queue pair, with the answers to them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use softrnic_packet::{Gid, Headers, IcrcVerdict, Kind, Operation, Psn, Qpn, Service, cm};
+use softrnic_pcap::{Content, Sighting};
+
+const MOST_PACKETS: usize = 200_000;
+const MOST_BYTES: usize = 96 << 20;
+const MOST_FLOWS: usize = 4096;
+/// How many of a queue pair's responses have a say in whose they are.
+const VOTES: usize = 256;
+
+pub(super) struct Recorded {
+    pub(super) frame: u64,
+    pub(super) time: Duration,
+    pub(super) headers: Headers,
+    pub(super) operation: Operation,
+    pub(super) length: usize,
+    /// As much as was captured, of a request.
+    pub(super) payload: Vec<u8>,
+    has_bad_icrc: bool,
+}
+
+impl Recorded {
+    pub(super) fn psn(&self) -> Psn {
+        self.headers.bth.psn
+    }
+}
+
+pub struct Flow {
+    pub requester: Gid,
+    pub responder: Gid,
+    pub qpn: Qpn,
+    pub service: Service,
+    /// From the first that opens a message, so there is at least one.
+    pub(super) requests: Vec<Recorded>,
+    pub(super) responses: Vec<Recorded>,
+}
+
+impl Flow {
+    pub fn requests(&self) -> usize {
+        self.requests.len()
+    }
+
+    pub fn first_frame(&self) -> u64 {
+        self.requests[0].frame
+    }
+
+    pub(super) fn relative(&self, psn: Psn) -> i32 {
+        psn.since(self.requests[0].psn())
+    }
+}
+
+/// The sender, the receiver, its queue pair and the service.
+type Key = (Gid, Gid, u32, u8);
+
+#[derive(Default)]
+pub struct Flows {
+    requests: BTreeMap<Key, Vec<Recorded>>,
+    responses: BTreeMap<Key, Vec<Recorded>>,
+    packets: usize,
+    bytes: usize,
+}
+
+impl Flows {
+    /// Whether it has taken all that it can: 200,000 packets, 96 MiB of payload or 4,096 flows.
+    pub fn is_full(&self) -> bool {
+        self.packets >= MOST_PACKETS
+            || self.bytes >= MOST_BYTES
+            || self.requests.len().max(self.responses.len()) >= MOST_FLOWS
+    }
+
+    pub fn see(&mut self, sighting: &Sighting<'_>) {
+        let Content::Roce(roce) = sighting.content else { return };
+        let (Ok(headers), Some(length @ ..=4096)) = (roce.headers, roce.payload_len()) else {
+            return;
+        };
+        let Some((service @ (Service::Rc | Service::Uc | Service::Ud), operation)) =
+            headers.bth.opcode.split()
+        else {
+            return;
+        };
+        if headers.bth.dest_qp == cm::QPN
+            || matches!(operation.kind(), Kind::Flush | Kind::AtomicWrite)
+        {
+            return;
+        }
+        let is_response = operation.kind().is_response();
+        let payload = if is_response { Vec::new() } else { roce.payload().to_vec() };
+        (self.packets, self.bytes) = (self.packets + 1, self.bytes + payload.len());
+        let (frame, time, has_bad_icrc) =
+            (sighting.number.frame, sighting.time, roce.icrc == IcrcVerdict::Bad);
+        let key = (
+            roce.view.network.source(),
+            roce.view.network.destination(),
+            headers.bth.dest_qp.get(),
+            service as u8,
+        );
+        let side = if is_response { &mut self.responses } else { &mut self.requests };
+        side.entry(key).or_default().push(Recorded {
+            frame,
+            time,
+            headers,
+            operation,
+            length,
+            payload,
+            has_bad_icrc,
+        });
+    }
+
+    /// In the order of their first frames.
+    pub fn finish(self) -> Vec<Flow> {
+        let new_flow = |((requester, responder, qpn, _), packets): (Key, Vec<Recorded>)| {
+            let requests = Vec::from_iter(
+                sound(packets).skip_while(|packet| !packet.operation.position().starts()),
+            );
+            let service = requests.first()?.headers.bth.opcode.split()?.0;
+            Some(Flow {
+                requester,
+                responder,
+                qpn: Qpn::new(qpn),
+                service,
+                requests,
+                responses: Vec::new(),
+            })
+        };
+        let mut flows: Vec<_> = self.requests.into_iter().filter_map(new_flow).collect();
+        flows.sort_by_key(Flow::first_frame);
+        let mut asked: HashMap<_, Vec<usize>> = HashMap::new();
+        for (index, flow) in
+            flows.iter().enumerate().filter(|(_, flow)| flow.service == Service::Rc)
+        {
+            for request in &flow.requests {
+                let askers =
+                    asked.entry((flow.responder, flow.requester, request.psn())).or_default();
+                askers.extend(
+                    (askers.last() != Some(&index) && askers.len() < VOTES).then_some(index),
+                );
+            }
+        }
+        for ((from, to, ..), responses) in self.responses {
+            let mut votes = BTreeMap::<usize, usize>::new();
+            let askers = responses
+                .iter()
+                .take(VOTES)
+                .filter_map(|response| asked.get(&(from, to, response.psn())))
+                .flatten();
+            askers
+                .filter(|&&index| flows[index].responses.is_empty())
+                .for_each(|&index| *votes.entry(index).or_default() += 1);
+            if let Some((index, _)) = votes.into_iter().rev().max_by_key(|&(_, count)| count) {
+                flows[index].responses = sound(responses).collect();
+            }
+        }
+        flows
+    }
+}
+
+/// A corrupt packet was dropped by its receiver. But if most look so, a mirror port has rewritten them.
+fn sound(packets: Vec<Recorded>) -> impl Iterator<Item = Recorded> {
+    let is_rewritten =
+        2 * packets.iter().filter(|packet| packet.has_bad_icrc).count() > packets.len();
+    packets.into_iter().filter(move |packet| is_rewritten || !packet.has_bad_icrc)
+}

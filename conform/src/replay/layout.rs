@@ -1,0 +1,137 @@
+//! What a flow's responder must have had: its MTU, its regions and its receives.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::ops::Range;
+
+use softrnic_packet::{Headers, Kind, Mtu, Nak, Position, Service, Syndrome};
+use softrnic_verbs::GRH_LEN;
+
+use super::flows::{Flow, Recorded};
+
+const PAGE: u64 = 4096;
+/// Ranges that are further apart than this are packed closer.
+const GAP: u64 = 1 << 20;
+
+pub(super) struct Layout {
+    pub(super) mtu: Mtu,
+    /// Every receive has the start of the region, and room for the longest message.
+    pub(super) receive_length: u64,
+    /// By key and first address: where that stretch of the recorded memory lies in the one region.
+    stretches: BTreeMap<(u32, u64), u64>,
+    pub(super) size: u64,
+    /// The requests, by index, that the sniffer saw and the responder shows that it did not.
+    pub(super) lost: HashSet<usize>,
+    /// Those that it had no receive for.
+    pub(super) unready: HashSet<usize>,
+    /// The keys that it refused.
+    refused: BTreeSet<i32>,
+}
+
+/// The key and the addresses that a packet names.
+pub(super) fn target(headers: &Headers) -> Option<(u32, Range<u64>)> {
+    let of_reth = headers.reth.map(|reth| (reth.rkey, reth.address, reth.length.into()));
+    let (rkey, address, length) =
+        of_reth.or(headers.atomic.map(|atomic| (atomic.rkey, atomic.address, 8)))?;
+    Some((rkey.0, address..address.saturating_add(length)))
+}
+
+pub(super) fn takes_receive(packet: &Recorded) -> bool {
+    match packet.operation.kind() {
+        Kind::Send => packet.operation.position().starts(),
+        _ => packet.headers.immediate.is_some(),
+    }
+}
+
+impl Layout {
+    pub(super) fn of(flow: &Flow) -> Self {
+        let (stretches, lost, unready, refused) = Default::default();
+        let receive_length =
+            longest_send(flow) + if flow.service == Service::Ud { GRH_LEN as u64 } else { 0 };
+        let mut layout = Self {
+            mtu: mtu(flow),
+            receive_length,
+            stretches,
+            size: receive_length.max(1),
+            lost,
+            unready,
+            refused,
+        };
+        layout.follow_naks(flow);
+        layout.pack(flow);
+        layout
+    }
+
+    /// A NAK is about the latest copy of its PSN before it.
+    fn follow_naks(&mut self, flow: &Flow) {
+        let mut copies = BTreeMap::new();
+        for (index, request) in flow.requests.iter().enumerate() {
+            copies.insert((flow.relative(request.psn()), request.frame), index);
+        }
+        for response in &flow.responses {
+            let psn = flow.relative(response.psn());
+            let earlier = copies.range((psn, 0)..=(psn, response.frame)).map(|(_, &index)| index);
+            match response.headers.aeth.map(|aeth| aeth.syndrome) {
+                Some(Syndrome::Nak(Nak::Sequence)) => self.lost.extend(earlier),
+                Some(Syndrome::Rnr(_)) => self.unready.extend(earlier),
+                Some(Syndrome::Nak(Nak::RemoteAccess)) => _ = self.refused.insert(psn),
+                _ => {}
+            }
+        }
+        self.lost.retain(|index| !self.unready.contains(index));
+    }
+
+    /// Each stretch keeps its place within a page, so that alignment stays.
+    fn pack(&mut self, flow: &Flow) {
+        let allowed = flow.requests.iter().filter(|request| !self.is_refused(flow, request));
+        let mut ranges: Vec<_> = allowed.filter_map(|request| target(&request.headers)).collect();
+        ranges.sort_by_key(|(rkey, range)| (*rkey, range.start));
+        // The key, and the recorded address that the region's end stands for.
+        let mut open: Option<(u32, u64)> = None;
+        for (rkey, range) in ranges {
+            let end = match open
+                .filter(|&(last, end)| last == rkey && range.start <= end.saturating_add(GAP))
+            {
+                Some((_, end)) => end,
+                None => {
+                    self.size = self.size.next_multiple_of(PAGE) + range.start % PAGE;
+                    self.stretches.insert((rkey, range.start), self.size);
+                    range.start
+                }
+            };
+            self.size += range.end.saturating_sub(end);
+            open = Some((rkey, end.max(range.end)));
+        }
+    }
+
+    pub(super) fn is_refused(&self, flow: &Flow, request: &Recorded) -> bool {
+        self.refused.contains(&flow.relative(request.psn()))
+    }
+
+    pub(super) fn offset(&self, rkey: u32, address: u64) -> u64 {
+        let stretch = self.stretches.range((rkey, 0)..=(rkey, address)).next_back();
+        stretch.map_or(0, |(&(_, start), &offset)| offset.wrapping_add(address - start))
+    }
+}
+
+/// A FIRST or MIDDLE shows it. Without one, the least that holds every packet will do.
+fn mtu(flow: &Flow) -> Mtu {
+    let packets = || flow.requests.iter().chain(&flow.responses);
+    let is_full = |packet: &&Recorded| {
+        matches!(packet.operation.position(), Position::First | Position::Middle)
+    };
+    let shown = packets().filter(is_full).find_map(|packet| Mtu::from_bytes(packet.length as u32));
+    let longest = packets().map(|packet| packet.length as u32).max().unwrap_or(0);
+    shown.or(Mtu::ALL.into_iter().find(|mtu| mtu.bytes() >= longest)).unwrap_or(Mtu::B4096)
+}
+
+/// By PSNs, so that packets that the sniffer has missed still count.
+fn longest_send(flow: &Flow) -> u64 {
+    let (mut first, mut longest, full) = (0, 0, u64::from(mtu(flow).bytes()));
+    for send in flow.requests.iter().filter(|request| request.operation.kind() == Kind::Send) {
+        let psn = flow.relative(send.psn());
+        first = if send.operation.position().starts() { psn } else { first };
+        longest =
+            u64::max(longest, u64::try_from(psn - first).unwrap_or(0) * full + send.length as u64);
+    }
+    longest
+}

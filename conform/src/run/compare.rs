@@ -1,0 +1,77 @@
+//! Comparing what a statement names with what was seen.
+
+use std::fmt;
+
+use super::scene::Scene;
+use crate::script::{Step, Value};
+
+/// These say how to wait, or where to look.
+const NOT_COMPARED: [&str; 6] = [Step::SUBJECT, "count", "within", "after", "answer", "at"];
+
+pub(super) enum Actual {
+    Number(i128),
+    /// Several, if it goes by more than one name, joined by `|`.
+    Word(String),
+    Bytes(Vec<u8>),
+}
+
+impl fmt::Display for Actual {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Number(number @ 0x1_0000..) => write!(f, "{number:#x}"),
+            Self::Number(number) => number.fmt(f),
+            Self::Word(word) => word.fmt(f),
+            Self::Bytes(bytes) => write!(f, "{} bytes", bytes.len()),
+        }
+    }
+}
+
+impl Scene {
+    /// The first field that differs, in words.
+    pub(super) fn difference(
+        &self,
+        step: &Step,
+        get: impl Fn(&str) -> Option<Actual>,
+    ) -> Option<String> {
+        let mut compared = step.fields.iter().filter(|(name, _)| !NOT_COMPARED.contains(name));
+        compared.find_map(|(name, wanted)| match get(name) {
+            Some(actual) => self.mismatch(wanted, &actual).map(|how| format!("{name} {how}")),
+            None => Some(format!("it has no {name}")),
+        })
+    }
+
+    fn mismatch(&self, wanted: &Value, actual: &Actual) -> Option<String> {
+        let choices: Vec<String> = match (wanted, actual) {
+            (Value::Numbers(ranges), &Actual::Number(number)) => {
+                let ranges = Vec::from_iter(
+                    ranges.iter().map(|ends| ends.each_ref().map(|end| self.evaluate(end))),
+                );
+                let show = |&[first, last]: &[i128; 2]| match [first, last].map(Actual::Number) {
+                    [one, _] if first == last => one.to_string(),
+                    [first, last] => format!("{first} to {last}"),
+                };
+                (!ranges.iter().any(|&[first, last]| (first..=last).contains(&number)))
+                    .then(|| ranges.iter().map(show).collect())?
+            }
+            (Value::Words(words), Actual::Word(word))
+                if word.split('|').any(|word| words.contains(&word)) =>
+            {
+                return None;
+            }
+            (Value::Words(words), _) => words.iter().map(|&word| word.into()).collect(),
+            (Value::Data(data), Actual::Bytes(bytes)) => {
+                return first_wrong_byte(&self.bytes(data, bytes.len()), bytes);
+            }
+            _ => vec!["a value of that kind".into()],
+        };
+        Some(format!("is {actual}, not {}", choices.join(" or ")))
+    }
+}
+
+/// `actual` may go on after `wanted`, as private data does.
+fn first_wrong_byte(wanted: &[u8], actual: &[u8]) -> Option<String> {
+    match wanted.iter().zip(actual).position(|(wanted, actual)| wanted != actual) {
+        Some(at) => Some(format!("has {:#04x} at byte {at}, not {:#04x}", actual[at], wanted[at])),
+        None => (actual.len() < wanted.len()).then(|| format!("ends after {} bytes", actual.len())),
+    }
+}

@@ -1,0 +1,197 @@
+//! Building the tester's packets. What a script does not name is as a good peer would have it.
+
+use std::collections::BTreeMap;
+
+use softrnic_packet::{FrameView, Kind, Position, Qpn, icrc};
+use softrnic_pcap::{FieldType, Seal, craft, hex};
+
+use super::{Run, Stop};
+use crate::Stream;
+use crate::bench::Outgoing;
+use crate::script::{Answer, PacketKind, Step, Symbol, Value};
+
+/// The BTH, the longest extensions of a packet with a payload, and a word to be too long by.
+const BEYOND_THE_MTU: usize = 32;
+const USUAL_LEN: u32 = 16;
+/// In the CM's messages: 1.07 s.
+const CM_TIMEOUT: u64 = 18;
+
+type Numbers = BTreeMap<&'static str, u64>;
+
+impl Run<'_> {
+    pub(super) fn inject(&mut self, step: &Step) -> Result<(), Stop> {
+        let mut bytes =
+            self.build(step, step.packets[0]).map_err(|reason| Stop::failed(step, reason))?;
+        bytes.truncate(self.scene.number(step, "cut").map_or(usize::MAX, |length| length as usize));
+        if bytes.len() > self.about.most_mtu.bytes() as usize + BEYOND_THE_MTU {
+            return Err(Stop::skipped(
+                step,
+                format!("a packet of {} bytes does not fit this path", bytes.len()),
+            ));
+        }
+        let to = if self.scene.flag(step, "multicast") { self.group() } else { self.about.device };
+        self.bench.send(Outgoing { to, bytes, has_bad_icrc: self.scene.flag(step, "bad_icrc") });
+        Ok(())
+    }
+
+    /// Acknowledges a request of the device's.
+    pub(super) fn acknowledge(&mut self, psn: u64, msn: u32) -> Result<(), String> {
+        let fields = [("dest_qp", self.scene.device.qpn.into()), ("psn", psn), ("msn", msn.into())];
+        let bytes =
+            self.craft("RC_ACK", fields.map(|(name, value)| format!("{name}={value}")).into())?;
+        self.bench.send(Outgoing { to: self.about.device, bytes, has_bad_icrc: false });
+        Ok(())
+    }
+
+    fn build(&self, step: &Step, kind: PacketKind) -> Result<Vec<u8>, String> {
+        let numbers = self.numbers(step, kind);
+        let field = |(name, kind)| {
+            let text = match (kind, step.words(name)) {
+                (FieldType::Number(bits), _) => {
+                    (numbers.get(name)? & u64::MAX >> (64 - bits)).to_string()
+                }
+                (FieldType::Bytes(length), _) => {
+                    hex::join(&self.scene.data(step, name, length)?, "")
+                }
+                (FieldType::Address, ["tester"]) => self.about.tester.to_string(),
+                (FieldType::Address, words) => {
+                    words.first().map(|_| self.about.device.to_string())?
+                }
+            };
+            Some(format!("{name}={text}"))
+        };
+        let mut fields: Vec<_> = kind.shape.fields().filter_map(field).collect();
+        fields.extend(
+            self.scene.data(step, "pad", 3).map(|pad| format!("pad={}", hex::join(&pad, ""))),
+        );
+        if kind.operation().is_some() || step.get("len").or(step.get("data")).is_some() {
+            let payload = self.payload(step, kind);
+            fields.push(format!("payload_len={}", payload.len()));
+            fields.extend(
+                (!payload.is_empty()).then(|| format!("payload={}", hex::join(&payload, ""))),
+            );
+        }
+        self.craft(&kind.shape_name(), fields)
+    }
+
+    fn craft(&self, name: &str, mut fields: Vec<String>) -> Result<Vec<u8>, String> {
+        fields.extend([format!("src={}", self.about.tester), format!("dst={}", self.about.device)]);
+        let frame = craft(name, &Vec::from_iter(fields.iter().map(String::as_str)), &Seal::Right)
+            .map_err(|error| error.to_string())?;
+        let datagram = FrameView::parse(&frame).map_err(|error| error.to_string())?.datagram;
+        Ok(datagram[..datagram.len() - icrc::LEN].into())
+    }
+
+    /// By default, the packet of PSN n carries the nth MTU of the tester's bytes.
+    fn payload(&self, step: &Step, kind: PacketKind) -> Vec<u8> {
+        let usual = match kind
+            .operation()
+            .filter(|operation| operation.has_payload())
+            .map(|operation| operation.position())
+        {
+            Some(Position::First | Position::Middle) => self.scene.mtu,
+            Some(_) => USUAL_LEN,
+            None => 0,
+        };
+        let named = self.scene.number(step, "len").map(|length| length.min(1 << 15) as usize);
+        let (length, psn) =
+            (named.unwrap_or(usual as usize), self.scene.number(step, "psn").unwrap_or(0));
+        let mut payload = self.scene.data(step, "data", length).unwrap_or_else(|| {
+            Stream::Tester.bytes(psn.wrapping_mul(self.scene.mtu.into()), length)
+        });
+        payload.resize(named.unwrap_or(payload.len()), 0);
+        payload
+    }
+
+    fn numbers(&self, step: &Step, kind: PacketKind) -> Numbers {
+        let scene = &self.scene;
+        let mut numbers = kind.shape.message().map_or_else(
+            || self.usual_for_transport(step, kind),
+            |message| self.usual_for_cm(message),
+        );
+        for (name, _) in step.fields.iter().filter(|(_, value)| matches!(value, Value::Numbers(_)))
+        {
+            let start = match *name {
+                "psn" if kind.shape.message().is_none() => {
+                    scene.first_psn(true, kind.is_response()).into()
+                }
+                "va" => scene.device.address,
+                _ => 0,
+            };
+            numbers
+                .extend(scene.number(step, name).map(|value| (*name, start.wrapping_add(value))));
+        }
+        numbers
+    }
+
+    fn usual_for_transport(&self, step: &Step, kind: PacketKind) -> Numbers {
+        let scene = &self.scene;
+        let mut numbers = Numbers::from([
+            (
+                "dest_qp",
+                if scene.flag(step, "multicast") { Qpn::MULTICAST.get() } else { scene.device.qpn }
+                    .into(),
+            ),
+            ("psn", scene.first_psn(true, kind.is_response()).into()),
+            ("va", scene.device.address),
+            ("rkey", scene.device.rkey.into()),
+            ("qkey", scene.symbol(Symbol::Qkey)),
+            ("src_qp", scene.tester_qpn.into()),
+            ("invalidate_rkey", scene.window.into()),
+        ]);
+        if kind.operation().is_some_and(|operation| operation.kind() == Kind::Read) {
+            numbers.insert("dma_len", USUAL_LEN.into());
+        }
+        if let Some(answer) = kind.answer {
+            let (_, top, name) = answer.parts();
+            let code = Answer::NAK_CODES
+                .iter()
+                .position(|code| step.words(name).contains(code))
+                .map(|code| code as u64);
+            let usual = match answer {
+                Answer::Ack => 31,
+                Answer::RnrNak => 1,
+                Answer::Nak => 0,
+            };
+            numbers.insert(
+                "syndrome",
+                u64::from(top) | code.or(scene.number(step, name)).unwrap_or(usual) & 31,
+            );
+        }
+        numbers
+    }
+
+    fn usual_for_cm(&self, message: &str) -> Numbers {
+        let (scene, cm) = (&self.scene, &self.scene.cm);
+        let own = scene.symbol(Symbol::TesterTransaction);
+        let (transaction, request) = match message {
+            "REQ" | "SIDR_REQ" | "RTU" => (own, cm.tester_id),
+            "DREQ" => (own + 1, cm.tester_id),
+            _ => (cm.device_transaction, cm.device_id),
+        };
+        Numbers::from([
+            ("mad_transaction", transaction),
+            ("cm_local_id", cm.tester_id.into()),
+            ("cm_remote_id", cm.device_id.into()),
+            ("cm_request_id", request.into()),
+            ("cm_service_id", scene.symbol(Symbol::Service)),
+            ("cm_guid", 0x0200_0000_0000_0000 | u64::from(scene.tester_qpn)),
+            ("cm_qp", scene.tester_qpn.into()),
+            ("cm_remote_qp", scene.device.qpn.into()),
+            ("cm_qkey", scene.symbol(Symbol::Qkey)),
+            ("cm_starting_psn", scene.sq_psn.into()),
+            ("cm_mtu_code", u64::from(scene.mtu.ilog2()) - 7),
+            ("cm_responder_resources", 4),
+            ("cm_initiator_depth", 4),
+            ("cm_remote_response_timeout", CM_TIMEOUT),
+            ("cm_local_response_timeout", CM_TIMEOUT),
+            ("cm_service_timeout", CM_TIMEOUT),
+            ("cm_max_retries", 15),
+            ("cm_retry_count", 7),
+            ("cm_rnr_retry_count", 7),
+            ("cm_ack_timeout", 20),
+            ("cm_hop_limit", 64),
+            ("cm_src_port", self.about.cm_port.into()),
+        ])
+    }
+}

@@ -1,0 +1,237 @@
+//! Running a case: acting, and waiting for what is expected.
+
+mod act;
+mod compare;
+mod expect;
+mod inject;
+mod scene;
+mod seen;
+mod suits;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use softrnic_packet::{Headers, Kind, Mtu};
+
+use self::scene::Scene;
+use self::seen::Seen;
+use crate::agent::{Call, News};
+use crate::bench::{About, Bench};
+use crate::script::{Case, Step, Verb};
+use crate::{Trouble, Verdict};
+
+const LONGEST_CASE: Duration = Duration::from_secs(3600);
+
+#[derive(Clone)]
+pub struct Settings {
+    /// How long anything that is expected may take.
+    pub patience: Duration,
+    /// How long nothing has to happen.
+    pub quiet: Duration,
+    pub mtu: Option<Mtu>,
+    /// The operations that the user has said not to try.
+    pub lacks: Vec<Kind>,
+    /// Whether the user wants the run to end.
+    pub is_interrupted: fn() -> bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            patience: Duration::from_secs(2),
+            quiet: Duration::from_millis(100),
+            mtu: None,
+            lacks: Vec::new(),
+            is_interrupted: || false,
+        }
+    }
+}
+
+pub struct Outcome {
+    pub verdict: Verdict,
+    /// The statement that failed, or that the target cannot carry out.
+    pub line: usize,
+    pub expected: String,
+    /// What happened instead, or why it is skipped.
+    pub actual: String,
+    pub elapsed: Duration,
+    pub capture: Vec<(Duration, Vec<u8>)>,
+    /// Every response from the device, with the length of its payload.
+    pub responses: Vec<(Headers, usize)>,
+    /// What the script's PSN 0 and MSN 0 were, towards the device.
+    pub origin: (u32, u32),
+}
+
+/// Runs cases one after another on a bench.
+pub struct Tester<'a> {
+    bench: &'a mut dyn Bench,
+    settings: Settings,
+    /// Each case has numbers of its own, so that it hears nothing of the one before.
+    serial: u16,
+}
+
+/// Why a case ends early.
+enum Stop {
+    Failed { line: usize, expected: String, actual: String },
+    Skipped { line: usize, reason: String },
+    Lost(String),
+}
+
+impl Stop {
+    fn failed(step: &Step, actual: impl Into<String>) -> Self {
+        Self::Failed { line: step.line, expected: step.text.clone(), actual: actual.into() }
+    }
+
+    fn skipped(step: &Step, reason: impl Into<String>) -> Self {
+        Self::Skipped { line: step.line, reason: reason.into() }
+    }
+}
+
+/// One case on its way.
+struct Run<'a> {
+    bench: &'a mut dyn Bench,
+    settings: &'a Settings,
+    about: About,
+    scene: Scene,
+    /// What has come, and has not been expected yet.
+    packets: VecDeque<Seen>,
+    responses: Vec<(Headers, usize)>,
+    news: News,
+    allowed: Vec<&'a Step>,
+    start: Duration,
+    /// When the tester last did something, and when it or the device last did.
+    acted: Duration,
+    stirred: Duration,
+    /// A bare responder's memory is read over the connection, so only after this line.
+    last_injection: usize,
+}
+
+impl<'a> Tester<'a> {
+    pub fn new(bench: &'a mut dyn Bench, settings: Settings, serial: u16) -> Self {
+        Self { bench, settings, serial }
+    }
+
+    /// It fails if the target is lost.
+    pub fn run(&mut self, case: &Case) -> Result<Outcome, Trouble> {
+        self.serial = self.serial.wrapping_add(1);
+        let (about, start) = (self.bench.about().clone(), self.bench.now());
+        let last_injection = case
+            .all_steps()
+            .filter(|step| step.verb == Verb::Inject)
+            .map(|step| step.line)
+            .max()
+            .unwrap_or(0);
+        let (packets, responses, news, allowed) = Default::default();
+        let scene = Scene::new(&about, self.settings.mtu, self.serial);
+        let (bench, settings) = (&mut *self.bench, &self.settings);
+        let mut run = Run {
+            bench,
+            settings,
+            about,
+            scene,
+            packets,
+            responses,
+            news,
+            allowed,
+            start,
+            acted: start,
+            stirred: start,
+            last_injection,
+        };
+        let ending =
+            suits::check(case, &run.about, &settings.lacks).and_then(|()| run.steps(&case.steps));
+        run.gather(Duration::ZERO);
+        let (verdict, line, expected, actual) = match ending {
+            Ok(()) => (Verdict::Pass, 0, String::new(), String::new()),
+            Err(Stop::Failed { line, expected, actual }) => (Verdict::Fail, line, expected, actual),
+            Err(Stop::Skipped { line, reason }) => (Verdict::Skip, line, String::new(), reason),
+            Err(Stop::Lost(reason)) => return Err(Trouble::Lost(reason)),
+        };
+        let (elapsed, capture, origin) =
+            (run.bench.now() - start, run.bench.take_capture(), (run.scene.rq_psn, run.scene.msn));
+        run.bench.call(Call::Close)?;
+        Ok(Outcome {
+            verdict,
+            line,
+            expected,
+            actual,
+            elapsed,
+            capture,
+            responses: run.responses,
+            origin,
+        })
+    }
+}
+
+impl<'a> Run<'a> {
+    fn steps(&mut self, steps: &'a [Step]) -> Result<(), Stop> {
+        for step in steps {
+            if !self.is_hidden(step) {
+                self.repeat(step, 0)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn repeat(&mut self, step: &'a Step, first: u64) -> Result<(), Stop> {
+        self.scene.index = 0;
+        for index in first..self.scene.number(step, "count").map_or(1, |count| count.min(1 << 20)) {
+            self.scene.index = index;
+            self.check_time(step)?;
+            match step.verb {
+                Verb::Either => self.choose(step)?,
+                verb if verb.is_expectation() => _ = self.await_any(&[step])?,
+                _ => self.act(step)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn choose(&mut self, either: &'a Step) -> Result<(), Stop> {
+        let branches: Vec<_> =
+            either.branches.iter().filter(|branch| !self.is_hidden(&branch[0])).collect();
+        let branch =
+            branches[self.await_any(&Vec::from_iter(branches.iter().map(|branch| &branch[0])))?];
+        self.repeat(&branch[0], 1)?;
+        self.steps(&branch[1..])
+    }
+
+    /// What cannot be seen of a bare responder is passed over.
+    fn is_hidden(&self, step: &Step) -> bool {
+        match step.verb {
+            _ if self.about.bare.is_none() => false,
+            Verb::Memory => {
+                step.line < self.last_injection
+                    || self.scene.is_broken
+                    || self.settings.lacks.contains(&Kind::Read)
+            }
+            Verb::Either => step.branches.iter().all(|branch| self.is_hidden(&branch[0])),
+            verb => verb.needs_agent(),
+        }
+    }
+
+    fn check_time(&self, step: &Step) -> Result<(), Stop> {
+        if (self.settings.is_interrupted)() {
+            return Err(Stop::skipped(step, "interrupted"));
+        }
+        (self.bench.now() - self.start <= LONGEST_CASE)
+            .then_some(())
+            .ok_or_else(|| Stop::skipped(step, "a case may take an hour at most"))
+    }
+
+    /// A refusal of what sets a case up is a reason to skip it. Any other is a failure.
+    fn or_stop<T>(step: &Step, result: Result<T, Trouble>) -> Result<T, Stop> {
+        result.map_err(|trouble| match trouble {
+            Trouble::Lost(reason) => Stop::Lost(reason),
+            Trouble::Refused(reason)
+                if matches!(step.verb, Verb::Qp | Verb::Listen | Verb::Connect | Verb::Attach)
+                    || step.subject() == "bind" =>
+            {
+                Stop::skipped(step, format!("the device cannot do `{}`: {reason}", step.text))
+            }
+            Trouble::Refused(reason) => {
+                Stop::failed(step, format!("the call is refused: {reason}"))
+            }
+        })
+    }
+}

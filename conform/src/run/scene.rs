@@ -1,0 +1,117 @@
+//! The numbers of one case: what its symbols stand for, and where its relative fields start.
+
+use std::time::Duration;
+
+use softrnic_packet::Mtu;
+use softrnic_packet::cm::ServiceId;
+
+use crate::agent::{Opened, QKEY, Transport};
+use crate::bench::About;
+use crate::script::{Data, Expression, Step, Symbol, Value};
+
+/// Where the tester says that it has memory.
+pub(super) const TESTER_ADDRESS: u64 = 0x7000_0000_0000;
+const TESTER_RKEY: u32 = 0x0012_3456;
+
+#[derive(Default)]
+pub(super) struct Scene {
+    pub(super) transport: Transport,
+    pub(super) index: u64,
+    pub(super) mtu: u32,
+    pub(super) size: u64,
+    pub(super) device: Opened,
+    pub(super) window: u32,
+    pub(super) tester_qpn: u32,
+    /// The first PSN of the tester's requests, and that of the device's.
+    pub(super) rq_psn: u32,
+    pub(super) sq_psn: u32,
+    /// The device's, before the case.
+    pub(super) msn: u32,
+    pub(super) last_src_port: u16,
+    /// The device has sent a NAK that ends a connection.
+    pub(super) is_broken: bool,
+    pub(super) cm: Handshake,
+}
+
+#[derive(Default)]
+pub(super) struct Handshake {
+    /// That of whichever end listens.
+    pub(super) port: u16,
+    pub(super) tester_id: u32,
+    pub(super) device_id: u32,
+    pub(super) device_transaction: u64,
+}
+
+impl Scene {
+    pub(super) fn new(about: &About, mtu: Option<Mtu>, serial: u16) -> Self {
+        let tester_qpn = u32::from(about.block) << 16 | u32::from(serial);
+        Self {
+            mtu: mtu.unwrap_or(about.mtu).min(about.most_mtu).bytes(),
+            tester_qpn,
+            rq_psn: 100_000,
+            sq_psn: 500_000,
+            cm: Handshake {
+                port: about.cm_port,
+                tester_id: tester_qpn << 8,
+                ..Handshake::default()
+            },
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn symbol(&self, symbol: Symbol) -> u64 {
+        match symbol {
+            Symbol::Index => self.index,
+            Symbol::Mtu => self.mtu.into(),
+            Symbol::Size => self.size,
+            Symbol::Region => self.device.address,
+            Symbol::Rkey => self.device.rkey.into(),
+            Symbol::Window => self.window.into(),
+            Symbol::Qpn => self.device.qpn.into(),
+            Symbol::Qkey => QKEY.into(),
+            Symbol::TesterQpn => self.tester_qpn.into(),
+            Symbol::TesterRkey => TESTER_RKEY.into(),
+            Symbol::LastSrcPort => self.last_src_port.into(),
+            Symbol::Service if self.transport == Transport::Ud => ServiceId::udp(self.cm.port).0,
+            Symbol::Service => ServiceId::tcp(self.cm.port).0,
+            Symbol::TesterId => self.cm.tester_id.into(),
+            Symbol::DeviceId => self.cm.device_id.into(),
+            Symbol::TesterTransaction => u64::from(self.cm.tester_id) << 16 | 1,
+        }
+    }
+
+    pub(super) fn evaluate(&self, expression: &Expression) -> i128 {
+        expression.evaluate(|symbol| self.symbol(symbol))
+    }
+
+    /// What is below 0 wraps round.
+    pub(super) fn number(&self, step: &Step, name: &str) -> Option<u64> {
+        let Value::Numbers(choices) = step.get(name)? else { return None };
+        Some(self.evaluate(&choices.first()?[0]) as u64)
+    }
+
+    pub(super) fn flag(&self, step: &Step, name: &str) -> bool {
+        self.number(step, name).is_some_and(|bit| bit != 0)
+    }
+
+    /// A stream gives `length` bytes, and bytes that are spelt out keep their own length.
+    pub(super) fn bytes(&self, data: &Data, length: usize) -> Vec<u8> {
+        match data {
+            Data::From(stream, offset) => stream.bytes(self.evaluate(offset) as u64, length),
+            Data::Bytes(bytes) => bytes.clone(),
+        }
+    }
+
+    pub(super) fn data(&self, step: &Step, name: &str, length: usize) -> Option<Vec<u8>> {
+        if let Value::Data(data) = step.get(name)? { Some(self.bytes(data, length)) } else { None }
+    }
+
+    /// What PSN 0 stands for. A response has the PSN of its request.
+    pub(super) fn first_psn(&self, is_to_device: bool, is_response: bool) -> u32 {
+        if is_to_device != is_response { self.rq_psn } else { self.sq_psn }
+    }
+}
+
+pub(super) fn time(step: &Step, name: &str) -> Option<Duration> {
+    if let Value::Time(time) = step.get(name)? { Some(*time) } else { None }
+}

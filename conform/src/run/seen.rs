@@ -1,0 +1,185 @@
+//! A packet from the device, in a script's terms.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use softrnic_packet::{Opcode, Operation, Packet, Psn, Qpn, cm};
+use softrnic_pcap::{Reading, Shape};
+
+use super::compare::Actual;
+use super::scene::{Scene, TESTER_ADDRESS};
+use crate::bench::{About, Heard};
+use crate::script::{Answer, PacketKind};
+
+/// The fields that a message about a packet shows, besides those that the script names.
+const TELLING: &[&str] = &["psn", "code", "timer", "msn", "va", "dma_len", "len", "cm_reason"];
+
+pub(super) struct Seen {
+    pub(super) time: Duration,
+    /// Or what is wrong with it, whatever was expected.
+    pub(super) kind: Result<PacketKind, String>,
+    fields: Vec<(&'static str, Reading)>,
+}
+
+impl Seen {
+    pub(super) fn new(heard: &Heard, time: Duration) -> Self {
+        let parsed = Shape::read(&heard.bytes).zip(Packet::parse(&heard.bytes).ok());
+        let Some(((shape, mut fields), packet)) = parsed else {
+            return Self {
+                time,
+                kind: Err(format!(
+                    "a packet of {} bytes, too short for its headers",
+                    heard.bytes.len()
+                )),
+                fields: Vec::new(),
+            };
+        };
+        let envelope = &heard.envelope;
+        let numbers = [
+            ("len", packet.payload.len() as u64),
+            ("src_port", envelope.source_port.into()),
+            ("dscp", (envelope.traffic_class >> 2).into()),
+            ("ttl", envelope.hop_limit.into()),
+            ("multicast", envelope.destination.is_multicast().into()),
+        ];
+        fields.extend(numbers.map(|(name, number)| (name, Reading::Number(number))));
+        fields.extend(
+            [("data", packet.payload), ("pad", packet.pad)]
+                .map(|(name, bytes)| (name, Reading::Bytes(bytes.into()))),
+        );
+        Self { time, kind: classify(heard, shape, &packet), fields }
+    }
+
+    /// As it is on the wire.
+    pub(super) fn raw(&self, name: &str) -> Option<u64> {
+        self.fields.iter().find_map(|field| {
+            if let (known, Reading::Number(number)) = field
+                && *known == name
+            {
+                Some(*number)
+            } else {
+                None
+            }
+        })
+    }
+
+    pub(super) fn message(&self) -> Option<&'static str> {
+        self.kind.as_ref().ok()?.shape.message()
+    }
+
+    /// Whether it is for this case, and not left over from another.
+    pub(super) fn concerns(&self, scene: &Scene, about: &About) -> bool {
+        let is = |name, value: u32| self.raw(name) == Some(value.into());
+        let names_us =
+            |name| self.raw(name).is_some_and(|id| id >> 8 == u64::from(scene.cm.tester_id >> 8));
+        match self.message() {
+            _ if is("opcode", Opcode::CNP.0.into()) => false,
+            Some("REQ") => is("cm_qp", scene.device.qpn),
+            Some("SIDR_REQ") => true,
+            Some("SIDR_REP") => names_us("cm_request_id"),
+            Some(_) => names_us("cm_remote_id") || is("cm_local_id", scene.cm.device_id),
+            None if about.bare.is_some() => true,
+            // A number that the tester never had is the device's mistake, and has to show.
+            None => self.raw("dest_qp").is_none_or(|qpn| {
+                qpn == u64::from(scene.tester_qpn) || qpn >> 16 != u64::from(about.block)
+            }),
+        }
+    }
+
+    /// A mistake that no script needs to ask about.
+    pub(super) fn flaw(&self, scene: &Scene, about: &About) -> Option<String> {
+        let (qpn, is_to_group) =
+            (Qpn::new(self.raw("dest_qp")? as u32), self.raw("multicast") == Some(1));
+        let is_right = self.message().is_some() && qpn == cm::QPN
+            || qpn.get() == scene.tester_qpn
+            || about.bare.is_some()
+            || is_to_group;
+        (!is_right).then(|| {
+            format!("it is for QP {qpn}, and the tester's is {}", Qpn::new(scene.tester_qpn))
+        })
+    }
+
+    pub(super) fn get(&self, name: &str, scene: &Scene, about: &About) -> Option<Actual> {
+        let kind = self.kind.as_ref().ok()?;
+        if kind.answer.is_some_and(|answer| answer.parts().2 == name) {
+            let code = self.raw("syndrome")? as usize & 31;
+            let word =
+                || Answer::NAK_CODES.get(code).map_or(code.to_string(), |word| (*word).into());
+            return Some(if name == "code" {
+                Actual::Word(word())
+            } else {
+                Actual::Number(code as i128)
+            });
+        }
+        Some(match (name, &self.fields.iter().find(|(known, _)| *known == name)?.1) {
+            ("psn", &Reading::Number(psn)) if kind.shape.message().is_none() => Actual::Number(
+                Psn::new(psn as u32)
+                    .since(Psn::new(scene.first_psn(false, kind.is_response())))
+                    .into(),
+            ),
+            ("msn", &Reading::Number(msn)) => {
+                Actual::Number((msn.wrapping_sub(scene.msn.into()) & 0xff_ffff).into())
+            }
+            ("va", &Reading::Number(address)) => {
+                Actual::Number(address.wrapping_sub(TESTER_ADDRESS).cast_signed().into())
+            }
+            (_, &Reading::Number(number)) => Actual::Number(number.into()),
+            (_, Reading::Bytes(bytes)) => Actual::Bytes(bytes.clone()),
+            (_, Reading::Address(text)) => Actual::Word(whose(text, about)),
+        })
+    }
+
+    pub(super) fn describe(&self, scene: &Scene, about: &About) -> String {
+        let kind = match &self.kind {
+            Ok(kind) => *kind,
+            Err(flaw) => return flaw.clone(),
+        };
+        let is_telling = |name: &&&str| match **name {
+            "psn" => kind.shape.message().is_none(),
+            "len" => kind.operation().is_some_and(Operation::has_payload),
+            _ => true,
+        };
+        let fields = TELLING
+            .iter()
+            .filter(is_telling)
+            .filter_map(|name| Some(format!(" {name}={}", self.get(name, scene, about)?)));
+        format!("> {}{}", kind.name(), String::from_iter(fields))
+    }
+}
+
+fn classify(heard: &Heard, shape: Shape, packet: &Packet<'_>) -> Result<PacketKind, String> {
+    let (bth, syndrome) =
+        (packet.headers.bth, packet.headers.aeth.map(|aeth| aeth.syndrome.to_byte()));
+    let is_acknowledge =
+        bth.opcode.split().is_some_and(|(_, operation)| operation == Operation::Acknowledge);
+    let answer = syndrome.map(|syndrome| {
+        Answer::of(syndrome)
+            .filter(|&answer| is_acknowledge || answer == Answer::Ack)
+            .ok_or(syndrome)
+    });
+    match answer.transpose() {
+        _ if !heard.is_intact => Err(format!(
+            "{} with a wrong ICRC (`softrnic explain` on the capture says why)",
+            bth.opcode
+        )),
+        _ if bth.version != 0 => {
+            Err(format!("{} of transport version {}", bth.opcode, bth.version))
+        }
+        _ if !heard.bytes.len().is_multiple_of(4) => {
+            Err(format!("{} that is not padded to a multiple of four bytes", bth.opcode))
+        }
+        Err(syndrome) => Err(format!("{} with the syndrome {syndrome:#04x}", bth.opcode)),
+        Ok(answer) => Ok(PacketKind { shape, answer: answer.filter(|_| is_acknowledge) }),
+    }
+}
+
+fn whose(address: &str, about: &About) -> String {
+    let is = |one: IpAddr| address.parse() == Ok(one);
+    match (is(about.tester), is(about.device)) {
+        (true, true) => "tester|device",
+        (true, false) => "tester",
+        (false, true) => "device",
+        (false, false) => address,
+    }
+    .into()
+}

@@ -1,0 +1,54 @@
+//! Whether a case can run on a bench at all.
+
+use softrnic_packet::Kind;
+
+use super::Stop;
+use crate::bench::{About, BareLimits};
+use crate::script::{Case, Step, Verb};
+
+pub(super) fn check(case: &Case, about: &About, lacks: &[Kind]) -> Result<(), Stop> {
+    for step in case.all_steps() {
+        let lacking = step
+            .packets
+            .iter()
+            .filter_map(|kind| kind.operation())
+            .map(|operation| operation.kind())
+            .find(|kind| lacks.contains(kind));
+        let group = about
+            .group
+            .as_ref()
+            .err()
+            .filter(|_| step.verb == Verb::Attach || step.get("multicast").is_some());
+        let reason =
+            lacking.map(|kind| format!("--lacks has {}", format!("{kind:?}").to_lowercase()));
+        if let Some(reason) =
+            reason.or(about.bare.and_then(|limits| beyond_bare(step, limits))).or(group.cloned())
+        {
+            return Err(Stop::skipped(step, reason));
+        }
+    }
+    Ok(())
+}
+
+fn beyond_bare(step: &Step, limits: BareLimits) -> Option<String> {
+    let is_of_cm = step.packets.iter().any(|kind| kind.shape.message().is_some());
+    match step.verb {
+        Verb::Qp if step.subject() != "rc" => Some("a bare responder is RC".into()),
+        Verb::Qp => {
+            let mut settings = step
+                .fields
+                .iter()
+                .map(|(name, _)| *name)
+                .filter(|name| ![Step::SUBJECT, "mtu", "size", "depth"].contains(name));
+            settings.next().map(|name| format!("setting {name} needs an agent"))
+        }
+        Verb::State if step.words(Step::SUBJECT).contains(&"error") && !limits.can_break => {
+            Some("it ends the connection: give --reset, or run it alone".into())
+        }
+        _ if is_of_cm => Some("the connection manager needs an agent".into()),
+        verb if verb.needs_agent() && !verb.is_expectation() => {
+            Some(format!("`{}` needs an agent", step.text.split_whitespace().next()?))
+        }
+        _ => None,
+    }
+}

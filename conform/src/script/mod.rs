@@ -1,0 +1,150 @@
+//! Scripts: cases, each a list of statements about one queue pair. docs/scripts.md is the reference.
+
+mod grammar;
+mod packet;
+mod parse;
+mod statement;
+mod value;
+
+use std::fmt;
+
+pub use self::grammar::Verb;
+pub use self::packet::{Answer, PacketKind};
+pub use self::parse::parse;
+pub use self::value::{Data, Expression, Symbol, Value};
+
+pub const HEADER: &str = "softrnic-script 1";
+pub const LONGEST_SCRIPT: usize = 256 << 20;
+
+#[derive(Clone)]
+pub struct Case {
+    pub name: String,
+    pub line: usize,
+    pub rule: String,
+    pub source: String,
+    /// Its failure is reported, and does not count.
+    pub is_advisory: bool,
+    /// The first is `qp`.
+    pub steps: Vec<Step>,
+}
+
+#[derive(Clone)]
+pub struct Step {
+    pub line: usize,
+    pub text: String,
+    pub verb: Verb,
+    /// The word after the verb has the name [`Step::SUBJECT`].
+    pub fields: Vec<(&'static str, Value)>,
+    /// Any one of these, after `<`, `>` and `allow`.
+    pub packets: Vec<PacketKind>,
+    /// Of `either`. None is empty.
+    pub branches: Vec<Vec<Step>>,
+}
+
+impl Step {
+    pub const SUBJECT: &str = "";
+
+    pub fn get(&self, name: &str) -> Option<&Value> {
+        self.fields.iter().find(|(known, _)| *known == name).map(|(_, value)| value)
+    }
+
+    pub fn words(&self, name: &str) -> &[&'static str] {
+        if let Some(Value::Words(words)) = self.get(name) { words } else { &[] }
+    }
+
+    pub fn subject(&self) -> &'static str {
+        self.words(Self::SUBJECT).first().copied().unwrap_or_default()
+    }
+
+    /// Itself, and all in its branches.
+    pub fn all(&self) -> Vec<&Self> {
+        [self].into_iter().chain(self.branches.iter().flatten().flat_map(Self::all)).collect()
+    }
+}
+
+impl Case {
+    pub fn all_steps(&self) -> impl Iterator<Item = &Step> {
+        self.steps.iter().flat_map(Step::all)
+    }
+}
+
+/// What is wrong with a script, and where. Both places count from 1.
+#[derive(Clone, Debug, thiserror::Error)]
+pub struct Mistake {
+    pub line: usize,
+    pub column: usize,
+    pub problem: String,
+    pub hint: String,
+}
+
+impl fmt::Display for Mistake {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}: {}; {}", self.line, self.column, self.problem, self.hint)
+    }
+}
+
+/// A word of a script, and where it stands.
+#[derive(Clone, Copy)]
+struct Word<'a> {
+    text: &'a str,
+    line: usize,
+    column: usize,
+}
+
+impl<'a> Word<'a> {
+    fn mistake(self, problem: impl Into<String>, hint: impl Into<String>) -> Mistake {
+        Mistake { line: self.line, column: self.column, problem: problem.into(), hint: hint.into() }
+    }
+
+    /// For a message.
+    fn quoted(self) -> String {
+        format!("{:?}", String::from_iter(self.text.chars().take(40)))
+    }
+
+    /// A name, whatever its case.
+    fn is(self, name: &str) -> bool {
+        self.text.eq_ignore_ascii_case(name)
+    }
+
+    /// It is no `what`. The hint is the nearest of `known`, or else some of them.
+    fn unknown<S: AsRef<str>>(self, what: &str, known: impl IntoIterator<Item = S>) -> Mistake {
+        let known: Vec<_> = known.into_iter().map(|name| name.as_ref().to_owned()).collect();
+        let typed = String::from_iter(self.text.chars().take(40)).to_lowercase();
+        let distance = |name: &&String| strsim::damerau_levenshtein(&typed, &name.to_lowercase());
+        let hint = match known
+            .iter()
+            .min_by_key(distance)
+            .filter(|name| distance(name) <= 2.min(typed.len() / 2))
+        {
+            Some(name) => format!("did you mean {name}?"),
+            None if known.is_empty() => "there is none here".into(),
+            None => format!(
+                "write one of {}{}",
+                known[..known.len().min(30)].join(", "),
+                if known.len() > 30 { ", ..." } else { "" }
+            ),
+        };
+        self.mistake(format!("{} is no {what}", self.quoted()), hint)
+    }
+
+    fn slice(self, range: std::ops::Range<usize>) -> Self {
+        Self {
+            text: &self.text[range.clone()],
+            column: self.column + self.text[..range.start].chars().count(),
+            ..self
+        }
+    }
+
+    fn split_once(self, separator: &str) -> Option<(Self, Self)> {
+        let at = self.text.find(separator)?;
+        Some((self.slice(0..at), self.slice(at + separator.len()..self.text.len())))
+    }
+
+    fn split(self, is_separator: impl Fn(char) -> bool) -> impl Iterator<Item = Word<'a>> {
+        self.text.split(is_separator).scan(self.column, move |column, text| {
+            let word = Word { text, column: *column, line: self.line };
+            *column += text.chars().count() + 1;
+            Some(word)
+        })
+    }
+}

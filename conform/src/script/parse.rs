@@ -1,0 +1,220 @@
+//! From text to cases: lines, the header, what describes a case, and `either`.
+
+use std::collections::HashSet;
+
+use super::{Case, HEADER, Mistake, Step, Verb, Word, statement};
+
+const KEYWORDS: &[&str] = &["case", "rule", "source", "advisory", "either", "or", "end"];
+const DEEPEST: usize = 8;
+const MOST_WORDS: usize = 200;
+const MOST_STATEMENTS: usize = 1 << 20;
+
+#[derive(Default)]
+struct Parser<'a> {
+    /// Each with the word that began it.
+    cases: Vec<(Word<'a>, Case)>,
+    names: HashSet<String>,
+    /// The `either`s that have not ended.
+    open: Vec<(Word<'a>, Step)>,
+}
+
+pub fn parse(text: &str) -> Result<Vec<Case>, Mistake> {
+    let mut lines = (1..)
+        .zip(text.trim_start_matches('\u{feff}').lines())
+        .filter_map(|(number, line)| split(number, line));
+    check_header(lines.next().as_ref().map_or(&[], |(_, words)| words))?;
+    let mut parser = Parser::default();
+    for (count, (line, words)) in lines.enumerate() {
+        if count == MOST_STATEMENTS {
+            return Err(words[0].mistake(
+                "the script is too long",
+                "split it: one has up to 1,048,576 statements",
+            ));
+        }
+        parser.take(line, words[0], &words[1..])?;
+    }
+    parser.end_case()?;
+    if parser.cases.is_empty() {
+        return Err(Word { text: "", line: 1, column: 1 }
+            .mistake("the script has no case", "begin one with `case NAME`"));
+    }
+    Ok(parser.cases.into_iter().map(|(_, case)| case).collect())
+}
+
+/// The line without its comment, and its words, if it has any.
+fn split(line: usize, text: &str) -> Option<(&str, Vec<Word<'_>>)> {
+    let is_comment =
+        |(at, _): &(usize, &str)| text[..*at].chars().next_back().is_none_or(char::is_whitespace);
+    let text = &text[..text.match_indices('#').find(is_comment).map_or(text.len(), |(at, _)| at)];
+    let words = Word { text, line, column: 1 }
+        .split(char::is_whitespace)
+        .filter(|word| !word.text.is_empty());
+    let mut words: Vec<_> = words.take(MOST_WORDS).collect();
+    let first = *words.first()?;
+    if first.text.len() > 1 && first.text.starts_with(['<', '>']) {
+        words.splice(..1, [first.slice(0..1), first.slice(1..first.text.len())]);
+    }
+    Some((text.trim(), words))
+}
+
+fn check_header(words: &[Word<'_>]) -> Result<(), Mistake> {
+    let (name, version) = HEADER.split_once(' ').unwrap_or_default();
+    match words {
+        [first, given] if first.is(name) && given.is(version) => Ok(()),
+        [first, given] if first.is(name) => Err(given.mistake(
+            format!("this softrnic does not know version {}", given.quoted()),
+            format!("it reads version {version}"),
+        )),
+        _ => {
+            let start = words.first().copied().unwrap_or(Word { text: "", line: 1, column: 1 });
+            Err(start.mistake(
+                "this is not how a script starts",
+                format!("its first line is `{HEADER}`"),
+            ))
+        }
+    }
+}
+
+impl<'a> Parser<'a> {
+    fn take(&mut self, line: &str, keyword: Word<'a>, rest: &[Word<'a>]) -> Result<(), Mistake> {
+        let name = String::from_iter(keyword.text.chars().take(20)).to_lowercase();
+        if name == "case" {
+            return self.begin_case(keyword, rest);
+        }
+        let (_, case) = self.cases.last_mut().ok_or_else(|| {
+            keyword.mistake("this stands in no case", "begin one with `case NAME`")
+        })?;
+        match (name.as_str(), rest) {
+            ("rule", _) => add_prose(&mut case.rule, &line[keyword.text.len()..]),
+            ("source", _) => add_prose(&mut case.source, &line[keyword.text.len()..]),
+            ("advisory" | "either" | "or" | "end", [extra, ..]) => {
+                return Err(
+                    extra.mistake(format!("`{name}` stands alone"), "put this on the next line")
+                );
+            }
+            ("advisory", _) => case.is_advisory = true,
+            ("either", _) => return self.begin_either(keyword),
+            ("or" | "end", _) => return self.end_branch(keyword, name == "end"),
+            _ => {
+                let service = case.steps.first().map_or("rc", Step::subject);
+                return self
+                    .add(keyword, statement::parse(line, keyword, rest, service, KEYWORDS)?);
+            }
+        }
+        Ok(())
+    }
+
+    fn begin_case(&mut self, keyword: Word<'a>, rest: &[Word<'_>]) -> Result<(), Mistake> {
+        self.end_case()?;
+        let is_plain = |name: &str| {
+            name.len() <= 200
+                && name
+                    .chars()
+                    .all(|letter| letter.is_ascii_alphanumeric() || "/-_.".contains(letter))
+        };
+        let name = match rest {
+            [name] if is_plain(name.text) => name,
+            _ => {
+                return Err(rest.last().unwrap_or(&keyword).mistake(
+                    "a case needs a name of one word",
+                    "use letters, digits and / - _ .",
+                ));
+            }
+        };
+        if !self.names.insert(name.text.to_lowercase()) {
+            return Err(name.mistake(
+                format!("there is a case {} already", name.quoted()),
+                "give this one another name",
+            ));
+        }
+        let (rule, source, is_advisory, steps) = Default::default();
+        self.cases.push((
+            keyword,
+            Case {
+                name: name.text.to_lowercase(),
+                line: keyword.line,
+                rule,
+                source,
+                is_advisory,
+                steps,
+            },
+        ));
+        Ok(())
+    }
+
+    fn end_case(&mut self) -> Result<(), Mistake> {
+        match (self.open.last(), self.cases.last()) {
+            (Some((either, _)), _) => {
+                Err(either.mistake("this `either` does not end", "close it with `end`"))
+            }
+            (_, Some((keyword, case))) if case.steps.len() < 2 => {
+                Err(keyword
+                    .mistake("this case does nothing", "write `qp rc`, and statements after it"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn begin_either(&mut self, keyword: Word<'a>) -> Result<(), Mistake> {
+        if self.open.len() == DEEPEST {
+            return Err(keyword.mistake("`either` goes too deep here", "nest it 8 times at most"));
+        }
+        self.open.push((
+            keyword,
+            Step { branches: vec![Vec::new()], ..Step::new(keyword.line, "either", Verb::Either) },
+        ));
+        Ok(())
+    }
+
+    fn end_branch(&mut self, keyword: Word<'a>, is_last: bool) -> Result<(), Mistake> {
+        let (start, mut either) = self.open.pop().ok_or_else(|| {
+            keyword.mistake("no `either` is open", "write `either` before the first branch")
+        })?;
+        if either.branches.last().is_some_and(Vec::is_empty) {
+            return Err(keyword.mistake(
+                "the branch before this is empty",
+                "to allow that nothing happens, write `silence`",
+            ));
+        } else if is_last {
+            return self.add(start, either);
+        }
+        either.branches.push(Vec::new());
+        self.open.push((start, either));
+        Ok(())
+    }
+
+    fn add(&mut self, keyword: Word<'_>, step: Step) -> Result<(), Mistake> {
+        let Some((_, case)) = self.cases.last_mut() else { return Ok(()) };
+        if case.steps.is_empty() != (step.verb == Verb::Qp) {
+            return Err(keyword.mistake(
+                "a case has one `qp`, and that comes first",
+                "begin with `qp rc`, `qp uc` or `qp ud`",
+            ));
+        }
+        match self.open.last_mut().and_then(|(_, either)| either.branches.last_mut()) {
+            Some(branch)
+                if branch.is_empty()
+                    && (!step.verb.is_expectation() || step.verb == Verb::Either) =>
+            {
+                return Err(keyword.mistake(
+                    "nothing here can choose this branch",
+                    "begin it with what is expected",
+                ));
+            }
+            Some(branch) => branch.push(step),
+            None => case.steps.push(step),
+        }
+        Ok(())
+    }
+}
+
+/// Several lines are joined.
+fn add_prose(prose: &mut String, more: &str) {
+    for word in more
+        .split(|letter: char| letter.is_whitespace() || letter.is_control())
+        .filter(|word| !word.is_empty())
+    {
+        prose.push_str(if prose.is_empty() { "" } else { " " });
+        prose.push_str(word);
+    }
+}

@@ -1,0 +1,134 @@
+//! One statement, from its words.
+
+use super::grammar::{FORMS, Form, Subject, Type};
+use super::{Mistake, PacketKind, Step, Value, Verb, Word};
+
+/// These steer an expectation, and are not compared with anything.
+const STEERING: [&str; 3] = ["count", "at", "answer"];
+
+/// `service` is that of the case's queue pair. `others` are the keywords that are no statements.
+pub(super) fn parse(
+    text: &str,
+    keyword: Word<'_>,
+    mut words: &[Word<'_>],
+    service: &str,
+    others: &[&str],
+) -> Result<Step, Mistake> {
+    let form = FORMS.iter().find(|form| keyword.is(form.keyword));
+    let form = form.ok_or_else(|| {
+        keyword.unknown("statement", FORMS.iter().map(|form| &form.keyword).chain(others))
+    })?;
+    let mut step = Step::new(keyword.line, text, form.verb);
+    if let Some(subject) = words
+        .first()
+        .filter(|word| !word.text.contains('=') && !matches!(form.subject, Subject::None))
+    {
+        take_subject(&mut step, form, *subject, service)?;
+        words = &words[1..];
+    } else if let Subject::Required(_) | Subject::Packet = form.subject {
+        return Err(
+            keyword.mistake(format!("`{}` needs a word after it", form.keyword), example(form))
+        );
+    }
+    let of_packets = step.packets.iter().flat_map(|kind| kind.fields());
+    let known: Vec<_> = form.fields.iter().copied().chain(of_packets).collect();
+    words.iter().try_for_each(|&word| take_field(&mut step, &known, word))?;
+    if step.verb == Verb::Memory && step.get("word").is_some() == step.get("data").is_some() {
+        return Err(keyword.mistake(
+            "`memory` needs either data or word",
+            "write as in `memory at=0 len=16 data=tester`",
+        ));
+    } else if step.verb == Verb::Memory
+        && matches!(step.get("data"), Some(Value::Data(super::Data::From(..))))
+        && step.get("len").is_none()
+    {
+        return Err(keyword.mistake("this data has no end", "add len"));
+    }
+    Ok(step)
+}
+
+fn example(form: &Form) -> String {
+    match form.subject {
+        Subject::Required(Type::Word(known)) => format!("write one of {}", known.join(", ")),
+        Subject::Packet => format!("write a packet, as in `{} SEND_ONLY psn=0`", form.keyword),
+        _ => format!("write a time, as in `{} 20ms`", form.keyword),
+    }
+}
+
+impl Step {
+    pub(super) fn new(line: usize, text: &str, verb: Verb) -> Self {
+        let mut shown = String::from_iter(
+            text.chars().take(200).map(|letter| if letter.is_control() { ' ' } else { letter }),
+        );
+        shown.truncate(shown.trim_end().len());
+        Self {
+            line,
+            text: shown,
+            verb,
+            fields: Vec::new(),
+            packets: Vec::new(),
+            branches: Vec::new(),
+        }
+    }
+
+    fn has_choices(&self, name: &str) -> bool {
+        (self.verb.is_expectation() || self.verb == Verb::Allow)
+            && !STEERING.contains(&name)
+            && !matches!(
+                (self.verb, name),
+                (Verb::Completion, Self::SUBJECT) | (Verb::Memory, "len")
+            )
+    }
+}
+
+fn take_subject(
+    step: &mut Step,
+    form: &Form,
+    word: Word<'_>,
+    service: &str,
+) -> Result<(), Mistake> {
+    match form.subject {
+        Subject::Required(kind) | Subject::Optional(kind) => {
+            step.fields
+                .push((Step::SUBJECT, Value::parse(word, kind, step.has_choices(Step::SUBJECT))?));
+        }
+        _ if step.verb == Verb::Inject && word.text.contains('|') => {
+            return Err(word.mistake("only what is expected can have choices", "name one packet"));
+        }
+        _ => {
+            step.packets = word
+                .split(|sign| sign == '|')
+                .take(256)
+                .map(|name| PacketKind::parse(name, service))
+                .collect::<Result<_, _>>()?
+        }
+    }
+    Ok(())
+}
+
+fn take_field(
+    step: &mut Step,
+    known: &[(&'static str, Type)],
+    word: Word<'_>,
+) -> Result<(), Mistake> {
+    let (name, value) =
+        word.split_once("=").map_or((word, None), |(name, value)| (name, Some(value)));
+    let no_spaces = "write FIELD=VALUE, with no spaces";
+    let &(name, kind) = match known.iter().find(|(known, _)| name.is(known)) {
+        Some(field) => field,
+        None if name.text.is_empty() => {
+            return Err(word.mistake("this value has no field", no_spaces));
+        }
+        None => return Err(name.unknown("field here", known.iter().map(|(name, _)| name))),
+    };
+    let value = match (value, kind) {
+        _ if step.get(name).is_some() => {
+            return Err(word.mistake(format!("{name} is given twice"), "take one out"));
+        }
+        (Some(value), _) if !value.text.is_empty() => value,
+        (None, Type::Number(1)) => Word { text: "1", ..word },
+        _ => return Err(word.mistake(format!("{name} has no value"), no_spaces)),
+    };
+    step.fields.push((name, Value::parse(value, kind, step.has_choices(name))?));
+    Ok(())
+}

@@ -1,0 +1,198 @@
+//! The values of fields: numbers with symbols in them, words, bytes and times.
+
+use std::time::Duration;
+
+use softrnic_pcap::{hex, parse_number};
+
+use super::grammar::Type;
+use super::{Mistake, Word};
+use crate::Stream;
+
+const LONGEST_TIME: Duration = Duration::from_secs(3600);
+const LONGEST_NUMBER: usize = 1000;
+
+#[derive(Clone, Debug)]
+pub enum Value {
+    /// Any of these ranges, both ends included. What is sent has one, of one number.
+    Numbers(Vec<[Expression; 2]>),
+    Words(Vec<&'static str>),
+    Data(Data),
+    Time(Duration),
+}
+
+#[derive(Clone, Debug)]
+pub enum Data {
+    From(Stream, Expression),
+    Bytes(Vec<u8>),
+}
+
+macro_rules! symbols {
+    ($($variant:ident $name:literal)*) => {
+        /// A number that is known only when the script runs.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Symbol { $($variant,)* }
+
+        const SYMBOLS: &[(&str, Symbol)] = &[$(($name, Symbol::$variant),)*];
+    };
+}
+
+symbols! {
+    Index "i"
+    Mtu "mtu"
+    Size "size"
+    Region "region"
+    Rkey "rkey"
+    Window "window"
+    Qpn "qpn"
+    Qkey "qkey"
+    TesterQpn "tester_qpn"
+    TesterRkey "tester_rkey"
+    LastSrcPort "last_src_port"
+    Service "service"
+    TesterId "tester_id"
+    DeviceId "device_id"
+    TesterTransaction "tester_transaction"
+}
+
+/// A sum of products.
+#[derive(Clone, Debug, Default)]
+pub struct Expression(Vec<(i128, Vec<Symbol>)>);
+
+impl Expression {
+    pub fn evaluate(&self, symbol: impl Fn(Symbol) -> u64) -> i128 {
+        let product = |(factor, symbols): &(i128, Vec<Symbol>)| {
+            symbols.iter().fold(*factor, |product, &name| product.wrapping_mul(symbol(name).into()))
+        };
+        self.0.iter().map(product).fold(0, i128::wrapping_add)
+    }
+
+    fn parse(word: Word<'_>) -> Result<Self, Mistake> {
+        let signs =
+            std::iter::once('+').chain(word.text.chars().filter(|sign| "+-".contains(*sign)));
+        let terms = signs
+            .zip(word.split(|sign| "+-".contains(sign)))
+            .skip(word.text.starts_with(['-', '+']).into());
+        terms
+            .map(|(sign, term)| product(term, if sign == '-' { -1 } else { 1 }))
+            .collect::<Result<_, _>>()
+            .map(Self)
+    }
+
+    /// As [`Self::parse`], and what has no symbol has to lie in `range`.
+    fn parse_within(word: Word<'_>, [least, most]: [i128; 2]) -> Result<Self, Mistake> {
+        let expression = Self::parse(word)?;
+        let is_constant = expression.0.iter().all(|(_, symbols)| symbols.is_empty());
+        if is_constant && !(least..=most).contains(&expression.evaluate(|_| 0)) {
+            return Err(word.mistake(
+                format!("{} does not fit", word.quoted()),
+                format!("write a number from {least} to {most}"),
+            ));
+        }
+        Ok(expression)
+    }
+}
+
+fn product(term: Word<'_>, mut factor: i128) -> Result<(i128, Vec<Symbol>), Mistake> {
+    let mut symbols = Vec::new();
+    for part in term.split(|sign| sign == '*') {
+        match (parse_number(part.text), SYMBOLS.iter().find(|(name, _)| part.is(name))) {
+            (Some(number), _) => factor = factor.saturating_mul(number.into()),
+            (_, Some(&(_, symbol))) => symbols.push(symbol),
+            _ if part.text.starts_with(|first: char| first.is_alphabetic()) => {
+                return Err(part.unknown("symbol", SYMBOLS.iter().map(|(name, _)| name)));
+            }
+            _ => {
+                return Err(part.mistake(
+                    format!("{} is no number", part.quoted()),
+                    "write one as in 17, 0x11 or 2*mtu+5, with no spaces",
+                ));
+            }
+        }
+    }
+    Ok((factor, symbols))
+}
+
+impl Value {
+    /// Only what is expected may have choices.
+    pub(super) fn parse(word: Word<'_>, kind: Type, has_choices: bool) -> Result<Self, Mistake> {
+        if !has_choices && (word.text.contains('|') || word.text.contains("..")) {
+            return Err(word.mistake("only what is expected can have choices", "write one value"));
+        } else if word.text.len() > LONGEST_NUMBER && !matches!(kind, Type::Data(_)) {
+            return Err(word.mistake("this value is too long", "write up to 1,000 characters"));
+        }
+        match kind {
+            Type::Number(bits) => numbers(word, [0, (1 << bits) - 1]),
+            Type::Relative(bits) => numbers(word, [1 - (1 << bits), (1 << bits) - 1]),
+            Type::Word(known) => words(word, '|', known),
+            Type::Set(_) if word.is("none") => Ok(Self::Words(Vec::new())),
+            Type::Set(known) => words(word, '+', known),
+            Type::Data(longest) => data(word, longest).map(Self::Data),
+            Type::Time => time(word).map(Self::Time),
+        }
+    }
+}
+
+fn numbers(word: Word<'_>, fits: [i128; 2]) -> Result<Value, Mistake> {
+    let range = |choice: Word<'_>| {
+        let (first, last) = choice.split_once("..").unwrap_or((choice, choice));
+        Ok([Expression::parse_within(first, fits)?, Expression::parse_within(last, fits)?])
+    };
+    word.split(|sign| sign == '|').map(range).collect::<Result<_, _>>().map(Value::Numbers)
+}
+
+fn words(
+    word: Word<'_>,
+    separator: char,
+    known: &'static [&'static str],
+) -> Result<Value, Mistake> {
+    let find = |one: Word<'_>| {
+        known
+            .iter()
+            .copied()
+            .find(|name| one.is(name))
+            .ok_or_else(|| one.unknown("choice here", known))
+    };
+    word.split(|sign| sign == separator).map(find).collect::<Result<_, _>>().map(Value::Words)
+}
+
+fn data(word: Word<'_>, longest: usize) -> Result<Data, Mistake> {
+    let (name, offset) =
+        word.split_once("+").map_or((word, None), |(name, offset)| (name, Some(offset)));
+    let stream = [("tester", Stream::Tester), ("region", Stream::Region)]
+        .into_iter()
+        .find(|(known, _)| name.is(known));
+    let bytes = match (stream, word.split_once(":")) {
+        (Some((_, stream)), _) => {
+            return Ok(Data::From(
+                stream,
+                offset.map_or(Ok(Expression::default()), Expression::parse)?,
+            ));
+        }
+        (_, Some((form, text))) if form.is("text") => Some(text.text.as_bytes().to_vec()),
+        (_, Some((form, digits))) if form.is("hex") => hex::parse_plain(digits.text),
+        _ => None,
+    };
+    match bytes {
+        Some(bytes) if bytes.len() <= longest => Ok(Data::Bytes(bytes)),
+        Some(bytes) => Err(word.mistake(
+            format!("{} bytes do not fit", bytes.len()),
+            format!("write up to {longest}"),
+        )),
+        None => Err(word.mistake(
+            format!("{} is no data", word.quoted()),
+            "write tester+OFFSET, region+OFFSET, hex:0a0b or text:hello",
+        )),
+    }
+}
+
+fn time(word: Word<'_>) -> Result<Duration, Mistake> {
+    let time = humantime::parse_duration(&word.text.to_lowercase())
+        .ok()
+        .filter(|&time| time <= LONGEST_TIME);
+    time.ok_or_else(|| {
+        word.mistake(
+            format!("{} is no time", word.quoted()),
+            "write up to an hour with its unit, as in 50us, 20ms or 2s",
+        )
+    })
+}

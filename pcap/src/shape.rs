@@ -1,0 +1,107 @@
+//! A kind of packet, and its transport fields by the names that `craft` and `decode --json` use.
+
+use softrnic_packet::cm::{self, Mad};
+use softrnic_packet::{Opcode, Packet};
+
+use crate::CraftError;
+use crate::craft::Kind;
+use crate::layout::{self, Header, Layer, Style, Value};
+
+/// An opcode, or a CM message.
+#[derive(Clone, Copy)]
+pub struct Shape(Kind);
+
+/// What a field holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FieldType {
+    /// A number of this many bits.
+    Number(usize),
+    /// An IP address.
+    Address,
+    /// This many bytes.
+    Bytes(usize),
+}
+
+/// A field's value.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "as the types")]
+pub enum Reading {
+    Number(u64),
+    Address(String),
+    Bytes(Vec<u8>),
+}
+
+impl Shape {
+    /// As `craft` reads it.
+    pub fn parse(name: &str) -> Result<Self, CraftError> {
+        Kind::parse(name).map(Self)
+    }
+
+    /// Every name that has a meaning.
+    pub fn names() -> impl Iterator<Item = String> {
+        let opcodes = (0..=u8::MAX)
+            .map(Opcode)
+            .filter(|opcode| opcode.split().is_some() || *opcode == Opcode::CNP);
+        opcodes
+            .map(|opcode| opcode.to_string())
+            .chain(layout::MESSAGES.iter().map(|message| format!("CM_{}", message.header.name)))
+    }
+
+    /// For a CM message, that of the datagram round it.
+    pub fn opcode(self) -> Opcode {
+        self.0.opcode
+    }
+
+    /// The name of the CM message that it is, as in `REQ`.
+    pub fn message(self) -> Option<&'static str> {
+        self.0.message.map(|(_, name)| name)
+    }
+
+    /// Its fields, from the BTH on.
+    pub fn fields(self) -> impl Iterator<Item = (&'static str, FieldType)> {
+        let fields = self.0.headers().into_iter().flat_map(|header| header.fields);
+        fields.filter(|field| !field.key.is_empty()).map(|field| {
+            let kind = match field.style {
+                Style::Address | Style::PaddedAddress => FieldType::Address,
+                style if style.is_number() => FieldType::Number(field.bits),
+                _ => FieldType::Bytes(field.bits / 8),
+            };
+            (field.key, kind)
+        })
+    }
+
+    /// The shape and the fields of `bytes`, which run from the BTH to the end of the pad.
+    pub fn read(bytes: &[u8]) -> Option<(Self, Vec<(&'static str, Reading)>)> {
+        let packet = Packet::parse(bytes).ok()?;
+        let mad = (packet.headers.bth.dest_qp == cm::QPN)
+            .then(|| Mad::parse(packet.payload).ok())
+            .flatten();
+        let shape = match mad {
+            Some(mad) => Self::parse(&format!("CM_{}", mad.message.name())).ok()?,
+            None => Self(Kind { opcode: packet.headers.bth.opcode, message: None }),
+        };
+        let mut rest = bytes;
+        let readings = shape.0.headers().into_iter().flat_map(|header| {
+            let own;
+            (own, rest) = rest.split_at(header.len().min(rest.len()));
+            read_header(header, own)
+        });
+        Some((shape, readings.collect()))
+    }
+}
+
+fn read_header(
+    header: &'static Header,
+    bytes: &[u8],
+) -> impl Iterator<Item = (&'static str, Reading)> {
+    Layer { header, bytes }.values().map(|(place, value)| {
+        let reading = match value {
+            Value::Number(number) => Reading::Number(number),
+            Value::Bytes(bytes) if place.field.style == Style::Bytes => {
+                Reading::Bytes(bytes.into())
+            }
+            address => Reading::Address(place.field.show(address)),
+        };
+        (place.field.key, reading)
+    })
+}

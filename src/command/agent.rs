@@ -1,0 +1,52 @@
+//! `softrnic agent`: verbs calls for a tester, beside the device under test.
+
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+
+use softrnic_conform::agent::{self, DEFAULT_PORT};
+
+use crate::device::{self, DeviceArguments};
+use crate::failure::{Failure, Outcome};
+use crate::{rendezvous, terminal};
+
+/// Carry out verbs calls for `conform`, `interop` and `replay`, beside the device under test
+#[derive(clap::Args)]
+#[command(
+    after_help = "It touches only buffers of its own. The token and the calls travel unencrypted.
+
+Examples:
+  softrnic agent                                      softrnic's own engine, on loopback
+  SOFTRNIC_TOKEN=secret softrnic agent --backend system --listen 192.0.2.2"
+)]
+pub struct Arguments {
+    /// Where to listen on TCP [default: 127.0.0.1:18516]
+    #[arg(long, value_name = "ADDR[:PORT]")]
+    listen: Option<String>,
+    /// What a tester has to show. It is required beyond loopback
+    #[arg(long, env = "SOFTRNIC_TOKEN", hide_env_values = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    token: Option<String>,
+    #[command(flatten)]
+    device: DeviceArguments,
+}
+
+pub fn run(arguments: &Arguments) -> Outcome {
+    let address = match &arguments.listen {
+        Some(address) => rendezvous::resolve(address, DEFAULT_PORT)?[0],
+        None => SocketAddr::from((Ipv4Addr::LOCALHOST, DEFAULT_PORT)),
+    };
+    if !address.ip().is_loopback() && arguments.token.is_none() {
+        return Err(Failure::Usage(format!(
+            "anyone could reach {address}: choose a token (--token, or SOFTRNIC_TOKEN)"
+        )));
+    }
+    let own = Some(address.ip()).filter(|ip| !ip.is_unspecified() && !arguments.device.is_system());
+    let device = device::open(&arguments.device.options(own))?;
+    let listener = TcpListener::bind(address).map_err(|error| {
+        Failure::Usage(format!(
+            "cannot listen on TCP {address}: {error}; choose another (--listen)"
+        ))
+    })?;
+    terminal::log(format_args!("listening on {}", listener.local_addr().unwrap_or(address)));
+    agent::serve(&listener, &device, arguments.token.as_deref(), &|line| {
+        terminal::log(terminal::printable(&line))
+    })
+}

@@ -1,0 +1,224 @@
+//! `softrnic conform`: a rule-by-rule verdict on a device.
+
+mod choose;
+mod show;
+
+use std::fs::File;
+use std::io::BufWriter;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use softrnic::ResumedRead;
+use softrnic::packet::Kind;
+use softrnic_conform::Verdict;
+use softrnic_conform::run::{self, Settings, Tester};
+use softrnic_conform::script::Case;
+use softrnic_pcap::Writer;
+
+use self::choose::Chosen;
+use crate::capture::unwritable;
+use crate::failure::Outcome;
+use crate::results::{Entry, Results};
+use crate::target::TargetArguments;
+use crate::terminal::{self, Progress};
+use crate::values;
+
+const EXAMPLES: &str = "\
+With no --agent or --peer, it tests softrnic's own engine on virtual time.
+
+Examples:
+  softrnic conform
+  softrnic conform --agent 192.0.2.2 --token secret --junit results.xml
+  softrnic conform --peer 192.0.2.9 --qpn 0x11 --psn 0 --va 0x10000 --rkey 0x1234 --length 64K
+  softrnic conform --show --only rc/responder/rnr > mine.script && softrnic conform mine.script";
+
+/// Test a device against the rules of RoCE, by the built-in suite or by your own scripts
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    /// Scripts to run in place of the suite; - for standard input
+    #[arg(value_name = "SCRIPT")]
+    scripts: Vec<PathBuf>,
+    /// Only the cases whose names start so, as in rc/responder
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    only: Vec<String>,
+    /// List the cases and their rules, and run nothing
+    #[arg(long, conflicts_with = "show")]
+    list: bool,
+    /// Print the cases as a script, and run nothing
+    #[arg(long)]
+    show: bool,
+    /// A file that names cases, one to a line, whose failure does not count
+    #[arg(long, value_name = "FILE")]
+    known_failures: Option<PathBuf>,
+    /// Skip the cases that need these
+    #[arg(long, value_name = "OPERATION", value_delimiter = ',', ignore_case = true)]
+    lacks: Vec<Lack>,
+    /// How long the device may take over anything that is expected
+    #[arg(long, value_name = "TIME", default_value = "2s", value_parser = values::short_duration)]
+    patience: Duration,
+    /// How long it has to keep quiet when nothing is expected
+    #[arg(long, value_name = "TIME", default_value = "100ms", value_parser = values::short_duration)]
+    quiet: Duration,
+    /// The folder for the capture of each case that fails
+    #[arg(long, value_name = "DIR", default_value = "softrnic-failures")]
+    captures: PathBuf,
+    /// Keep the captures of the cases that pass too
+    #[arg(long)]
+    keep_all: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// Also write the results as JUnit XML
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+    #[command(flatten)]
+    target: TargetArguments,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Lack {
+    Send,
+    Read,
+    Atomic,
+}
+
+#[derive(Serialize)]
+struct Detail {
+    rule: String,
+    source: String,
+    advisory: bool,
+    known: bool,
+    script: String,
+    line: Option<usize>,
+    expected: Option<String>,
+    actual: Option<String>,
+    capture: Option<String>,
+}
+
+pub fn run(arguments: &Arguments) -> Outcome {
+    let cases = choose::cases(&arguments.scripts, &arguments.only)?;
+    if arguments.list || arguments.show {
+        return show::without_running(&cases, arguments);
+    }
+    let known = arguments
+        .known_failures
+        .as_deref()
+        .map(|path| choose::known_failures(path, &cases, arguments))
+        .transpose()?
+        .unwrap_or_default();
+    // A wrong path should not cost a long run.
+    arguments
+        .junit
+        .iter()
+        .try_for_each(|path| Results::<()>::new(String::new()).write_junit("conform", path))?;
+    let mut bench = arguments.target.open(cases.len() == 1, ResumedRead::default())?;
+    let mut results = Results::new(bench.about().name.clone());
+    let mut tester = Tester::new(
+        &mut *bench,
+        settings(arguments),
+        if arguments.target.is_live() { fastrand::u16(..) } else { 0 },
+    );
+    terminal::catch_interrupts();
+    for (index, chosen) in cases.iter().enumerate().take_while(|_| !terminal::interrupted()) {
+        let progress = Progress::now(index as f64 / cases.len() as f64, &chosen.case.name);
+        let (start, outcome) = (Instant::now(), tester.run(&chosen.case));
+        drop(progress);
+        match outcome {
+            Ok(outcome) => results.cases.push(conclude(
+                chosen,
+                outcome,
+                known.contains(&chosen.case.name),
+                start.elapsed(),
+                arguments,
+            )),
+            Err(trouble) => {
+                results.error =
+                    Some(terminal::printable(&format!("in {}: {trouble}", chosen.case.name)));
+                break;
+            }
+        }
+        results
+            .cases
+            .last()
+            .filter(|_| !arguments.json)
+            .map_or(Ok(()), |entry| terminal::print(show::entry(entry)))?;
+    }
+    results.error = results.error.or(terminal::interrupted().then(|| "interrupted".into()));
+    if arguments.json {
+        terminal::print_json(&results)
+    } else {
+        terminal::print(format_args!("\n{}", results.summary()))
+    }?;
+    arguments.junit.iter().try_for_each(|path| results.write_junit("conform", path))?;
+    results.outcome()
+}
+
+fn settings(arguments: &Arguments) -> Settings {
+    let kind = |lack: &Lack| match lack {
+        Lack::Send => Kind::Send,
+        Lack::Read => Kind::Read,
+        Lack::Atomic => Kind::Atomic,
+    };
+    let &Arguments { patience, quiet, .. } = arguments;
+    Settings {
+        patience,
+        quiet,
+        mtu: arguments.target.device.mtu,
+        lacks: arguments.lacks.iter().map(kind).collect(),
+        is_interrupted: terminal::interrupted,
+    }
+}
+
+fn conclude(
+    chosen: &Chosen,
+    outcome: run::Outcome,
+    known: bool,
+    elapsed: Duration,
+    arguments: &Arguments,
+) -> Entry<Detail> {
+    let (Case { name, rule, source, is_advisory: advisory, .. }, result) =
+        (chosen.case.clone(), outcome.verdict);
+    let is_kept = result == Verdict::Fail || result == Verdict::Pass && arguments.keep_all;
+    let path = arguments.captures.join(format!("{}.pcap", name.replace('/', "-")));
+    let capture = is_kept
+        .then(|| {
+            keep(&path, &outcome.capture).inspect_err(|failure| terminal::warn([failure])).ok()
+        })
+        .flatten();
+    let (line, actual) = (outcome.line, terminal::printable(&outcome.actual));
+    let message = match result {
+        Verdict::Pass => None,
+        Verdict::Skip => Some(actual.clone()),
+        Verdict::Fail => {
+            Some(format!("{}:{line}: expected `{}`, but {actual}", chosen.file, outcome.expected))
+        }
+    };
+    let [expected, actual] =
+        [outcome.expected, actual].map(|text| (result == Verdict::Fail).then_some(text));
+    let (script, line, capture) = (
+        chosen.file.clone(),
+        message.as_ref().map(|_| line),
+        capture.map(|()| path.to_string_lossy().into()),
+    );
+    let excuse = if known { Some("known") } else { advisory.then_some("advisory") };
+    Entry {
+        name,
+        result,
+        message,
+        seconds: elapsed.as_secs_f64(),
+        excuse,
+        detail: Detail { rule, source, advisory, known, script, line, expected, actual, capture },
+    }
+}
+
+fn keep(path: &Path, frames: &[(Duration, Vec<u8>)]) -> Outcome {
+    let write = || {
+        path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+        let mut writer = Writer::new(BufWriter::new(File::create(path)?))?;
+        frames.iter().try_for_each(|(time, frame)| writer.write(*time, frame))?;
+        writer.flush()
+    };
+    write().map_err(|cause| unwritable(path, cause))
+}

@@ -1,0 +1,77 @@
+//! Cases and their results, for people.
+
+use serde_json::json;
+use softrnic_conform::Verdict;
+use softrnic_conform::script::{Case, HEADER};
+
+use super::choose::Chosen;
+use super::{Arguments, Detail};
+use crate::failure::Outcome;
+use crate::results::Entry;
+use crate::terminal;
+
+pub fn without_running(cases: &[Chosen], arguments: &Arguments) -> Outcome {
+    if arguments.show {
+        return terminal::print(format_args!(
+            "{HEADER}{}",
+            String::from_iter(cases.iter().map(|one| format!("\n\n{}", source_text(one))))
+        ));
+    }
+    let cases = cases.iter().map(|one| &one.case);
+    if arguments.json {
+        let entry = |case: &Case| json!({ "name": case.name, "rule": case.rule, "source": case.source, "advisory": case.is_advisory });
+        return terminal::print_json(&json!({ "cases": Vec::from_iter(cases.map(entry)) }));
+    }
+    let row = |case: &Case| {
+        [
+            case.name.clone(),
+            format!(
+                "{}{} ({})",
+                if case.is_advisory { "Advisory: " } else { "" },
+                case.rule,
+                case.source
+            ),
+        ]
+    };
+    terminal::print(terminal::table("", ["CASE", "RULE"], cases.map(row)))
+}
+
+fn source_text(chosen: &Chosen) -> String {
+    let is_start = |line: &str| {
+        line.split_whitespace().next().is_some_and(|word| word.eq_ignore_ascii_case("case"))
+    };
+    let mut lines = chosen.text.lines().skip(chosen.case.line - 1);
+    Vec::from_iter(lines.next().into_iter().chain(lines.take_while(|line| !is_start(line))))
+        .join("\n")
+        .trim_end()
+        .into()
+}
+
+pub(super) fn entry(entry: &Entry<Detail>) -> String {
+    let (name, detail) = (&entry.name, &entry.detail);
+    match entry.result {
+        Verdict::Pass if detail.known => format!("pass  {name}  (it is listed as a known failure)"),
+        Verdict::Pass => format!("pass  {name}"),
+        Verdict::Skip => {
+            format!("skip  {name}  ({})", entry.message.as_deref().unwrap_or_default())
+        }
+        Verdict::Fail => {
+            let place = format!("{}:{}", detail.script, detail.line.unwrap_or(0));
+            let parts = [
+                ("rule", Some(&detail.rule)),
+                ("source", Some(&detail.source)),
+                ("at", Some(&place)),
+                ("expected", detail.expected.as_ref()),
+                ("actual", detail.actual.as_ref()),
+                ("capture", detail.capture.as_ref()),
+            ];
+            let lines = parts.iter().filter_map(|(label, text)| {
+                Some(format!("\n        {label:<9} {}", text.filter(|text| !text.is_empty())?))
+            });
+            let head = entry
+                .excuse
+                .map_or(format!("FAIL  {name}"), |excuse| format!("fail  {name}  ({excuse})"));
+            head + &String::from_iter(lines)
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! What `conform`, `interop` and `replay` are aimed at.
+
+use std::net::IpAddr;
+use std::process::{Command, Stdio};
+
+use softrnic::packet::{Psn, Qpn, Rkey};
+use softrnic::{DeviceOptions, Mtu, ResumedRead};
+use softrnic_conform::Trouble;
+use softrnic_conform::agent::{Client, Control, DEFAULT_PORT, Description};
+use softrnic_conform::bench::{Bare, Bench, Live, Responder, Virtual, Wire};
+
+use crate::device::DeviceArguments;
+use crate::failure::{Failure, Outcome};
+use crate::{rendezvous, terminal, values};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "A device with an agent")]
+pub struct AgentArguments {
+    /// Where `softrnic agent` listens, beside the device
+    #[arg(long, value_name = "ADDR[:PORT]")]
+    pub agent: Option<String>,
+    /// The agent's token
+    #[arg(long, env = "SOFTRNIC_TOKEN", hide_env_values = true)]
+    token: Option<String>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "A bare RC responder")]
+struct BareArguments {
+    /// Its address
+    #[arg(long, value_name = "IP", conflicts_with = "agent", requires_all = ["qpn", "psn", "va", "rkey"])]
+    peer: Option<IpAddr>,
+    /// Its queue pair
+    #[arg(long, requires = "peer", value_parser = values::qpn)]
+    qpn: Option<Qpn>,
+    /// The PSN that it expects next
+    #[arg(long, requires = "peer", value_parser = values::bits::<24>)]
+    psn: Option<u64>,
+    /// The start of its region, which is overwritten
+    #[arg(long, requires = "peer", value_parser = values::bits::<64>)]
+    va: Option<u64>,
+    /// The region's key
+    #[arg(long, requires = "peer", value_parser = values::bits::<32>)]
+    rkey: Option<u64>,
+    /// The region's exact length [default: 8 MTUs]
+    #[arg(long, requires = "peer", value_name = "SIZE", value_parser = values::size)]
+    length: Option<u32>,
+    /// A shell command that brings it back to this state, to run before each case
+    #[arg(long, requires = "peer", value_name = "COMMAND")]
+    reset: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub struct TargetArguments {
+    #[command(flatten)]
+    agent: AgentArguments,
+    #[command(flatten)]
+    bare: BareArguments,
+    #[command(flatten)]
+    pub device: DeviceArguments,
+}
+
+impl From<Trouble> for Failure {
+    fn from(trouble: Trouble) -> Self {
+        match trouble {
+            Trouble::Refused(reason) => Self::Usage(terminal::printable(&reason)),
+            Trouble::Lost(reason) => Self::Found(terminal::printable(&reason)),
+        }
+    }
+}
+
+impl AgentArguments {
+    pub fn connect(&self) -> Outcome<Option<(Client, Description)>> {
+        let Some(agent) = &self.agent else { return Ok(None) };
+        let mut client =
+            Client::connect(rendezvous::resolve(agent, DEFAULT_PORT)?[0], self.token.clone())?;
+        let description = client.describe()?;
+        if description.address.is_loopback()
+            && !rendezvous::resolve(agent, DEFAULT_PORT)?[0].ip().is_loopback()
+        {
+            return Err(Failure::Usage(format!(
+                "the agent's device is on its own loopback, at {}: give the agent an --addr",
+                description.address
+            )));
+        }
+        Ok(Some((
+            client,
+            Description { name: terminal::printable(&description.name), ..description },
+        )))
+    }
+}
+
+/// This end's device, on the address that leads to `peer`. Loopback has one to spare.
+pub fn options_towards(
+    arguments: &DeviceArguments,
+    peer: IpAddr,
+    roce_v1: bool,
+) -> Outcome<DeviceOptions> {
+    let is_beside = peer.is_loopback() && peer.is_ipv4();
+    let mut options = if is_beside {
+        arguments.options(None)
+    } else {
+        rendezvous::options_towards(arguments, (peer, DEFAULT_PORT).into())?
+    };
+    if options.link.roce_v1 != roce_v1 {
+        return Err(Failure::Usage(
+            "one end speaks RoCEv1 and the other RoCEv2: give both the same --roce".into(),
+        ));
+    } else if arguments.is_system() {
+        return Err(Failure::Usage(
+            "the tester is always softrnic's own: give --backend system to the agent".into(),
+        ));
+    }
+    // Each case or cell has a path MTU of its own.
+    options.link.mtu = None;
+    Ok(options)
+}
+
+impl TargetArguments {
+    pub fn is_live(&self) -> bool {
+        self.agent.agent.is_some() || self.bare.peer.is_some()
+    }
+
+    /// `resumed_read` is for our own engine.
+    pub fn open(&self, is_single_case: bool, resumed_read: ResumedRead) -> Outcome<Box<dyn Bench>> {
+        if let Some((agent, device)) = self.agent.connect()? {
+            return Ok(Box::new(Live::new(
+                agent,
+                &device,
+                self.wire(device.address, device.roce_v1)?,
+            )));
+        }
+        let options = self.device.options(None);
+        match self.bare.peer {
+            Some(peer) => Ok(Box::new(Bare::new(self.responder(), self.wire(peer, options.link.roce_v1)?, is_single_case))),
+            None if self.device.is_placed() || self.device.is_system() || options.link.pcap.is_some() || options.link.faults != Default::default() => {
+                Err(Failure::Usage("on virtual time there is no link to set up: name a device to test (--agent or --peer)".into()))
+            }
+            None => Ok(Box::new(Virtual::new(options.link.seed, resumed_read)?)),
+        }
+    }
+
+    fn wire(&self, peer: IpAddr, roce_v1: bool) -> Outcome<Wire> {
+        let link = softrnic_link::open(&options_towards(&self.device, peer, roce_v1)?.link);
+        Ok(link.and_then(|link| Wire::new(link, peer)).map_err(softrnic::Error::from)?)
+    }
+
+    fn responder(&self) -> Responder {
+        let (bare, mtu) = (&self.bare, self.device.mtu.unwrap_or(Mtu::B1024));
+        Responder {
+            qpn: bare.qpn.unwrap_or_default(),
+            psn: Psn::new(bare.psn.unwrap_or(0) as u32),
+            address: bare.va.unwrap_or(0),
+            rkey: Rkey(bare.rkey.unwrap_or(0) as u32),
+            size: bare.length.unwrap_or(8 * mtu.bytes()).into(),
+            mtu,
+            reset: bare.reset.clone().map(|command| Box::new(move || reset(&command)) as _),
+        }
+    }
+}
+
+/// What it prints is kept out of the results.
+fn reset(command: &str) -> Result<(), String> {
+    match Command::new("sh")
+        .args(["-c", command])
+        .stdin(Stdio::null())
+        .stdout(std::io::stderr())
+        .status()
+    {
+        Ok(status) if status.success() => Ok(()),
+        Ok(status) => Err(format!("the --reset command has failed ({status})")),
+        Err(error) => Err(format!("cannot run the --reset command: {error}")),
+    }
+}
