@@ -79,8 +79,14 @@ pub struct Cell {
     pub timeout: u8,
 }
 
-/// How many messages were sent, and how many came. Or what went wrong.
-pub type Tally = Result<[u64; 2], String>;
+/// How a cell went, if all the data was right.
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Tally {
+    pub messages: u64,
+    pub delivered: u64,
+    /// After the losses, nothing got through any more. UC and UD promise no delivery.
+    pub stalled: bool,
+}
 
 /// Why a transfer ends early.
 enum Stop {
@@ -107,13 +113,14 @@ struct Pair<'a> {
     messages: u64,
     /// From one message's place to the next, in both regions.
     stride: u64,
+    has_stalled: bool,
 }
 
-/// A refusal means that one of the devices cannot run the cell.
+/// The inner error says what was wrong. A refusal means that one of the devices cannot run the cell.
 pub fn run(
     cell: Cell,
     [requester, responder]: [(&mut dyn Control, &Description); 2],
-) -> Result<Tally, Trouble> {
+) -> Result<Result<Tally, String>, Trouble> {
     let packets = cell.size.div_ceil(cell.mtu).max(1);
     let messages =
         if cell.is_lossy { (PACKETS_UNDER_LOSS / packets).clamp(2, 64) } else { 3 }.into();
@@ -136,15 +143,22 @@ pub fn run(
         ..Path::to(peer.address, qp.qpn, cell.mtu, [psn; 2])
     };
     let paths = [path(responder.1, target), path(requester.1, source)];
-    let mut pair =
-        Pair { cell, requester: requester.0, responder: responder.0, target, messages, stride };
+    let mut pair = Pair {
+        cell,
+        requester: requester.0,
+        responder: responder.0,
+        target,
+        messages,
+        stride,
+        has_stalled: false,
+    };
     for (end, path) in [&mut pair.requester, &mut pair.responder].into_iter().zip(paths) {
         end.call(Call::Plan(path)).and_then(|_| end.call(Call::Modify(State::Rts)))?;
     }
     let outcome = if cell.transport == Transport::Rc { pair.reliably() } else { pair.unreliably() };
     pair.requester.call(Call::Close).and_then(|_| pair.responder.call(Call::Close))?;
     match outcome {
-        Ok(delivered) => Ok(Ok([messages, delivered])),
+        Ok(delivered) => Ok(Ok(Tally { messages, delivered, stalled: pair.has_stalled })),
         Err(Stop::Wrong(reason) | Stop::Trouble(Trouble::Refused(reason))) => Ok(Err(reason)),
         Err(Stop::Trouble(lost)) => Err(lost),
     }
@@ -266,7 +280,7 @@ impl Pair<'_> {
     }
 
     /// One at a time, since nothing else holds the sender back. Under loss, what comes has to be
-    /// whole, and a short message has to get through at the end.
+    /// whole, and a short message at the end shows whether the way is still open.
     fn unreliably(&mut self) -> Result<u64, Stop> {
         self.post_receives(self.messages + 1)?;
         let mut received = Vec::new();
@@ -297,14 +311,15 @@ impl Pair<'_> {
     fn close_with_a_short_message(&mut self) -> Result<Vec<Done>, Stop> {
         let (closer, mut late) =
             (Work { length: 0, immediate: Some(u32::MAX), ..self.work(self.messages) }, Vec::new());
-        for _ in 0..20 {
-            late.extend(self.try_once(closer, 10 * MOMENT)?);
+        for _ in 0..10 {
+            late.extend(self.try_once(closer, 4 * MOMENT)?);
             if let Some(end) = late.iter().position(|done| done.immediate == closer.immediate) {
                 late.truncate(end);
                 return Ok(late);
             }
         }
-        Err(Stop::Wrong("after the losses, nothing gets through any more".into()))
+        self.has_stalled = true;
+        Ok(late)
     }
 
     /// Without immediate data, it may be any of those that were sent since the one before it.

@@ -7,7 +7,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde::Serialize;
 use softrnic::{Device, DropReason, Faults, Mtu};
 use softrnic_conform::agent::{self, Control, Description, Puppet};
-use softrnic_conform::interop::{self, Cell, Transfer};
+use softrnic_conform::interop::{self, Cell, Tally, Transfer};
 use softrnic_conform::{Trouble, Verdict};
 
 use crate::device::{self, DeviceArguments};
@@ -82,8 +82,8 @@ struct Detail {
     /// `to` the agent's device, or `from` it: which end posts the work.
     direction: &'static str,
     loss: String,
-    messages: u64,
-    delivered: u64,
+    #[serde(flatten)]
+    tally: Tally,
     packets_lost: u64,
     /// The size as it was asked for.
     #[serde(skip)]
@@ -207,10 +207,10 @@ impl Matrix<'_> {
                 }
                 () => interop::run(*cell, ends),
             };
-            let (result, message, [messages, delivered]) = match tally {
-                Ok(Ok(counts)) => (Verdict::Pass, None, counts),
-                Ok(Err(wrong)) => (Verdict::Fail, Some(wrong), [0; 2]),
-                Err(Trouble::Refused(reason)) => (Verdict::Skip, Some(reason), [0; 2]),
+            let (result, message, tally) = match tally {
+                Ok(Ok(tally)) => (Verdict::Pass, None, tally),
+                Ok(Err(wrong)) => (Verdict::Fail, Some(wrong), Tally::default()),
+                Err(Trouble::Refused(reason)) => (Verdict::Skip, Some(reason), Tally::default()),
                 Err(lost) => return Err(lost),
             };
             let (loss, row, packets_lost, message) = (
@@ -226,8 +226,7 @@ impl Matrix<'_> {
                 mtu,
                 direction,
                 loss,
-                messages,
-                delivered,
+                tally,
                 packets_lost,
                 row,
             };
@@ -263,7 +262,13 @@ fn draw(results: &Results<Detail>) -> String {
         let cells = columns.iter().map(|&(loss, mtu)| format!("  {:<9}", cell(loss, mtu)));
         format!("{title:<width$}{}", String::from_iter(cells)).trim_end().to_owned()
     };
-    let mark = |entry: &Entry<Detail>| format!("{:<4}", ["ok", "FAIL", "-"][entry.result as usize]);
+    let mark = |entry: &Entry<Detail>| {
+        format!(
+            "{:<4}",
+            [if entry.detail.tally.stalled { "ok*" } else { "ok" }, "FAIL", "-"]
+                [entry.result as usize]
+        )
+    };
     let marks = |row: &String, loss: &String, mtu| {
         let here = results.cases.iter().filter(|entry| {
             (&entry.detail.row, &entry.detail.loss, entry.detail.mtu) == (row, loss, mtu)
@@ -287,7 +292,10 @@ fn draw(results: &Results<Detail>) -> String {
             .filter(|entry| entry.result == Verdict::Skip)
             .filter_map(|entry| entry.message.as_ref()),
     );
-    let notes = failures.chain(skips.iter().map(|reason| format!("skip  {reason}")));
+    let stalls = details()
+        .any(|cell| cell.tally.stalled)
+        .then(|| "ok*   what came was right, but after a loss nothing got through any more".into());
+    let notes = failures.chain(stalls).chain(skips.iter().map(|reason| format!("skip  {reason}")));
     Vec::from_iter(
         head.into_iter().chain(body).chain([String::new()]).chain(notes).chain([results.summary()]),
     )

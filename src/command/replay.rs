@@ -68,6 +68,8 @@ struct Replayed {
     answers: usize,
     /// Why it was not played to its end.
     skipped: Option<String>,
+    /// Where the sniffer has missed a request, and the replay ends.
+    cut_at: Option<u64>,
     differences: Vec<Difference>,
 }
 
@@ -185,6 +187,7 @@ fn play(flow: &Flow, style: Style, tester: &mut Tester<'_>) -> Outcome<Replayed>
         requests: flow.requests(),
         answers,
         skipped,
+        cut_at: flow.cut_at,
         differences,
     })
 }
@@ -220,5 +223,8 @@ fn describe(flow: &Replayed, all: bool) -> String {
     });
     let more = (shown < flow.differences.len())
         .then(|| format!("  and {} more (--all)", flow.differences.len() - shown));
-    Vec::from_iter([head].into_iter().chain(table).chain(more)).join("\n")
+    let cut = flow.cut_at.map(|frame| {
+        format!("  It ends before frame {frame}: the sniffer has missed a request there.")
+    });
+    Vec::from_iter([head].into_iter().chain(cut).chain(table).chain(more)).join("\n")
 }

@@ -109,15 +109,15 @@ impl fmt::Display for Answer {
 /// The recorded answers to the flow's own requests.
 pub(super) fn answers(flow: &Flow, mtu: Mtu) -> Vec<Answer> {
     let (first_psn, first_msn) = (flow.requests[0].psn(), first_msn(flow));
-    let reach = |request: &super::flows::Recorded| {
-        flow.relative(request.psn())
-            + request.headers.reth.map_or(1, |reth| mtu.packets(reth.length)) as i32
-    };
-    let end = flow.requests.iter().map(reach).max().unwrap_or(0);
+    let end = flow.requests.iter().map(|request| flow.end_of(request, mtu)).max().unwrap_or(0);
     let all = flow.responses.iter().map(|response| {
         Answer::new(response.frame, &response.headers, response.length, first_psn, first_msn)
     });
-    all.filter(|answer| (0..end).contains(&answer.psn)).collect()
+    // At its two ends, a capture has the answers to requests that it lacks.
+    let is_stray = |answer: &Answer| {
+        (end..end.saturating_add(1 << 16)).contains(&answer.psn) && !answer.is_refusal()
+    };
+    all.skip_while(|answer| answer.psn < 0).filter(|answer| !is_stray(answer)).collect()
 }
 
 /// The MSN before the flow's first message, by the first ACK and the messages that it covers.
@@ -166,7 +166,7 @@ pub fn compare(flow: &Flow, outcome: &Outcome) -> Comparison {
             .or(candidates.iter().position(is_alike));
         match twin.map(|index| candidates.remove(index)) {
             Some(twin) if twin.agrees_with(answer) => {}
-            None if answer.is_ack() && replayed_reach >= answer.psn => {}
+            None if answer.is_ack() && (0..=replayed_reach).contains(&answer.psn) => {}
             twin => differences.push(difference(Some(answer), twin.as_ref(), answer.psn)),
         }
     }

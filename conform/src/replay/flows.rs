@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use softrnic_packet::{Gid, Headers, IcrcVerdict, Kind, Operation, Psn, Qpn, Service, cm};
+use softrnic_packet::{
+    Gid, Headers, IcrcVerdict, Kind, Mtu, Nak, Operation, Psn, Qpn, Service, Syndrome, cm,
+};
 use softrnic_pcap::{Content, Sighting};
 
 const MOST_PACKETS: usize = 200_000;
@@ -34,6 +36,8 @@ pub struct Flow {
     pub responder: Gid,
     pub qpn: Qpn,
     pub service: Service,
+    /// The frame that it is cut before, since the sniffer has missed a request there.
+    pub cut_at: Option<u64>,
     /// From the first that opens a message, so there is at least one.
     pub(super) requests: Vec<Recorded>,
     pub(super) responses: Vec<Recorded>,
@@ -46,6 +50,40 @@ impl Flow {
 
     pub fn first_frame(&self) -> u64 {
         self.requests[0].frame
+    }
+
+    /// The PSN after those of a request.
+    pub(super) fn end_of(&self, request: &Recorded, mtu: Mtu) -> i32 {
+        let read = request.headers.reth.filter(|_| request.operation.kind() == Kind::Read);
+        self.relative(request.psn()) + read.map_or(1, |reth| mtu.packets(reth.length)) as i32
+    }
+
+    /// A PSN that is in no request, and that drew no NAK, was lost only to the sniffer.
+    fn cut_at_what_is_missing(&mut self) {
+        let mtu = super::layout::mtu(self);
+        let mut spans: Vec<_> = self
+            .requests
+            .iter()
+            .map(|request| (self.relative(request.psn()), self.end_of(request, mtu)))
+            .collect();
+        spans.sort_unstable();
+        let gap = spans
+            .iter()
+            .fold(0, |end, &(first, next)| if first <= end { end.max(next) } else { end });
+        let is_reported = |response: &Recorded| {
+            self.relative(response.psn()) == gap
+                && response
+                    .headers
+                    .aeth
+                    .is_some_and(|aeth| aeth.syndrome == Syndrome::Nak(Nak::Sequence))
+        };
+        let beyond = self.requests.iter().position(|request| self.relative(request.psn()) > gap);
+        if let Some(index) = beyond.filter(|_| !self.responses.iter().any(is_reported)) {
+            let first = self.requests[0].psn();
+            self.cut_at = Some(self.requests[index].frame);
+            self.requests.truncate(index);
+            self.responses.retain(|response| response.psn().since(first) < gap);
+        }
     }
 
     pub(super) fn relative(&self, psn: Psn) -> i32 {
@@ -122,6 +160,7 @@ impl Flows {
                 responder,
                 qpn: Qpn::new(qpn),
                 service,
+                cut_at: None,
                 requests,
                 responses: Vec::new(),
             })
@@ -154,6 +193,10 @@ impl Flows {
                 flows[index].responses = sound(responses).collect();
             }
         }
+        flows
+            .iter_mut()
+            .filter(|flow| flow.service == Service::Rc)
+            .for_each(Flow::cut_at_what_is_missing);
         flows
     }
 }

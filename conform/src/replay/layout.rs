@@ -114,7 +114,7 @@ impl Layout {
 }
 
 /// A FIRST or MIDDLE shows it. Without one, the least that holds every packet will do.
-fn mtu(flow: &Flow) -> Mtu {
+pub(super) fn mtu(flow: &Flow) -> Mtu {
     let packets = || flow.requests.iter().chain(&flow.responses);
     let is_full = |packet: &&Recorded| {
         matches!(packet.operation.position(), Position::First | Position::Middle)

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fmt::Write;
 
-use softrnic_packet::{Kind, Mtu, Opcode, Service, Syndrome};
+use softrnic_packet::{Mtu, Opcode, Service, Syndrome};
 use softrnic_pcap::hex;
 
 use super::compare::{Answer, answers};
@@ -188,12 +188,7 @@ impl Writer<'_> {
     fn expect(&mut self, index: usize, request: &Recorded) {
         let psn = self.flow.relative(request.psn());
         let (is_ahead, is_unready) = (psn > self.frontier, self.layout.unready.contains(&index));
-        let end = psn
-            + request
-                .headers
-                .reth
-                .filter(|_| request.operation.kind() == Kind::Read)
-                .map_or(1, |reth| self.layout.mtu.packets(reth.length)) as i32;
+        let end = self.flow.end_of(request, self.layout.mtu);
         let is_new = psn == self.frontier && !is_unready;
         let is_drawn = |answer: &Answer| match answer.syndrome {
             Some(Syndrome::Nak(softrnic_packet::Nak::Sequence)) => is_ahead,
@@ -205,9 +200,7 @@ impl Writer<'_> {
             .answers
             .range_mut(psns)
             .filter_map(|(_, answers)| Some(answers.remove(answers.iter().position(is_drawn)?)));
-        for answer in
-            Vec::from_iter(drawn).into_iter().filter(|_| self.style.expects).collect::<Vec<_>>()
-        {
+        for answer in Vec::from_iter(drawn.filter(|_| self.style.expects)) {
             self.line(format_args!("> {answer}  # frame {}", answer.frame));
         }
         if self.style.expects && psn < self.frontier && self.flow.service == Service::Rc {

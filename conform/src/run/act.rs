@@ -6,9 +6,9 @@ use softrnic_packet::Mtu;
 
 use super::scene::{TESTER_ADDRESS, time};
 use super::{Run, Stop};
-use crate::Stream;
 use crate::agent::{Call, Operation, Path, Rights, Setup, State, Work};
 use crate::script::{Step, Symbol, Verb};
+use crate::{Stream, Trouble};
 
 /// In MTUs.
 const USUAL_SIZE: u64 = 8;
@@ -49,10 +49,7 @@ impl<'a> Run<'a> {
         let call = match step.verb {
             Verb::Qp => return self.open(step),
             Verb::Inject => return self.inject(step),
-            Verb::Post => {
-                return Self::or_stop(step, self.bench.number(Call::Post(vec![self.work(step)])))
-                    .map(|key| self.scene.window = key);
-            }
+            Verb::Post => return self.post(step),
             Verb::Listen => {
                 return Self::or_stop(step, self.bench.number(Call::Listen))
                     .map(|port| self.scene.cm.port = port as u16);
@@ -70,6 +67,13 @@ impl<'a> Run<'a> {
             _ => Call::Disconnect,
         };
         Self::or_stop(step, self.bench.call(call)).map(drop)
+    }
+
+    fn post(&mut self, step: &Step) -> Result<(), Stop> {
+        match self.bench.number(Call::Post(vec![self.work(step)])) {
+            Err(Trouble::Refused(_)) if self.scene.flag(step, "may_refuse") => Ok(()),
+            posted => Self::or_stop(step, posted).map(|key| self.scene.window = key),
+        }
     }
 
     pub(super) fn group(&self) -> std::net::IpAddr {

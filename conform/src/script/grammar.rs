@@ -127,6 +127,7 @@ const POST: Fields = &[
     ("fence", FLAG),
     ("unsignaled", FLAG),
     ("bad_lkey", FLAG),
+    ("may_refuse", FLAG),
     ("multicast", FLAG),
     COUNT,
 ];

@@ -1,0 +1,181 @@
+//! Our engine behind a shim that gives it one defect, so that each case can be seen to fail.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use softrnic_conform::Trouble;
+use softrnic_conform::agent::{Call, Control, News, Opened, Reply};
+use softrnic_conform::bench::{About, Bench, Heard, Outgoing, Virtual};
+use softrnic_packet::cm::{self, Mad};
+use softrnic_packet::{Envelope, Headers, Packet, Qpn};
+
+use crate::defects::DEFECTS;
+use crate::{engine, failing, suite};
+
+#[derive(Clone, Copy)]
+pub enum Defect {
+    /// What the device makes of a packet's bytes.
+    Reads(fn(&mut Outgoing)),
+    /// The same, once they are parsed.
+    Takes(fn(&mut Parcel, &mut Memory)),
+    Sends(fn(&mut Parcel, &mut Memory)),
+    /// What it makes of a call. `Poll` does nothing.
+    Obeys(fn(&mut Call)),
+    Reports(fn(&mut News)),
+    JoinsUnasked,
+}
+
+#[derive(Clone)]
+pub struct Parcel {
+    pub headers: Headers,
+    pub payload: Vec<u8>,
+    pub mad: Option<Mad>,
+    pub envelope: Option<Envelope>,
+    /// How often it goes on.
+    pub copies: usize,
+}
+
+/// What a defect remembers within one case.
+#[derive(Default)]
+pub struct Memory {
+    pub device: Opened,
+    pub tester: Qpn,
+    pub earlier: Vec<Parcel>,
+    /// What the device sends besides.
+    pub extra: Vec<Parcel>,
+}
+
+struct Broken {
+    engine: Virtual,
+    defect: Defect,
+    memory: Memory,
+}
+
+impl Parcel {
+    fn bytes(&self) -> Vec<u8> {
+        let mad = self.mad.map(|mad| mad.to_bytes());
+        let packet = Packet::new(self.headers, mad.as_ref().map_or(&self.payload, |mad| mad));
+        let mut bytes = vec![0; packet.wire_len()];
+        packet.emit(&mut bytes).unwrap();
+        bytes
+    }
+}
+
+impl Broken {
+    fn change(
+        &mut self,
+        change: fn(&mut Parcel, &mut Memory),
+        bytes: &[u8],
+        envelope: Option<Envelope>,
+    ) -> Option<Parcel> {
+        let Packet { headers, payload, .. } = Packet::parse(bytes).ok()?;
+        let mad = Mad::parse(payload).ok().filter(|_| headers.bth.dest_qp == cm::QPN);
+        let original = Parcel { headers, payload: payload.into(), mad, envelope, copies: 1 };
+        let mut parcel = original.clone();
+        change(&mut parcel, &mut self.memory);
+        self.memory.earlier.push(original);
+        Some(parcel)
+    }
+}
+
+impl Control for Broken {
+    fn call(&mut self, mut call: Call) -> Result<Reply, Trouble> {
+        if let Defect::Obeys(change) = self.defect {
+            change(&mut call);
+        }
+        if let Call::Plan(path) = &call {
+            self.memory.tester = Qpn::new(path.peer_qpn);
+        }
+        let mut reply = self.engine.call(call)?;
+        match (&mut reply, self.defect) {
+            (Reply::Opened(device), _) => {
+                self.memory = Memory { device: *device, ..Memory::default() }
+            }
+            (Reply::News(news), Defect::Reports(change)) => change(news),
+            _ => {}
+        }
+        if let (Reply::Opened(_), Defect::JoinsUnasked) = (&reply, self.defect) {
+            // Only UD can.
+            let _ = self.engine.call(Call::Attach(self.about().group.clone().unwrap()));
+        }
+        Ok(reply)
+    }
+}
+
+impl Bench for Broken {
+    fn about(&self) -> &About {
+        self.engine.about()
+    }
+
+    fn now(&self) -> Duration {
+        self.engine.now()
+    }
+
+    fn send(&mut self, mut packet: Outgoing) {
+        let (mut copies, defect) = (1, self.defect);
+        match defect {
+            Defect::Reads(change) => change(&mut packet),
+            Defect::Takes(change)
+                if let Some(parcel) = self.change(change, &packet.bytes, None) =>
+            {
+                (packet.bytes, copies) = (parcel.bytes(), parcel.copies)
+            }
+            _ => {}
+        }
+        (0..copies).for_each(|_| self.engine.send(packet.clone()));
+    }
+
+    fn receive(&mut self, within: Duration) -> Vec<Heard> {
+        let mut heard = self.engine.receive(within);
+        let mut parcels = std::mem::take(&mut self.memory.extra);
+        if let Defect::Sends(change) = self.defect {
+            parcels.extend(
+                heard
+                    .drain(..)
+                    .map(|one| self.change(change, &one.bytes, Some(one.envelope)).unwrap()),
+            );
+        }
+        let usual = Envelope::new(self.about().device.into(), self.about().tester.into());
+        let copies = |parcel: Parcel| {
+            vec![
+                Heard {
+                    envelope: parcel.envelope.unwrap_or(usual),
+                    bytes: parcel.bytes(),
+                    is_intact: true
+                };
+                parcel.copies
+            ]
+        };
+        parcels.into_iter().flat_map(copies).chain(heard).collect()
+    }
+
+    fn take_capture(&mut self) -> Vec<(Duration, Vec<u8>)> {
+        self.engine.take_capture()
+    }
+}
+
+/// A device that says nothing would fail them all, and prove little. So no defect may be broad.
+#[test]
+fn every_case_fails_on_a_device_with_one_narrow_defect() {
+    let cases = suite();
+    let fail_with = |defect| {
+        failing(&mut Broken { engine: engine(), defect, memory: Memory::default() }, &cases)
+    };
+    for harmless in [Defect::Takes(|_, _| {}), Defect::Sends(|_, _| {})] {
+        assert_eq!(fail_with(harmless), [""; 0], "the shim itself does harm");
+    }
+    let mut unseen = BTreeSet::from_iter(cases.iter().map(|case| case.name.clone()));
+    let mut unfit = Vec::new();
+    for &(name, defect) in DEFECTS {
+        let failing = fail_with(defect);
+        println!("it {name}: {}", failing.join(" "));
+        unfit.extend(
+            (!(1..=cases.len() / 10).contains(&failing.len())).then_some((name, failing.len())),
+        );
+        unseen.retain(|case| !failing.contains(case));
+    }
+    assert!(
+        unfit.is_empty() && unseen.is_empty(),
+        "too few or too many fail: {unfit:?}; never seen to fail: {unseen:#?}"
+    );
+}
