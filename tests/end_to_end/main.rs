@@ -2,13 +2,16 @@
 
 mod capture_commands;
 mod captures;
+mod conform;
 mod fabric;
 mod links;
 mod multicast;
 mod page;
 mod perf;
 mod pingpong;
+mod replay;
 mod rxe_cm;
+mod rxe_conform;
 mod rxe_pingpong;
 mod rxe_system;
 mod rxe_verbs;

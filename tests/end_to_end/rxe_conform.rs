@@ -1,0 +1,77 @@
+//! The suite, the interop matrix and a replay, against rxe through the system backend.
+
+use std::path::Path;
+
+use softrnic_testkit::{Job, Lab};
+
+use crate::conform::{cases, names_with, report};
+use crate::rxe_system::lab_with_the_command;
+use crate::{frames, rxe_captures, softrnic};
+
+const KNOWN: &str = "conform/known/rxe-6.12.txt";
+
+/// The options that reach the agent come last.
+fn lab_with_an_agent() -> Option<(Lab, Job, String)> {
+    let (lab, guest) = (lab_with_the_command()?, Lab::GUEST);
+    let agent =
+        lab.spawn(&format!("./softrnic agent --backend system --listen {guest} --token secret"));
+    lab.await_listener(18516);
+    Some((lab, agent, format!("--agent {guest} --token secret")))
+}
+
+fn known_failures() -> Vec<String> {
+    let text = std::fs::read_to_string(KNOWN).unwrap();
+    let mut names =
+        Vec::from_iter(text.lines().filter(|line| !line.starts_with('#')).map(String::from));
+    names.sort();
+    names
+}
+
+#[test]
+fn rxe_fails_only_the_cases_that_the_manual_explains() {
+    let Some((_lab, _agent, target)) = lab_with_an_agent() else { return };
+    let scratch = tempfile::tempdir().unwrap();
+    let folder = std::env::var_os("SOFTRNIC_KEEP_CAPTURES")
+        .map_or(scratch.path().into(), std::path::PathBuf::from);
+    // The guest is emulated, and shares its cores with other tests.
+    let report = report(
+        &format!(
+            "conform {target} --known-failures {KNOWN} --patience 4s --captures {}",
+            folder.display()
+        ),
+        0,
+    );
+    assert_eq!(names_with(&report, "skip"), [""; 0]);
+    assert_eq!(names_with(&report, "fail"), known_failures());
+}
+
+#[test]
+fn each_failure_of_rxe_has_its_cause_and_its_packets_in_the_manual() {
+    let page = std::fs::read_to_string("docs/rxe.md").unwrap();
+    for name in known_failures() {
+        let row = page.lines().find(|row| row.contains(&format!("`{name}`"))).expect(&name);
+        let capture = format!("rxe/{}.pcap", name.replace('/', "-"));
+        match row.contains(&capture) {
+            true => assert!(!frames(&Path::new("docs").join(capture)).is_empty(), "{name}"),
+            false => assert!(row.contains("No packet") || row.contains("The same"), "{name}"),
+        }
+    }
+}
+
+#[test]
+fn every_cell_of_the_matrix_passes_with_rxe_and_it_answers_a_capture_as_recorded() {
+    let Some((_lab, _agent, target)) = lab_with_an_agent() else { return };
+    let matrix = report(&format!("interop {target} --timeout 15"), 0);
+    assert_eq!(names_with(&matrix, "pass").len(), 360);
+    // rxe takes nothing more on a UC queue pair once a WRITE has broken off.
+    for cell in cases(&matrix).iter().filter(|cell| cell["stalled"] == true) {
+        let name = cell["name"].as_str().unwrap();
+        assert!(name.starts_with("uc/write") && name.ends_with("/to/loss-2%"), "{name}");
+    }
+
+    for (name, pace) in [("rc-read", "--flat-out"), ("loss-write", ""), ("rc-cmp-swap", "")] {
+        let capture = rxe_captures().join(name).with_extension("pcap");
+        let text = softrnic(&format!("replay {} {target} {pace}", capture.display())).succeed();
+        assert!(text.contains("answers, and no difference"), "{text}");
+    }
+}
