@@ -18,6 +18,7 @@ use crate::terminal::{self, Progress};
 use crate::values::{self, Transport, show_size};
 
 const LARGEST: u32 = 64 << 20;
+const MOST_ATTEMPTS: usize = 16;
 
 /// Run every transport, operation, size, MTU, direction and loss against a device, and compare the data
 #[derive(clap::Args)]
@@ -197,15 +198,18 @@ impl Matrix<'_> {
             let _progress = Progress::now(self.results.cases.len() as f64 / total as f64, &name);
             let (start, lost_before, most) =
                 (Instant::now(), lost(), own.mtu.min(self.theirs.1.mtu));
-            let mut ends: [(&mut dyn Control, _); 2] =
-                [(&mut ours, &own), (&mut self.theirs.0, &self.theirs.1)];
-            ends.rotate_left(usize::from(direction == "from"));
+            let mut attempt = || {
+                let mut ends: [(&mut dyn Control, _); 2] =
+                    [(&mut ours, &own), (&mut self.theirs.0, &self.theirs.1)];
+                ends.rotate_left(usize::from(direction == "from"));
+                interop::run(*cell, ends)
+            };
             let tally = match () {
                 () if terminal::interrupted() => Err(Trouble::Lost("interrupted".into())),
                 () if mtu > most => {
                     Err(Trouble::Refused(format!("this path has an MTU of {most}")))
                 }
-                () => interop::run(*cell, ends),
+                () => until_tried(&mut attempt, || !cell.is_lossy || lost() > lost_before),
             };
             let (result, message, tally) = match tally {
                 Ok(Ok(tally)) => (Verdict::Pass, None, tally),
@@ -241,6 +245,19 @@ impl Matrix<'_> {
         }
         Ok(())
     }
+}
+
+type Attempt = Result<Result<Tally, String>, Trouble>;
+
+/// A cell under loss that happens to lose nothing has shown nothing, so it runs again.
+fn until_tried(mut attempt: impl FnMut() -> Attempt, is_tried: impl Fn() -> bool) -> Attempt {
+    for _ in 1..MOST_ATTEMPTS {
+        match attempt() {
+            Ok(Ok(_)) if !is_tried() && !terminal::interrupted() => {}
+            ending => return ending,
+        }
+    }
+    attempt()
 }
 
 fn distinct<T: PartialEq>(all: impl Iterator<Item = T>) -> Vec<T> {

@@ -77,8 +77,9 @@ fn every_cell_of_the_matrix_passes_and_losses_are_real() {
     let matrix = report(&format!("interop {target} --addr 127.62.0.2 --timeout 12"), 0);
     assert_eq!(names_with(&matrix, "pass").len(), 360);
     assert!(cases(&matrix).iter().all(|cell| cell["stalled"] == false));
-    let lossy = cases(&matrix).iter().filter(|cell| cell["packets_lost"] != 0);
-    assert!(lossy.clone().all(|cell| cell["loss"] == "2%") && lossy.count() > 150);
+    for cell in cases(&matrix) {
+        assert_eq!(cell["packets_lost"] != 0, cell["loss"] == "2%", "{cell}");
+    }
 }
 
 #[test]

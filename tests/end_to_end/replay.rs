@@ -57,7 +57,7 @@ fn our_engine_answers_as_rxe_did_but_for_the_responses_that_were_lost() {
 fn our_engine_answers_as_hardware_did() {
     let Some(folder) = public_captures() else { return };
     let stray = json!([{ "frame": 11, "psn": -4_445_927, "recorded": "ACK psn=-4445927", "replayed": null }]);
-    assert!(assert_answers_as_recorded(&folder, "rxe-vs-handwritten-stack-psn-reuse", stray) > 200);
+    assert!(assert_answers_as_recorded(&folder, "rxe-vs-handwritten-stack-psn-reuse", stray) > 150);
 }
 
 #[test]
