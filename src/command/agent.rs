@@ -38,7 +38,11 @@ pub fn run(arguments: &Arguments) -> Outcome {
             "anyone could reach {address}: choose a token (--token, or SOFTRNIC_TOKEN)"
         )));
     }
-    let own = Some(address.ip()).filter(|ip| !ip.is_unspecified() && !arguments.device.is_system());
+    let has_gid = |ip| {
+        softrnic::system_ports().iter().flat_map(|port| &port.gids).any(|gid| gid.address == ip)
+    };
+    let own = Some(address.ip())
+        .filter(|&ip| !ip.is_unspecified() && (!arguments.device.is_system() || has_gid(ip)));
     let device = device::open(&arguments.device.options(own))?;
     let listener = TcpListener::bind(address).map_err(|error| {
         Failure::Usage(format!(

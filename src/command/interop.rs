@@ -260,6 +260,14 @@ fn until_tried(mut attempt: impl FnMut() -> Attempt, is_tried: impl Fn() -> bool
     attempt()
 }
 
+fn pass_mark(tally: &Tally) -> &'static str {
+    match tally {
+        Tally { stalled: true, .. } => "ok*",
+        Tally { delivered: 0, .. } => "ok0",
+        _ => "ok",
+    }
+}
+
 fn distinct<T: PartialEq>(all: impl Iterator<Item = T>) -> Vec<T> {
     all.fold(Vec::new(), |mut seen, one| {
         seen.extend((!seen.contains(&one)).then_some(one));
@@ -280,11 +288,7 @@ fn draw(results: &Results<Detail>) -> String {
         format!("{title:<width$}{}", String::from_iter(cells)).trim_end().to_owned()
     };
     let mark = |entry: &Entry<Detail>| {
-        format!(
-            "{:<4}",
-            [if entry.detail.tally.stalled { "ok*" } else { "ok" }, "FAIL", "-"]
-                [entry.result as usize]
-        )
+        format!("{:<4}", [pass_mark(&entry.detail.tally), "FAIL", "-"][entry.result as usize])
     };
     let marks = |row: &String, loss: &String, mtu| {
         let here = results.cases.iter().filter(|entry| {
@@ -309,10 +313,15 @@ fn draw(results: &Results<Detail>) -> String {
             .filter(|entry| entry.result == Verdict::Skip)
             .filter_map(|entry| entry.message.as_ref()),
     );
-    let stalls = details()
-        .any(|cell| cell.tally.stalled)
-        .then(|| "ok*   what came was right, but after a loss nothing got through any more".into());
-    let notes = failures.chain(stalls).chain(skips.iter().map(|reason| format!("skip  {reason}")));
+    let legend = [
+        ("ok*", "nothing wrong came, but after a loss nothing got through any more"),
+        ("ok0", "each message lost a packet and none was delivered, so no data was compared"),
+    ];
+    let passes = || results.cases.iter().filter(|entry| entry.result == Verdict::Pass);
+    let is_used =
+        |(mark, _): &&(&str, _)| passes().any(|entry| pass_mark(&entry.detail.tally) == *mark);
+    let legend = legend.iter().filter(is_used).map(|(mark, meaning)| format!("{mark}   {meaning}"));
+    let notes = failures.chain(legend).chain(skips.iter().map(|reason| format!("skip  {reason}")));
     Vec::from_iter(
         head.into_iter().chain(body).chain([String::new()]).chain(notes).chain([results.summary()]),
     )

@@ -105,7 +105,9 @@ pub fn run(arguments: &Arguments) -> Outcome {
     if arguments.json {
         terminal::print_json(&serde_json::json!({ "target": about.name, "flows": replayed }))?;
     }
-    if replayed.iter().all(|flow| flow.differences.is_empty()) {
+    if replayed.iter().all(|flow| flow.skipped.is_some()) {
+        Err(Failure::Found("nothing could be played".into()))
+    } else if replayed.iter().all(|flow| flow.differences.is_empty()) {
         Ok(())
     } else {
         Err(Failure::Reported)

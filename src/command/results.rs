@@ -68,6 +68,9 @@ impl<Detail> Results<Detail> {
         match &self.error {
             Some(error) => Err(Failure::Found(error.clone())),
             None if self.count(Verdict::Fail, None) > 0 => Err(Failure::Reported),
+            None if self.count(Verdict::Skip, None) == self.cases.len() => {
+                Err(Failure::Found("nothing could be tested".into()))
+            }
             None => Ok(()),
         }
     }

@@ -42,7 +42,7 @@ struct BareArguments {
     /// The region's key
     #[arg(long, requires = "peer", value_parser = values::bits::<32>)]
     rkey: Option<u64>,
-    /// The region's exact length [default: 8 MTUs]
+    /// The region's exact length, for the cases about its end [default: 8 MTUs or more]
     #[arg(long, requires = "peer", value_name = "SIZE", value_parser = values::size)]
     length: Option<u32>,
     /// A shell command that brings it back to this state, to run before each case
@@ -152,7 +152,7 @@ impl TargetArguments {
             psn: Psn::new(bare.psn.unwrap_or(0) as u32),
             address: bare.va.unwrap_or(0),
             rkey: Rkey(bare.rkey.unwrap_or(0) as u32),
-            size: bare.length.unwrap_or(8 * mtu.bytes()).into(),
+            size: bare.length.map(u64::from),
             mtu,
             reset: bare.reset.clone().map(|command| Box::new(move || reset(&command)) as _),
         }

@@ -210,6 +210,12 @@ fn a_bare_responder_is_tested_as_far_as_the_wire_shows_and_the_rest_is_skipped()
             .iter()
             .all(|case| case["result"] == "pass" || case["message"].is_string())
     );
+    assert!(
+        cases(&without_reset)
+            .iter()
+            .any(|case| case["result"] == "pass" && case["message"].is_string())
+    );
+    assert_fails(softrnic(&format!("{arguments} --only cm,uc")), 1, "nothing could be tested");
     // Its PSN has moved on.
     assert_fails(
         softrnic(&format!("{arguments} --psn 900000").replace("--psn 7 ", "")),

@@ -23,7 +23,7 @@ fn replay(capture: &Path, target: &str) -> (u64, Vec<Value>) {
     (flows.iter().map(|flow| flow["answers"].as_u64().unwrap()).sum(), differences)
 }
 
-/// Returns how many answers were compared. Each capture also passes as a script.
+/// Returns how many answers were compared. Each capture also runs as a script.
 fn assert_answers_as_recorded(folder: &Path, odd_one: &str, expected: Value) -> u64 {
     let (scratch, mut total) = (tempfile::tempdir().unwrap(), 0);
     for capture in captures_in(folder) {
@@ -39,7 +39,16 @@ fn assert_answers_as_recorded(folder: &Path, odd_one: &str, expected: Value) -> 
                 "softrnic replay {} --script $T/s; grep -q '^> ' $T/s; softrnic conform $T/s --captures $T",
                 capture.display()
             );
-            shell(&script, scratch.path()).succeed();
+            let finished = shell(&script, scratch.path()).finish();
+            let fails = finished.stdout.contains("expected  > READ_RESPONSE_MIDDLE psn=17");
+            assert_eq!(
+                (finished.status, fails),
+                if capture.ends_with("loss-read.pcap") {
+                    (Some(1), true)
+                } else {
+                    (Some(0), false)
+                }
+            );
         }
         total += answers;
     }
@@ -47,9 +56,17 @@ fn assert_answers_as_recorded(folder: &Path, odd_one: &str, expected: Value) -> 
 }
 
 #[test]
-fn our_engine_answers_as_rxe_did_but_for_the_responses_that_were_lost() {
-    let lost = |psn, place| json!({ "frame": null, "psn": psn, "recorded": null, "replayed": format!("READ_RESPONSE_{place} psn={psn} len=1024") });
-    let expected = json!([lost(17, "FIRST"), lost(43, "ONLY"), lost(79, "ONLY")]);
+fn our_engine_answers_as_rxe_did_but_starts_a_resumed_read_afresh() {
+    let data = |place, psn| format!("READ_RESPONSE_{place} psn={psn} len=1024");
+    let resumed =
+        [(44, 17, "MIDDLE", "FIRST"), (80, 43, "LAST", "ONLY"), (125, 79, "LAST", "ONLY")];
+    // The second of each pair is the response that was lost.
+    let expected = Value::from_iter(resumed.into_iter().flat_map(|(frame, psn, rxe, ours)| {
+        [
+            json!({ "frame": frame, "psn": psn, "recorded": data(rxe, psn), "replayed": data(ours, psn) }),
+            json!({ "frame": null, "psn": psn, "recorded": null, "replayed": data(rxe, psn) }),
+        ]
+    }));
     assert!(assert_answers_as_recorded(&rxe_captures(), "loss-read", expected) > 200);
 }
 

@@ -111,7 +111,12 @@ impl Stage {
                     self.listener.insert(device.listen(queues.qp.qp_type(), 0, 4)?).port().into(),
                 ));
             }
-            Call::Plan(path) => queues.path = Some(path),
+            Call::Plan(mut path) => {
+                let most = device.port().rd_atomic;
+                (path.max_rd_atomic, path.max_dest_rd_atomic) =
+                    (path.max_rd_atomic.min(most), path.max_dest_rd_atomic.min(most));
+                queues.path = Some(path);
+            }
             Call::Modify(state) => self.move_to(state)?,
             Call::Deregister => queues.region = None,
             Call::Arm { solicited_only } => queues.recv_cq.request_notify(if solicited_only {

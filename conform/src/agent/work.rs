@@ -74,9 +74,11 @@ impl Queues {
         list.iter().try_for_each(|work| self.post_one(work)).map(|()| self.window)
     }
 
-    /// A range beyond the region is the device's to refuse.
     fn post_one(&mut self, work: &Work) -> Result<(), Error> {
         let range = work.at as usize..work.at.saturating_add(work.length.into()) as usize;
+        if range.end > self.region()?.len() {
+            return Err(refusal("that range is not within the region"));
+        }
         let mut sge = self.region()?.sge(range.clone());
         sge.lkey.0 ^= if work.has_bad_lkey { 0x0055_aa55 } else { 0 };
         let remote = Remote { address: work.address, rkey: Rkey(work.rkey) };

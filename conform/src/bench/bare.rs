@@ -6,6 +6,7 @@
 use std::time::{Duration, Instant};
 
 use softrnic_packet::*;
+use softrnic_qp::Route;
 
 use super::wire::wall_clock;
 use super::{About, BareLimits, Bench, Heard, Outgoing, Wire};
@@ -21,7 +22,7 @@ pub struct Responder {
     pub psn: Psn,
     pub address: u64,
     pub rkey: Rkey,
-    pub size: u64,
+    pub size: Option<u64>,
     pub mtu: Mtu,
     /// Brings it back to how it is described here.
     pub reset: Option<Box<dyn FnMut() -> Result<(), String>>>,
@@ -43,7 +44,8 @@ impl Bare {
         (about.name, about.mtu) =
             (format!("QP {} at {}", responder.qpn, about.device), about.most_mtu);
         about.bare = Some(BareLimits {
-            size: responder.size,
+            size: responder.size.unwrap_or(8 * u64::from(about.mtu.bytes())),
+            is_size_known: responder.size.is_some(),
             can_break: is_single_case || responder.reset.is_some(),
         });
         Self {
@@ -95,7 +97,11 @@ impl Bare {
         let packet = Packet::new(headers, payload);
         let mut bytes = vec![0; packet.wire_len()];
         packet.emit(&mut bytes).expect("the room is of its length");
-        self.send(Outgoing { to: self.about.device, bytes, has_bad_icrc: false });
+        self.send(Outgoing {
+            route: Route::to(self.about.device.into()),
+            bytes,
+            has_bad_icrc: false,
+        });
 
         let (start, mut last) = (Instant::now(), "nothing".to_owned());
         while let Some(left) = PATIENCE.checked_sub(start.elapsed()) {

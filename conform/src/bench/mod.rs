@@ -9,6 +9,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use softrnic_packet::{Envelope, Mtu};
+use softrnic_qp::Route;
 
 pub use self::bare::{Bare, Responder};
 pub use self::live::Live;
@@ -53,6 +54,8 @@ pub struct About {
 
 #[derive(Clone, Copy, Debug)]
 pub struct BareLimits {
+    /// If not, the region has at least `size` bytes.
+    pub is_size_known: bool,
     pub size: u64,
     /// Whether a case may end the connection.
     pub can_break: bool,
@@ -60,7 +63,7 @@ pub struct BareLimits {
 
 #[derive(Clone)]
 pub struct Outgoing {
-    pub to: IpAddr,
+    pub route: Route,
     /// From the BTH to the end of the pad.
     pub bytes: Vec<u8>,
     pub has_bad_icrc: bool,

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use softrnic_link::{Batch, Link, Outer, Waker};
 use softrnic_packet::cm::ServiceId;
 use softrnic_packet::{Mtu, icrc};
-use softrnic_qp::{EPHEMERAL_PORTS, Outbox, Route};
+use softrnic_qp::{EPHEMERAL_PORTS, Outbox};
 use softrnic_verbs::LinkError;
 
 use super::{About, Heard, Outgoing};
@@ -105,7 +105,7 @@ impl Wire {
             return;
         };
         room.copy_from_slice(&packet.bytes);
-        self.batch.commit(&Route::to(packet.to.into()), packet.bytes.len());
+        self.batch.commit(&packet.route, packet.bytes.len());
         if packet.has_bad_icrc {
             self.batch.spoil_last();
         }

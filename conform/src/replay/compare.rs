@@ -2,7 +2,7 @@
 //!
 //! Credits, timers and payloads are a device's own. So is how many requests one ACK covers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::Serialize;
@@ -24,6 +24,8 @@ pub(super) struct Answer {
     /// Unless the capture does not show where it started.
     msn: Option<u32>,
     length: usize,
+    /// If it opens the answer to a READ or atomic that is asked for again, that request's frame.
+    pub(super) repeat: Option<u64>,
 }
 
 #[derive(Serialize)]
@@ -54,7 +56,15 @@ impl Answer {
             .zip(first_msn)
             .map(|(aeth, first)| aeth.msn.get().wrapping_sub(first) & 0xff_ffff);
         let (opcode, syndrome) = (headers.bth.opcode, headers.aeth.map(|aeth| aeth.syndrome));
-        Self { frame, psn: headers.bth.psn.since(first_psn), syndrome, opcode, msn, length }
+        Self {
+            frame,
+            psn: headers.bth.psn.since(first_psn),
+            syndrome,
+            opcode,
+            msn,
+            length,
+            repeat: None,
+        }
     }
 
     fn kind(&self) -> Option<Kind> {
@@ -65,7 +75,7 @@ impl Answer {
         self.kind() == Some(Kind::Acknowledge) && !self.is_refusal()
     }
 
-    fn is_refusal(&self) -> bool {
+    pub(super) fn is_refusal(&self) -> bool {
         !matches!(self.syndrome, None | Some(Syndrome::Ack(_)))
     }
 
@@ -108,10 +118,19 @@ impl fmt::Display for Answer {
 
 /// The recorded answers to the flow's own requests.
 pub(super) fn answers(flow: &Flow, mtu: Mtu) -> Vec<Answer> {
-    let (first_psn, first_msn) = (flow.requests[0].psn(), first_msn(flow));
+    let repeats = repeated_fetches(flow, mtu);
+    let (first_psn, first_msn) = (flow.requests[0].psn(), first_msn(flow, &repeats));
     let end = flow.requests.iter().map(|request| flow.end_of(request, mtu)).max().unwrap_or(0);
     let all = flow.responses.iter().map(|response| {
-        Answer::new(response.frame, &response.headers, response.length, first_psn, first_msn)
+        let answer =
+            Answer::new(response.frame, &response.headers, response.length, first_psn, first_msn);
+        let repeat = repeats.range((answer.psn, 0)..(answer.psn, answer.frame)).next_back();
+        Answer {
+            repeat: repeat
+                .map(|&(_, frame)| frame)
+                .filter(|_| answer.kind() != Some(Kind::Acknowledge)),
+            ..answer
+        }
     });
     // At its two ends, a capture has the answers to requests that it lacks.
     let is_stray = |answer: &Answer| {
@@ -120,8 +139,22 @@ pub(super) fn answers(flow: &Flow, mtu: Mtu) -> Vec<Answer> {
     all.skip_while(|answer| answer.psn < 0).filter(|answer| !is_stray(answer)).collect()
 }
 
+/// The PSN and frame of each READ or atomic request that goes back behind those before it.
+fn repeated_fetches(flow: &Flow, mtu: Mtu) -> BTreeSet<(i32, u64)> {
+    let (mut frontier, mut repeats) = (0, BTreeSet::new());
+    for request in &flow.requests {
+        let psn = flow.relative(request.psn());
+        if psn == frontier {
+            frontier = flow.end_of(request, mtu);
+        } else if psn < frontier && matches!(request.operation.kind(), Kind::Read | Kind::Atomic) {
+            repeats.insert((psn, request.frame));
+        }
+    }
+    repeats
+}
+
 /// The MSN before the flow's first message, by the first ACK and the messages that it covers.
-fn first_msn(flow: &Flow) -> Option<u32> {
+fn first_msn(flow: &Flow, repeats: &BTreeSet<(i32, u64)>) -> Option<u32> {
     let (psn, aeth) = flow.responses.iter().find_map(|response| {
         let aeth =
             response.headers.aeth.filter(|aeth| matches!(aeth.syndrome, Syndrome::Ack(_)))?;
@@ -133,9 +166,10 @@ fn first_msn(flow: &Flow) -> Option<u32> {
         .requests
         .iter()
         .filter(|request| request.operation.position().ends())
-        .map(|request| flow.relative(request.psn()));
-    let covered: std::collections::BTreeSet<_> =
-        ends.filter(|end| (0..=psn).contains(end)).collect();
+        .map(|request| (flow.relative(request.psn()), request.frame))
+        .filter(|request| !repeats.contains(request))
+        .map(|(psn, _)| psn);
+    let covered: BTreeSet<_> = ends.filter(|end| (0..=psn).contains(end)).collect();
     Some(aeth.msn.get().wrapping_sub(covered.len() as u32))
 }
 
@@ -160,10 +194,12 @@ pub fn compare(flow: &Flow, outcome: &Outcome) -> Comparison {
         let is_alike = |other: &Answer| {
             other.is_ack() == answer.is_ack() && other.is_refusal() == answer.is_refusal()
         };
-        let twin = candidates
-            .iter()
-            .position(|other| other.agrees_with(answer))
-            .or(candidates.iter().position(is_alike));
+        let twin = match answer.repeat {
+            // The answer to the first request may be left over, since it was lost.
+            Some(_) => candidates.iter().rposition(is_alike),
+            None => (candidates.iter().position(|other| other.agrees_with(answer)))
+                .or(candidates.iter().position(is_alike)),
+        };
         match twin.map(|index| candidates.remove(index)) {
             Some(twin) if twin.agrees_with(answer) => {}
             None if answer.is_ack() && (0..=replayed_reach).contains(&answer.psn) => {}

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fmt::Write;
 
-use softrnic_packet::{Mtu, Opcode, Service, Syndrome};
+use softrnic_packet::{Kind, Mtu, Opcode, Service, Syndrome};
 use softrnic_pcap::hex;
 
 use super::compare::{Answer, answers};
@@ -193,6 +193,7 @@ impl Writer<'_> {
         let is_drawn = |answer: &Answer| match answer.syndrome {
             Some(Syndrome::Nak(softrnic_packet::Nak::Sequence)) => is_ahead,
             Some(Syndrome::Rnr(_)) => is_unready,
+            _ if answer.repeat.is_some() => answer.repeat == Some(request.frame),
             _ => is_new && (!answer.is_ack() || request.headers.bth.ack_request),
         };
         let psns = if is_ahead { self.frontier..self.frontier + 1 } else { psn..end.max(psn + 1) };
@@ -200,7 +201,19 @@ impl Writer<'_> {
             .answers
             .range_mut(psns)
             .filter_map(|(_, answers)| Some(answers.remove(answers.iter().position(is_drawn)?)));
-        for answer in Vec::from_iter(drawn.filter(|_| self.style.expects)) {
+        let drawn = Vec::from_iter(drawn.filter(|_| self.style.expects));
+        if self.style.expects
+            && is_new
+            && matches!(request.operation.kind(), Kind::Read | Kind::Atomic)
+            && drawn.len() < (end - psn) as usize
+            && !drawn.iter().any(Answer::is_refusal)
+        {
+            self.line(format_args!(
+                "allow ATOMIC_ACK|{READ_RESPONSES} psn={psn}..{}  # not all were recorded",
+                end - 1
+            ));
+        }
+        for answer in drawn {
             self.line(format_args!("> {answer}  # frame {}", answer.frame));
         }
         if self.style.expects && psn < self.frontier && self.flow.service == Service::Rc {

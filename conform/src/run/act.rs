@@ -41,6 +41,7 @@ impl<'a> Run<'a> {
             self.check_time(step)?;
             self.gather(left.min(Duration::from_millis(100)));
         }
+        self.stirred = self.bench.now();
         Ok(())
     }
 

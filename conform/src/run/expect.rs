@@ -10,7 +10,7 @@ use super::scene::time;
 use super::seen::Seen;
 use super::{Run, Stop};
 use crate::agent::Done;
-use crate::script::{Answer, Step, Verb};
+use crate::script::{Step, Verb};
 
 /// How often the device is asked for news.
 const TICK: Duration = Duration::from_millis(1);
@@ -46,7 +46,7 @@ impl Run<'_> {
             for (index, step) in steps.iter().enumerate() {
                 let patience = time(step, "within")
                     .unwrap_or(self.settings.patience + time(step, "after").unwrap_or_default());
-                match self.look(step, now)? {
+                match self.look(step, start, now)? {
                     Look::Met => return Ok(index),
                     Look::Wrong(actual) => complaints.push(actual),
                     Look::NotYet(actual) if now - start >= patience => {
@@ -66,7 +66,8 @@ impl Run<'_> {
                 });
             }
             self.check_time(steps[0])?;
-            wait = TICK;
+            // A long queue takes long to look through.
+            wait = TICK * (1 + self.packets.len() as u32 / 256);
         }
     }
 
@@ -80,7 +81,12 @@ impl Run<'_> {
                 && self.responses.len() < MOST_RESPONSES;
             let response = Packet::parse(&heard.bytes).ok().filter(|_| is_response);
             self.responses.extend(response.map(|packet| (packet.headers, packet.payload.len())));
-            self.packets.extend((self.packets.len() < MOST_WAITING).then_some(seen));
+            if self.packets.len() == MOST_WAITING {
+                // A later ACK says all that an earlier one does.
+                self.has_overflowed |=
+                    !self.packets.pop_front().is_some_and(|oldest| oldest.is_ack());
+            }
+            self.packets.push_back(seen);
         }
     }
 
@@ -93,10 +99,11 @@ impl Run<'_> {
         Ok(())
     }
 
-    fn look(&mut self, step: &Step, now: Duration) -> Result<Look, Stop> {
+    fn look(&mut self, step: &Step, start: Duration, now: Duration) -> Result<Look, Stop> {
         let is_named = |word: &String| step.words(Step::SUBJECT).contains(&word.as_str());
-        let is_over =
-            now >= self.stirred + time(step, Step::SUBJECT).unwrap_or(self.settings.quiet);
+        let is_over = now
+            >= time(step, Step::SUBJECT)
+                .map_or(self.stirred + self.settings.quiet, |time| start + time);
         let nothing = |disturbance: Option<String>| {
             disturbance.map_or(if is_over { Look::Met } else { Look::Quiet }, Look::Wrong)
         };
@@ -160,10 +167,9 @@ impl Run<'_> {
 
     /// A responder may acknowledge more often than it is asked to.
     fn is_earlier_ack(&self, step: &Step, seen: &Seen) -> bool {
-        let is_ack = seen.kind.as_ref().is_ok_and(|kind| kind.answer == Some(Answer::Ack));
         match (seen.get("psn", &self.scene, &self.about), self.scene.number(step, "psn")) {
             (Some(Actual::Number(psn)), Some(awaited)) => {
-                is_ack && step.packets[0].is_response() && psn < awaited.cast_signed().into()
+                seen.is_ack() && step.packets[0].is_response() && psn < awaited.cast_signed().into()
             }
             _ => false,
         }

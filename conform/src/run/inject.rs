@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use softrnic_packet::{FrameView, Kind, Position, Qpn, icrc};
 use softrnic_pcap::{FieldType, Seal, craft, hex};
+use softrnic_qp::Route;
 
 use super::{Run, Stop};
 use crate::Stream;
@@ -30,7 +31,11 @@ impl Run<'_> {
             ));
         }
         let to = if self.scene.flag(step, "multicast") { self.group() } else { self.about.device };
-        self.bench.send(Outgoing { to, bytes, has_bad_icrc: self.scene.flag(step, "bad_icrc") });
+        let mut route = Route::to(to.into());
+        route.traffic_class = (self.scene.number(step, "dscp").unwrap_or(0) as u8) << 2;
+        route.hop_limit =
+            self.scene.number(step, "ttl").map_or(route.hop_limit, |ttl| (ttl as u8).max(1));
+        self.bench.send(Outgoing { route, bytes, has_bad_icrc: self.scene.flag(step, "bad_icrc") });
         Ok(())
     }
 
@@ -39,7 +44,11 @@ impl Run<'_> {
         let fields = [("dest_qp", self.scene.device.qpn.into()), ("psn", psn), ("msn", msn.into())];
         let bytes =
             self.craft("RC_ACK", fields.map(|(name, value)| format!("{name}={value}")).into())?;
-        self.bench.send(Outgoing { to: self.about.device, bytes, has_bad_icrc: false });
+        self.bench.send(Outgoing {
+            route: Route::to(self.about.device.into()),
+            bytes,
+            has_bad_icrc: false,
+        });
         Ok(())
     }
 

@@ -54,6 +54,8 @@ pub struct Outcome {
     pub expected: String,
     /// What happened instead, or why it is skipped.
     pub actual: String,
+    /// The expectations that a bare responder does not show.
+    pub unchecked: usize,
     pub elapsed: Duration,
     pub capture: Vec<(Duration, Vec<u8>)>,
     /// Every response from the device, with the length of its payload.
@@ -104,6 +106,9 @@ struct Run<'a> {
     stirred: Duration,
     /// A bare responder's memory is read over the connection, so only after this line.
     last_injection: usize,
+    checked: usize,
+    unchecked: usize,
+    has_overflowed: bool,
 }
 
 impl<'a> Tester<'a> {
@@ -137,11 +142,20 @@ impl<'a> Tester<'a> {
             acted: start,
             stirred: start,
             last_injection,
+            checked: 0,
+            unchecked: 0,
+            has_overflowed: false,
         };
         let ending =
             suits::check(case, &run.about, &settings.lacks).and_then(|()| run.steps(&case.steps));
         run.gather(Duration::ZERO);
         let (verdict, line, expected, actual) = match ending {
+            Ok(()) if run.checked == 0 && run.unchecked > 0 => (
+                Verdict::Skip,
+                case.line,
+                String::new(),
+                "all that it expects needs an agent".into(),
+            ),
             Ok(()) => (Verdict::Pass, 0, String::new(), String::new()),
             Err(Stop::Failed { line, expected, actual }) => (Verdict::Fail, line, expected, actual),
             Err(Stop::Skipped { line, reason }) => (Verdict::Skip, line, String::new(), reason),
@@ -157,6 +171,7 @@ impl<'a> Tester<'a> {
             actual,
             elapsed,
             capture,
+            unchecked: run.unchecked,
             responses: run.responses,
             origin,
         })
@@ -166,7 +181,10 @@ impl<'a> Tester<'a> {
 impl<'a> Run<'a> {
     fn steps(&mut self, steps: &'a [Step]) -> Result<(), Stop> {
         for step in steps {
-            if !self.is_hidden(step) {
+            if self.is_hidden(step) {
+                self.unchecked += 1;
+            } else {
+                self.checked += usize::from(step.verb.is_expectation());
                 self.repeat(step, 0)?;
             }
         }
@@ -213,6 +231,8 @@ impl<'a> Run<'a> {
     fn check_time(&self, step: &Step) -> Result<(), Stop> {
         if (self.settings.is_interrupted)() {
             return Err(Stop::skipped(step, "interrupted"));
+        } else if self.has_overflowed {
+            return Err(Stop::skipped(step, "more than 65,536 packets wait to be expected"));
         }
         (self.bench.now() - self.start <= LONGEST_CASE)
             .then_some(())
@@ -225,7 +245,7 @@ impl<'a> Run<'a> {
             Trouble::Lost(reason) => Stop::Lost(reason),
             Trouble::Refused(reason)
                 if matches!(step.verb, Verb::Qp | Verb::Listen | Verb::Connect | Verb::Attach)
-                    || step.subject() == "bind" =>
+                    || ["bind", "sqd"].contains(&step.subject()) =>
             {
                 Stop::skipped(step, format!("the device cannot do `{}`: {reason}", step.text))
             }

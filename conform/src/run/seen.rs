@@ -63,6 +63,10 @@ impl Seen {
         })
     }
 
+    pub(super) fn is_ack(&self) -> bool {
+        self.kind.as_ref().is_ok_and(|kind| kind.answer == Some(Answer::Ack))
+    }
+
     pub(super) fn message(&self) -> Option<&'static str> {
         self.kind.as_ref().ok()?.shape.message()
     }

@@ -4,7 +4,7 @@ use softrnic_packet::Kind;
 
 use super::Stop;
 use crate::bench::{About, BareLimits};
-use crate::script::{Case, Step, Verb};
+use crate::script::{Answer, Case, Step, Symbol, Verb};
 
 pub(super) fn check(case: &Case, about: &About, lacks: &[Kind]) -> Result<(), Stop> {
     for step in case.all_steps() {
@@ -44,6 +44,18 @@ fn beyond_bare(step: &Step, limits: BareLimits) -> Option<String> {
         }
         Verb::State if step.words(Step::SUBJECT).contains(&"error") && !limits.can_break => {
             Some("it ends the connection: give --reset, or run it alone".into())
+        }
+        Verb::Expect
+            if step.packets.iter().any(|kind| kind.answer == Some(Answer::RnrNak))
+                && !limits.can_break =>
+        {
+            Some(
+                "if a receive is posted, it can end the connection: give --reset, or run it alone"
+                    .into(),
+            )
+        }
+        _ if !limits.is_size_known && step.uses(Symbol::Size) => {
+            Some("it needs the region's exact --length".into())
         }
         _ if is_of_cm => Some("the connection manager needs an agent".into()),
         verb if verb.needs_agent() && !verb.is_expectation() => {

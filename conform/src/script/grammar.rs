@@ -194,6 +194,8 @@ const INJECT: Fields = &[
     ("pad", Data(3)),
     ("cut", Number(13)),
     ("bad_icrc", FLAG),
+    ("dscp", Number(6)),
+    ("ttl", Number(8)),
     ("multicast", FLAG),
     COUNT,
 ];

@@ -56,6 +56,13 @@ impl Step {
         self.words(Self::SUBJECT).first().copied().unwrap_or_default()
     }
 
+    pub fn uses(&self, symbol: Symbol) -> bool {
+        let ranges = self.fields.iter().flat_map(|(_, value)| {
+            if let Value::Numbers(ranges) = value { &ranges[..] } else { &[] }
+        });
+        ranges.flatten().any(|expression| expression.uses(symbol))
+    }
+
     /// Itself, and all in its branches.
     pub fn all(&self) -> Vec<&Self> {
         [self].into_iter().chain(self.branches.iter().flatten().flat_map(Self::all)).collect()

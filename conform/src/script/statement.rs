@@ -1,5 +1,7 @@
 //! One statement, from its words.
 
+use softrnic_packet::Mtu;
+
 use super::grammar::{FORMS, Form, Subject, Type};
 use super::{Mistake, PacketKind, Step, Value, Verb, Word};
 
@@ -129,6 +131,18 @@ fn take_field(
         (None, Type::Number(1)) => Word { text: "1", ..word },
         _ => return Err(word.mistake(format!("{name} has no value"), no_spaces)),
     };
-    step.fields.push((name, Value::parse(value, kind, step.has_choices(name))?));
+    let parsed = Value::parse(value, kind, step.has_choices(name))?;
+    let constant =
+        if let Value::Numbers(ranges) = &parsed { ranges[0][0].constant() } else { None };
+    match (name, constant) {
+        ("count", Some(0)) => {
+            return Err(value.mistake("this would do nothing", "write a count from 1"));
+        }
+        ("mtu", Some(mtu)) if Mtu::from_bytes(mtu as u32).is_none() => {
+            return Err(value
+                .mistake(format!("{mtu} is no path MTU"), "write 256, 512, 1024, 2048 or 4096"));
+        }
+        _ => step.fields.push((name, parsed)),
+    }
     Ok(())
 }

@@ -66,6 +66,15 @@ impl Expression {
         self.0.iter().map(product).fold(0, i128::wrapping_add)
     }
 
+    pub(super) fn uses(&self, symbol: Symbol) -> bool {
+        self.0.iter().any(|(_, symbols)| symbols.contains(&symbol))
+    }
+
+    /// Its value, if it has no symbol.
+    pub(super) fn constant(&self) -> Option<i128> {
+        self.0.iter().all(|(_, symbols)| symbols.is_empty()).then(|| self.evaluate(|_| 0))
+    }
+
     fn parse(word: Word<'_>) -> Result<Self, Mistake> {
         let signs =
             std::iter::once('+').chain(word.text.chars().filter(|sign| "+-".contains(*sign)));
@@ -81,8 +90,7 @@ impl Expression {
     /// As [`Self::parse`], and what has no symbol has to lie in `range`.
     fn parse_within(word: Word<'_>, [least, most]: [i128; 2]) -> Result<Self, Mistake> {
         let expression = Self::parse(word)?;
-        let is_constant = expression.0.iter().all(|(_, symbols)| symbols.is_empty());
-        if is_constant && !(least..=most).contains(&expression.evaluate(|_| 0)) {
+        if expression.constant().is_some_and(|value| !(least..=most).contains(&value)) {
             return Err(word.mistake(
                 format!("{} does not fit", word.quoted()),
                 format!("write a number from {least} to {most}"),
@@ -135,7 +143,13 @@ impl Value {
 fn numbers(word: Word<'_>, fits: [i128; 2]) -> Result<Value, Mistake> {
     let range = |choice: Word<'_>| {
         let (first, last) = choice.split_once("..").unwrap_or((choice, choice));
-        Ok([Expression::parse_within(first, fits)?, Expression::parse_within(last, fits)?])
+        let ends = [Expression::parse_within(first, fits)?, Expression::parse_within(last, fits)?];
+        match ends.each_ref().map(Expression::constant) {
+            [Some(first), Some(last)] if first > last => {
+                Err(choice.mistake("this range is empty", "write its lower end first"))
+            }
+            _ => Ok(ends),
+        }
     };
     word.split(|sign| sign == '|').map(range).collect::<Result<_, _>>().map(Value::Numbers)
 }

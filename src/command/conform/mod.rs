@@ -189,7 +189,9 @@ fn conclude(
         .flatten();
     let (line, actual) = (outcome.line, terminal::printable(&outcome.actual));
     let message = match result {
-        Verdict::Pass => None,
+        Verdict::Pass => (outcome.unchecked > 0).then(|| {
+            format!("{} of its expectations cannot be checked without an agent", outcome.unchecked)
+        }),
         Verdict::Skip => Some(actual.clone()),
         Verdict::Fail => {
             Some(format!("{}:{line}: expected `{}`, but {actual}", chosen.file, outcome.expected))
@@ -199,7 +201,7 @@ fn conclude(
         [outcome.expected, actual].map(|text| (result == Verdict::Fail).then_some(text));
     let (script, line, capture) = (
         chosen.file.clone(),
-        message.as_ref().map(|_| line),
+        (result != Verdict::Pass).then_some(line),
         capture.map(|()| path.to_string_lossy().into()),
     );
     let excuse = if known { Some("known") } else { advisory.then_some("advisory") };

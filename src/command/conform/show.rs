@@ -51,7 +51,10 @@ pub(super) fn entry(entry: &Entry<Detail>) -> String {
     let (name, detail) = (&entry.name, &entry.detail);
     match entry.result {
         Verdict::Pass if detail.known => format!("pass  {name}  (it is listed as a known failure)"),
-        Verdict::Pass => format!("pass  {name}"),
+        Verdict::Pass => format!(
+            "pass  {name}{}",
+            entry.message.as_ref().map_or(String::new(), |note| format!("  ({note})"))
+        ),
         Verdict::Skip => {
             format!("skip  {name}  ({})", entry.message.as_deref().unwrap_or_default())
         }

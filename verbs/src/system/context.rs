@@ -83,6 +83,7 @@ pub(super) fn new_id() -> u64 {
 
 impl Context {
     pub(super) fn open(name: &str, source: Source) -> Result<Self, Error> {
+        keep_mlx5_from_copying(name);
         let (verbs, notices) = (Verbs::get()?, Notices::new()?);
         let handle = open_device(verbs, name)?;
         // SAFETY: the device is open, and is closed only if nothing comes of it.
@@ -200,5 +201,16 @@ impl Drop for Context {
             (self.verbs.ibv_destroy_comp_channel)(self.channel.get());
             (self.verbs.ibv_close_device)(self.handle.get());
         }
+    }
+}
+
+/// libmlx5 delivers a short message itself, by a copy to its SGE that no key guards. A wrong
+/// address, or a region that has been dropped, would then be a write to any of our memory.
+fn keep_mlx5_from_copying(name: &str) {
+    static ONCE: std::sync::Once = std::sync::Once::new();
+    let driver = std::fs::read_link(format!("/sys/class/infiniband/{name}/device/driver"));
+    if driver.is_ok_and(|driver| driver.to_string_lossy().contains("mlx5")) {
+        // SAFETY: Rust's own readers take a lock, and the library reads it only after this.
+        ONCE.call_once(|| unsafe { std::env::set_var("MLX5_SCATTER_TO_CQE", "0") });
     }
 }

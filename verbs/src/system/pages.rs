@@ -7,24 +7,29 @@ use softrnic_qp::Memory;
 
 use crate::Error;
 
+const LARGEST_PAGE: usize = 64 << 10;
+
 /// A mapping of its own. If the device will not let go of it, the kernel keeps the pages after the
 /// mapping ends, so a peer can never write into memory that has been used again.
 pub(super) struct Pages {
     mapping: MmapRaw,
+    offset: usize,
     length: usize,
 }
 
 impl Pages {
-    pub(super) fn zeroed(length: usize) -> Result<Self, Error> {
+    /// The kernel wants a region and its `address` to start at the same place in a page.
+    pub(super) fn zeroed(length: usize, address: u64) -> Result<Self, Error> {
+        let offset = address as usize % LARGEST_PAGE;
         let mapping = MmapOptions::new()
-            .len(length.max(1))
+            .len(length.max(1).saturating_add(offset))
             .map_anon()
             .map_err(|_| Error::OutOfMemory(length))?;
-        Ok(Self { mapping: mapping.into(), length })
+        Ok(Self { mapping: mapping.into(), offset, length })
     }
 
     pub(super) fn start(&self) -> *mut u8 {
-        self.mapping.as_mut_ptr()
+        self.mapping.as_mut_ptr().wrapping_add(self.offset)
     }
 
     fn bytes(&self, offset: usize, length: usize) -> &[AtomicU8] {

@@ -100,7 +100,7 @@ impl Backend for System {
         length: usize,
         access: Access,
     ) -> Result<Registered, Error> {
-        let (domain, pages) = (self.domain(domain)?, Pages::zeroed(length)?);
+        let (domain, pages) = (self.domain(domain)?, Pages::zeroed(length, address.unwrap_or(0))?);
         let address = address.unwrap_or(pages.start().addr() as u64);
         let region = ibv!(self.ibv_reg_mr_iova(
             domain.get(),
@@ -141,7 +141,12 @@ impl Backend for System {
             0,
             access.bits()
         ));
-        check("re-register memory", result.signum())
+        check("re-register memory", result.signum())?;
+        // SAFETY: as above.
+        let is_kept = unsafe { (*region.get()).lkey } == lkey.0;
+        is_kept
+            .then_some(())
+            .ok_or_else(|| unsupported("keep a region's keys as it is re-registered"))
     }
 
     /// A device refuses while a window is bound to it. The registration then lasts as long as the device.
