@@ -25,8 +25,8 @@
 //! Start at [`Device`] for the verbs, or at [`packet`] to build and parse frames.
 
 #[doc(hidden)]
-pub mod arguments;
+pub use softrnic_arguments as arguments;
 
-pub use arguments::device_options_from_args;
+pub use softrnic_arguments::device_options_from_args;
 pub use softrnic_packet as packet;
 pub use softrnic_verbs::*;

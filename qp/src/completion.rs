@@ -75,6 +75,8 @@ pub enum CompletionKind {
     Recv,
     /// A receive, consumed by a WRITE with immediate data. Its buffer is untouched.
     RecvWrite,
+    /// An ATOMIC WRITE.
+    AtomicWrite,
 }
 
 macro_rules! statuses {

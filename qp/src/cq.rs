@@ -46,6 +46,10 @@ impl CompletionQueue {
         Ok(())
     }
 
+    pub(crate) fn retain(&mut self, keep: impl FnMut(&Completion) -> bool) {
+        self.entries.retain(keep);
+    }
+
     pub(crate) fn has_overrun(&self) -> bool {
         self.overrun
     }

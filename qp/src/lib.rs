@@ -36,7 +36,7 @@ mod work;
 
 pub use attributes::{QpAttributes, QpCapacity, QpInit, QpState, QpType};
 pub use block::Block;
-pub use cm::{CmOptions, CmPeer, CmState, EPHEMERAL_PORTS, Ending, service};
+pub use cm::{ByHand, CmOptions, CmPeer, CmState, EPHEMERAL_PORTS, Ending, Terms, service};
 pub use completion::{Completion, CompletionKind, Status};
 pub use config::{Config, ResumedRead};
 pub use counters::{Counters, DropReason, Drops, QpStatus};

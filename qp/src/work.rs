@@ -114,12 +114,26 @@ pub enum SendOp {
     Bind(Bind),
     /// End the binding of a type 2 window of ours. Nothing is sent.
     Invalidate(Rkey),
+    /// Writes an aligned word of the peer's in one step. It takes no buffer, and counts among the
+    /// READs and atomics in flight. Few NICs have it.
+    AtomicWrite {
+        /// Where.
+        remote: Remote,
+        /// The bytes.
+        value: [u8; 8],
+    },
 }
 
 impl SendOp {
     /// READs and atomics bring something back, so only their own response completes them.
     pub(crate) const fn fetches(&self) -> bool {
-        matches!(self, Self::Read(_) | Self::FetchAdd { .. } | Self::CompareSwap { .. })
+        matches!(
+            self,
+            Self::Read(_)
+                | Self::FetchAdd { .. }
+                | Self::CompareSwap { .. }
+                | Self::AtomicWrite { .. }
+        )
     }
 
     /// It makes no packet. It runs once all before it are complete, and holds up all after it.
@@ -134,6 +148,7 @@ impl SendOp {
             Self::Read(_) => CompletionKind::Read,
             Self::FetchAdd { .. } => CompletionKind::FetchAdd,
             Self::CompareSwap { .. } => CompletionKind::CompareSwap,
+            Self::AtomicWrite { .. } => CompletionKind::AtomicWrite,
             Self::Bind(_) => CompletionKind::Bind,
             Self::Invalidate(_) => CompletionKind::Invalidate,
         }

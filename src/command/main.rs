@@ -17,6 +17,7 @@ mod pingpong;
 mod rendezvous;
 mod replay;
 mod results;
+mod run;
 mod stats;
 mod target;
 mod terminal;
@@ -36,6 +37,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    Run(run::Arguments),
     Perf(perf::Arguments),
     Pingpong(pingpong::Arguments),
     Decode(decode::Arguments),
@@ -53,6 +55,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
+        Command::Run(arguments) => run::run(&arguments),
         Command::Perf(arguments) => perf::run(&arguments),
         Command::Pingpong(arguments) => pingpong::run(&arguments),
         Command::Decode(arguments) => decode::run(&arguments),

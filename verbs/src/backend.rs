@@ -16,7 +16,12 @@ use crate::{
     SrqAttributes, SrqId, Tcp, WindowType,
 };
 
-pub(crate) trait Backend: Manager + Send + Sync {
+#[expect(
+    missing_docs,
+    private_interfaces,
+    reason = "only the C library sees it, and the API's calls describe it"
+)]
+pub trait Backend: Manager + Send + Sync {
     fn port(&self) -> &Port;
     fn pkeys(&self) -> &[Pkey];
     fn gids(&self) -> Vec<Gid>;
@@ -85,7 +90,8 @@ pub(crate) trait Backend: Manager + Send + Sync {
 }
 
 /// Its connection manager.
-pub(crate) trait Manager {
+#[expect(missing_docs, reason = "the API's calls describe it")]
+pub trait Manager {
     fn listen(&self, qp_type: QpType, port: u16, backlog: u32) -> Result<u16, Error>;
     fn stop_listening(&self, qp_type: QpType, port: u16) -> Result<(), Error>;
     fn next_request(&self, qp_type: QpType, port: u16, timeout: Duration) -> Option<CommId>;
@@ -114,10 +120,12 @@ pub(crate) struct Registered {
     pub(crate) memory: Box<dyn Memory + Sync>,
 }
 
-pub(crate) struct Polled {
-    pub(crate) completions: usize,
+/// What a poll has done.
+pub struct Polled {
+    /// How many it has taken.
+    pub completions: usize,
     /// Whether the call moved packets, so that polling again at once is worthwhile.
-    pub(crate) moved_packets: bool,
+    pub moved_packets: bool,
 }
 
 /// A handle that is destroyed when dropped.

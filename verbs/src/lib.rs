@@ -65,7 +65,8 @@ pub use srq::SharedReceiveQueue;
 pub use window::MemoryWindow;
 #[doc(hidden)]
 pub use {
-    soft::Simulated,
+    backend::{Backend, Manager},
+    soft::{Raw, Simulated},
     softrnic_qp::CmState,
     system::{SystemGid, SystemPort, system_ports},
 };

@@ -5,9 +5,10 @@ use std::net::SocketAddr;
 use softrnic_packet::cm::{CommId, Dreq, IpHeader, Mad, Message, RejectReason, SidrRep, SidrReq};
 use softrnic_packet::{Psn, Qpn};
 
+use super::by_hand::first_psn;
 use super::connection::{Connection, RESPONSE_TIMEOUT, RETRIES, Retry, TIME_WAIT, fill};
 use super::handshake::{self, ABOUT_NEITHER, ABOUT_REQ, Local, service};
-use super::{CmOptions, CmState, Effect, Ending, Listener, Manager, Way};
+use super::{CmOptions, CmState, Ending, Listener, Manager, Way};
 use crate::error::{require, within};
 use crate::{Error, QpType, Route, Time, limits};
 
@@ -74,7 +75,10 @@ impl Manager {
         to: SocketAddr,
         options: &CmOptions<'_>,
     ) -> Result<Message, Error> {
-        let source = SocketAddr::new(self.port.gid.ip(), self.random.u16(EPHEMERAL_PORTS));
+        let source = SocketAddr::new(
+            self.port.gid.ip(),
+            local.by_hand.unwrap_or_else(|| self.random.u16(EPHEMERAL_PORTS)),
+        );
         let introduce = |field: &mut [u8]| {
             field[..IpHeader::LEN].copy_from_slice(&IpHeader::new(source, to).to_bytes());
             fill(&mut field[IpHeader::LEN..], options.private_data)
@@ -93,14 +97,14 @@ impl Manager {
 
     fn check_free(&self, local: Local, options: &CmOptions<'_>) -> Result<(), Error> {
         require(
-            !self.by_qp.contains_key(&local.qpn),
+            local.by_hand.is_some() || !self.by_qp.contains_key(&local.qpn),
             Error::Invalid("the QP has a connection already"),
         )?;
         options.check()
     }
 
     fn attach(&mut self, id: CommId, local: Local) {
-        if local.qp_type != QpType::Ud {
+        if local.qp_type != QpType::Ud && local.by_hand.is_none() {
             self.at(id).qpn = Some(local.qpn);
             self.by_qp.insert(local.qpn, id);
         }
@@ -129,13 +133,12 @@ impl Manager {
         let Message::Req(req) = request.message else {
             return self.name_datagram_qp(now, id, local, options.private_data);
         };
-        let mut rep =
-            handshake::rep(&self.port, &req, local, Psn::new(self.random.u32(..)), options);
+        let psn = local.by_hand.map_or_else(|| Psn::new(self.random.u32(..)), |_| first_psn(id));
+        let mut rep = handshake::rep(&self.port, &req, local, psn, options);
         rep.local_id = id;
         fill(&mut rep.private_data, options.private_data)?;
         self.attach(id, local);
-        let steps = handshake::attributes(&req, &rep, way, false);
-        self.effects.push_back(Effect::Connect(local.qpn, steps));
+        self.agree(id, handshake::attributes(&req, &rep, way, false));
         self.enter(id, CmState::Accepting);
         let code = req.local_response_timeout.clamp(RESPONSE_TIMEOUT, LONGEST_RESPONSE_TIMEOUT);
         self.ask(

@@ -10,7 +10,7 @@ use softrnic_packet::{Qkey, Qpn};
 use super::Way;
 use crate::error::within;
 use crate::time::timeout;
-use crate::{Error, QpType, Time, limits};
+use crate::{Error, QpAttributes, QpType, Time, limits};
 
 /// We wait 268 ms for an answer, and ask again 15 times.
 pub(super) const RESPONSE_TIMEOUT: u8 = 16;
@@ -170,6 +170,8 @@ pub(crate) struct Connection {
     pub(super) request: Mad,
     /// Our RC or UC queue pair, until the connection ends.
     pub(super) qpn: Option<Qpn>,
+    /// If the program moves its queue pair itself, the moves that were agreed.
+    pub(super) terms: Option<Box<[QpAttributes; 2]>>,
     pub(super) last: Option<Mad>,
     pub(super) retry: Option<Retry>,
     pub(super) due: Option<Time>,
@@ -193,6 +195,7 @@ impl Connection {
             remote_id,
             request,
             qpn: None,
+            terms: None,
             last: None,
             retry: None,
             due: None,

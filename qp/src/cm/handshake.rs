@@ -35,6 +35,8 @@ pub(crate) struct Local {
     pub(crate) qkey: softrnic_packet::Qkey,
     pub(crate) has_srq: bool,
     pub(crate) partition: Partition,
+    /// If the program moves the queue pair itself: the port that it says it has.
+    pub(crate) by_hand: Option<u16>,
 }
 
 pub(super) fn req(

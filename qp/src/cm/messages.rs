@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use softrnic_packet::cm::{
-    CommId, Drep, Dreq, IpHeader, Mad, Message, Mra, Rej, RejectReason, Rep, Req, Rtu, ServiceId,
+    CommId, Drep, Dreq, IpHeader, Mad, Message, Mra, Rej, RejectReason, Rep, Req, ServiceId,
     SidrRep,
 };
 use softrnic_packet::{Gid, Qpn};
@@ -11,7 +11,7 @@ use softrnic_packet::{Gid, Qpn};
 use super::calls::LONGEST_RESPONSE_TIMEOUT;
 use super::connection::{Connection, RESPONSE_TIMEOUT, RETRIES, Retry, SERVICE_TIMEOUT};
 use super::handshake::{self, ABOUT_REP, ABOUT_REQ};
-use super::{CmState, Effect, Ending, Manager, Way};
+use super::{CmState, Ending, Manager, Way};
 use crate::error::require;
 use crate::time::timeout;
 use crate::{DropReason, QpType, Route, Time};
@@ -233,18 +233,20 @@ impl Manager {
     }
 
     fn establish(&mut self, id: CommId, req: &Req, rep: &Rep) {
-        let (mut rtu, connection) = (Rtu::default(), self.at(id));
-        (rtu.local_id, rtu.remote_id, connection.remote_id) = (id, rep.local_id, rep.local_id);
+        let connection = self.at(id);
+        (connection.remote_id, connection.last) = (rep.local_id, None);
         (connection.peer.qpn, connection.peer.private_data) = (rep.qp, rep.private_data.into());
-        let (way, mad) = (connection.way, connection.in_handshake(Message::Rtu(rtu)));
-        self.effects.push_back(Effect::Connect(req.qp, handshake::attributes(req, rep, way, true)));
+        let (way, is_ready) = (connection.way, connection.qpn.is_some());
+        self.agree(id, handshake::attributes(req, rep, way, true));
         self.by_peer_qp.insert((way.route.gid, rep.qp), id);
-        self.say(id, mad);
         self.enter(id, CmState::Established);
+        if is_ready {
+            self.report_ready(id);
+        }
     }
 
-    fn confirm(&mut self, id: CommId) {
-        if self.at(id).state == CmState::Accepting {
+    pub(crate) fn confirm(&mut self, id: CommId) {
+        if self.get(id).is_ok_and(|connection| connection.state == CmState::Accepting) {
             self.enter(id, CmState::Established);
         }
     }

@@ -7,6 +7,7 @@
 //!  connect on UD ── SIDR_REQ ──> Requested ── accept ── SIDR_REP ──> Established
 //! ```
 
+mod by_hand;
 mod calls;
 mod connection;
 mod handshake;
@@ -18,6 +19,7 @@ use rustc_hash::FxHashMap;
 use softrnic_packet::cm::{CommId, Mad, ServiceId};
 use softrnic_packet::{Gid, Qpn};
 
+pub use self::by_hand::{ByHand, Terms};
 pub use self::calls::EPHEMERAL_PORTS;
 pub use self::connection::{CmOptions, CmPeer, CmState, Ending};
 use self::connection::{Connection, Retry};
@@ -62,6 +64,8 @@ pub(crate) struct Manager {
     pub(crate) effects: VecDeque<Effect>,
     /// How often a state has changed.
     pub(crate) changes: u64,
+    /// Each of those changes, if the program wants to hear of them.
+    pub(crate) news: Option<VecDeque<(CommId, CmState)>>,
 }
 
 impl Manager {
@@ -80,6 +84,7 @@ impl Manager {
             unsent,
             effects,
             changes,
+            news: None,
         }
     }
 
@@ -101,9 +106,14 @@ impl Manager {
         crate::error::require(self.len() < limit, Error::TooMany { what: "connections", limit })?;
         let mut ids = std::iter::repeat_with(|| self.port.block.comm_id(self.random.u32(..)));
         let id = ids.find(|id| !self.connections.contains_key(id)).unwrap_or_default();
+        self.note(id, connection.state);
         self.connections.insert(id, Box::new(connection));
-        self.changes += 1;
         Ok(id)
+    }
+
+    fn note(&mut self, id: CommId, state: CmState) {
+        self.changes += 1;
+        self.news.iter_mut().for_each(|news| news.push_back((id, state)));
     }
 
     fn send(&mut self, way: Way, mad: Mad) {
@@ -140,7 +150,7 @@ impl Manager {
     fn enter(&mut self, id: CommId, state: CmState) {
         (self.at(id).state, self.at(id).retry) = (state, None);
         self.set_timer(id, None);
-        self.changes += 1;
+        self.note(id, state);
     }
 
     /// Stops the queue pair, which is then free for another connection.

@@ -12,7 +12,8 @@ use crate::error::require;
 use crate::outbox::Turn;
 use crate::pair::Arrival;
 use crate::{
-    CmOptions, CmPeer, CmState, DropReason, Error, Outbox, QpAttributes, QpState, QpType, Route,
+    ByHand, CmOptions, CmPeer, CmState, DropReason, Error, Outbox, QpAttributes, QpState, QpType,
+    Route, Terms,
 };
 
 /// These calls start timers, so tell the time first with [`Engine::set_time`].
@@ -95,6 +96,7 @@ impl Engine {
             qp_type: init.qp_type,
             qkey: qkey.unwrap_or_default(),
             has_srq: init.srq.is_some(),
+            by_hand: None,
         })
     }
 
@@ -144,5 +146,48 @@ impl Engine {
             sent.expect("a copy cannot fail");
         }
         self.shared.counters.count_sent(&turn);
+    }
+}
+
+/// For a program that moves its queue pairs itself.
+impl Engine {
+    /// As [`Engine::connect`]. Once it is established, call [`Engine::report_ready`].
+    pub fn connect_by_hand(
+        &mut self,
+        own: ByHand,
+        listener: SocketAddr,
+        options: &CmOptions<'_>,
+    ) -> Result<CommId, Error> {
+        self.manager.connect(self.shared.now, own.local(&self.shared.config), listener, options)
+    }
+
+    /// As [`Engine::accept`].
+    pub fn accept_by_hand(
+        &mut self,
+        id: CommId,
+        own: ByHand,
+        options: &CmOptions<'_>,
+    ) -> Result<(), Error> {
+        self.manager.accept(self.shared.now, id, own.local(&self.shared.config), options)
+    }
+
+    /// `rdma_init_qp_attr`.
+    pub fn terms(&self, id: CommId) -> Result<Terms, Error> {
+        self.manager.terms(id)
+    }
+
+    /// `rdma_establish`: the queue pair of the end that has connected is ready.
+    pub fn report_ready(&mut self, id: CommId) {
+        self.manager.report_ready(id);
+    }
+
+    /// `rdma_notify`: traffic has come before the RTU.
+    pub fn report_traffic(&mut self, id: CommId) {
+        self.manager.confirm(id);
+    }
+
+    /// The oldest change of a connection's state. They are kept from the first call on.
+    pub fn poll_connection_news(&mut self) -> Option<(CommId, CmState)> {
+        self.manager.news.get_or_insert_default().pop_front()
     }
 }

@@ -33,6 +33,11 @@ impl Engine {
         self.shared.cqs.get_mut(cq.0).is_ok_and(|cq| cq.is_idle())
     }
 
+    /// Drops the completions of one queue pair that have not been polled.
+    pub fn discard_completions(&mut self, cq: CqId, qpn: softrnic_packet::Qpn) {
+        self.shared.cqs.get_mut(cq.0).into_iter().for_each(|cq| cq.retain(|done| done.qpn != qpn));
+    }
+
     /// How many completions there have been, on all queues.
     pub fn completions(&self) -> u64 {
         self.shared.completions

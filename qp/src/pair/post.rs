@@ -51,7 +51,9 @@ fn check_operation(core: &Core, request: &SendRequest<'_>) -> Result<(), Error> 
         SendOp::Bind(_) | SendOp::Invalidate(_) => ("memory windows", qp_type != QpType::Ud),
         SendOp::Write(_) => ("RDMA WRITE", qp_type != QpType::Ud),
         SendOp::Read(_) => ("RDMA READ", qp_type == QpType::Rc),
-        SendOp::FetchAdd { .. } | SendOp::CompareSwap { .. } => ("atomics", qp_type == QpType::Rc),
+        SendOp::FetchAdd { .. } | SendOp::CompareSwap { .. } | SendOp::AtomicWrite { .. } => {
+            ("atomics", qp_type == QpType::Rc)
+        }
     };
     require(supported, Error::Unsupported { qp_type, operation })?;
     require(
@@ -83,6 +85,9 @@ fn check_data(core: &Core, request: &SendRequest<'_>) -> Result<(), Error> {
     match (request.op, request.data) {
         (SendOp::FetchAdd { .. } | SendOp::CompareSwap { .. }, _) => {
             require(length == 8, Error::Invalid("an atomic needs exactly 8 bytes for its result"))
+        }
+        (SendOp::AtomicWrite { .. }, _) => {
+            require(length == 0, Error::Invalid("an ATOMIC WRITE takes no buffer"))
         }
         (_, Data::Inline(_)) => {
             let most = capacity.max_inline_data.into();

@@ -25,7 +25,12 @@ pub(super) fn send(
     let mut headers = headers(core, wqe, &seqs);
     headers.bth.ack_request = ack_request;
     let route = wqe.addressee.as_ref().map_or(&core.path.route, |to| &to.route);
-    if wqe.op.fetches() {
+    if let SendOp::AtomicWrite { value, .. } = wqe.op {
+        return turn.send(route, &mut headers, value.len(), |payload| {
+            payload.copy_from_slice(&value);
+            Ok(None)
+        });
+    } else if wqe.op.fetches() {
         gate.check(core.sends.sges(wqe), Access::LOCAL_WRITE)?;
         turn.send_headers(route, &mut headers);
         return Ok(());
@@ -59,6 +64,7 @@ fn headers(core: &Core, wqe: &SendWqe, seqs: &Range<Seq>) -> Headers {
             let (offset, length) = wqe.slice(seqs, core.path.mtu);
             headers.reth = Some(reth(remote.offset(offset.into()), length));
         }
+        SendOp::AtomicWrite { remote, .. } => headers.reth = Some(reth(remote, 8)),
         SendOp::FetchAdd { remote, add } => headers.atomic = atomic(remote, add, 0),
         SendOp::CompareSwap { remote, compare, swap } => {
             headers.atomic = atomic(remote, swap, compare)
@@ -93,6 +99,7 @@ fn operation(wqe: &SendWqe, position: Position) -> Operation {
         (SendOp::Write(_), Only, None) => Operation::WriteOnly,
         (SendOp::Write(_), Only, Some(_)) => Operation::WriteOnlyImm,
         (SendOp::Read(_), ..) => Operation::ReadRequest,
+        (SendOp::AtomicWrite { .. }, ..) => Operation::AtomicWrite,
         (SendOp::FetchAdd { .. }, ..) => Operation::FetchAdd,
         (SendOp::CompareSwap { .. }, ..) => Operation::CompareSwap,
         (SendOp::Bind(_) | SendOp::Invalidate(_), ..) => unreachable!("local work has no PSN"),

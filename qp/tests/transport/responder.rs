@@ -156,6 +156,16 @@ fn an_atomic_never_runs_twice() {
 }
 
 #[test]
+fn an_atomic_write_is_answered_as_an_empty_read_and_never_runs_twice() {
+    let mut t = Exchange::new(RC);
+    for fill in [1, 2] {
+        t.inject(&format!("ATOMIC_WRITE 0 len=8 fill={fill}"));
+        t.expect(&["READ_RESPONSE_ONLY 0 len=0 msn=1"]);
+    }
+    assert_eq!(t.ram.get(0, 9), [1, 1, 1, 1, 1, 1, 1, 1, 0]);
+}
+
+#[test]
 fn a_nak_waits_behind_read_responses() {
     let mut t = Exchange::new(RC);
     t.inject("READ_REQUEST 0 total=512");
@@ -204,7 +214,7 @@ fn assert_fatal(
 #[test]
 fn invalid_requests_end_the_connection() {
     const OPEN: &str = "WRITE_FIRST 0 total=600 len=256";
-    let cases: [(&[&str], DropReason); 14] = [
+    let cases: [(&[&str], DropReason); 15] = [
         (&["SEND_MIDDLE 0 len=256"], OpcodeOrder),
         (&[OPEN, "SEND_LAST 1 len=4"], OpcodeOrder),
         (&[OPEN, "WRITE_ONLY 1 len=4"], OpcodeOrder),
@@ -218,7 +228,8 @@ fn invalid_requests_end_the_connection() {
         (&[OPEN, "WRITE_LAST 1 len=0"], BadLength),
         (&["READ_REQUEST 0 total=0x80000001"], BadLength),
         (&["READ_REQUEST 0 len=4"], BadLength),
-        (&["ATOMIC_WRITE 0 len=8"], NotAllowed),
+        (&["ATOMIC_WRITE 0 len=4"], BadLength),
+        (&["FLUSH 0"], NotAllowed),
     ];
     for (lines, reason) in cases {
         assert_fatal(&mut Exchange::new(RC), lines, "0x61", reason, Event::RequestError);

@@ -37,7 +37,7 @@ impl Host {
             Self(File::open("/proc/thread-self/ns/net").unwrap())
         };
         let host = std::thread::spawn(make).join().unwrap();
-        let path = format!("/proc/{}/fd/{}", std::process::id(), host.0.as_raw_fd());
+        let path = host.path();
         run(&format!(
             "ip link add {port} up {options} type veth peer name eth0 {options} netns {path}"
         ));
@@ -52,6 +52,11 @@ impl Host {
             act()
         };
         std::thread::scope(|scope| scope.spawn(visit).join().unwrap())
+    }
+
+    /// Its namespace, as `nsenter --net=` takes it.
+    pub fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
     }
 
     /// Runs a command line on the host, as [`run`] does.

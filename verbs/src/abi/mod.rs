@@ -49,9 +49,12 @@ macro_rules! constants {
 }
 
 mod cm;
+pub mod convert;
+mod provider;
 mod verbs;
 
 pub use self::cm::*;
+pub use self::provider::*;
 pub use self::verbs::*;
 
 /// A C file that compiles only if everything here is as the headers have it.
@@ -59,8 +62,15 @@ pub fn assertions() -> String {
     let statuses = softrnic_qp::Status::ALL
         .iter()
         .map(|status| format!("IBV_WC_{} == {}", status.name(), status.code()));
-    let claims =
-        [verbs::layouts(), verbs::values(), cm::layouts(), cm::values(), statuses.collect()];
+    let claims = [
+        verbs::layouts(),
+        verbs::values(),
+        cm::layouts(),
+        cm::values(),
+        provider::layouts(),
+        provider::values(),
+        statuses.collect(),
+    ];
     let claims =
         claims.iter().flatten().map(|claim| format!("_Static_assert({claim}, \"{claim}\");\n"));
     let preamble = "#include <stddef.h>\n#include <rdma/rdma_cma.h>\n#define MEMBER(outer, path) __typeof__(((struct outer *)0)->path)\n";

@@ -2,13 +2,17 @@
 
 use std::ffi::{c_int, c_void};
 
+use nix::libc::{pthread_cond_t, pthread_mutex_t};
+
 /// An inline call on an object, with a list of requests and a place for the one that failed.
 pub type Post<Object, Request> =
     Option<unsafe extern "C" fn(*mut Object, *mut Request, *mut *mut Request) -> c_int>;
 
 structures! {
     whole struct ibv_context_ops {
-        _before_windows: [*mut c_void; 7],
+        _compat_query_device: *const (),
+        _compat_query_port: *const (),
+        _before_windows: [*mut c_void; 5],
         alloc_mw: Option<unsafe extern "C" fn(*mut c_void, u32) -> *mut ibv_mw>,
         bind_mw: Option<unsafe extern "C" fn(*mut ibv_qp, *mut ibv_mw, *mut ibv_mw_bind) -> c_int>,
         dealloc_mw: Option<unsafe extern "C" fn(*mut ibv_mw) -> c_int>,
@@ -22,26 +26,41 @@ structures! {
         post_recv: Post<ibv_qp, ibv_recv_wr>,
         _rest: [*mut c_void; 5],
     }
-    start struct ibv_context {
+    whole struct ibv_context {
         device: *mut c_void,
         ops: ibv_context_ops,
         cmd_fd: c_int,
         async_fd: c_int,
+        num_comp_vectors: c_int,
+        mutex: pthread_mutex_t,
+        abi_compat: *mut c_void,
     }
-    start struct ibv_comp_channel {
+    whole struct ibv_comp_channel {
         context: *mut ibv_context,
         fd: c_int,
+        refcnt: c_int,
     }
-    start struct ibv_cq {
+    whole struct ibv_cq {
         context: *mut ibv_context,
         channel: *mut ibv_comp_channel,
         cq_context: *mut c_void,
+        handle: u32,
+        cqe: c_int,
+        mutex: pthread_mutex_t,
+        cond: pthread_cond_t,
+        comp_events_completed: u32,
+        async_events_completed: u32,
     }
-    start struct ibv_srq {
+    whole struct ibv_srq {
         context: *mut ibv_context,
         srq_context: *mut c_void,
+        pd: *mut c_void,
+        handle: u32,
+        mutex: pthread_mutex_t,
+        cond: pthread_cond_t,
+        events_completed: u32,
     }
-    start struct ibv_qp {
+    whole struct ibv_qp {
         context: *mut ibv_context,
         qp_context: *mut c_void,
         pd: *mut c_void,
@@ -50,6 +69,11 @@ structures! {
         srq: *mut c_void,
         handle: u32,
         qp_num: u32,
+        state: u32,
+        qp_type: u32,
+        mutex: pthread_mutex_t,
+        cond: pthread_cond_t,
+        events_completed: u32,
     }
     whole struct ibv_mr {
         context: *mut ibv_context,
@@ -60,11 +84,12 @@ structures! {
         lkey: u32,
         rkey: u32,
     }
-    start struct ibv_mw {
+    whole struct ibv_mw {
         context: *mut ibv_context,
         pd: *mut c_void,
         rkey: u32,
         handle: u32,
+        _type: u32,
     }
     whole struct ibv_device_attr {
         fw_ver: [u8; 64],

@@ -4,6 +4,7 @@ mod buffer;
 mod cm;
 mod nic;
 mod progress;
+mod raw;
 mod simulated;
 mod stats;
 
@@ -17,6 +18,7 @@ use softrnic_qp::{AhId, Config, CqId, DomainId, Engine, QpInit};
 use self::buffer::Buffer;
 use self::nic::{Clock, Nic};
 use self::progress::Progress;
+pub use self::raw::Raw;
 pub use self::simulated::Simulated;
 use crate::backend::{Backend, Polled, Registered};
 use crate::notices::Notices;

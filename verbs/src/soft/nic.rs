@@ -15,7 +15,8 @@ use crate::{Counters, DropReason, Error, Gid, Qpn};
 pub(super) struct Nic {
     pub(super) engine: Engine,
     pub(super) clock: Clock,
-    notices: Arc<Notices>,
+    /// Takes the engine's events.
+    pub(super) listener: Box<dyn Fn(&mut Engine) + Send>,
     link: Box<dyn Link>,
     batch: Batch,
     bad_icrcs: u64,
@@ -38,7 +39,11 @@ impl Nic {
         Self {
             engine: Engine::new(config),
             clock,
-            notices,
+            listener: Box::new(move |engine| {
+                while let Some(event) = engine.poll_event() {
+                    notices.post(event);
+                }
+            }),
             batch: link.new_batch(),
             link,
             bad_icrcs: 0,
@@ -74,9 +79,7 @@ impl Nic {
 
     /// Passes on the engine's events.
     pub(super) fn announce(&mut self) {
-        while let Some(event) = self.engine.poll_event() {
-            self.notices.post(event);
-        }
+        (self.listener)(&mut self.engine);
     }
 
     /// When a turn is next needed even if no packet arrives.
@@ -85,6 +88,11 @@ impl Nic {
         let timer =
             if self.engine.has_packets() { Some(Time::ZERO) } else { self.engine.next_deadline() };
         timer.map(|time| start + time.since_start()).into_iter().chain(self.link.deadline()).min()
+    }
+
+    /// When the link next has something to do, such as to release a packet that a fault holds back.
+    pub(super) fn link_deadline(&self) -> Option<Instant> {
+        self.link.deadline()
     }
 
     /// The engine, told the time, for a call that may start a timer or complete work.

@@ -14,8 +14,8 @@ use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 use softrnic_qp::{AhId, DomainId};
 
-use super::convert::Source;
 use super::library::{Handle, Verbs, check, watchable};
+use crate::abi::convert::Source;
 use crate::abi::*;
 use crate::notices::Notices;
 use crate::{CqId, Error, Event, Gid, Lkey, QpAttributes, QpType, Qpn, Refusal, SrqId, WindowType};

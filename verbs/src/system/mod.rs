@@ -4,7 +4,6 @@
 
 mod cm;
 mod context;
-mod convert;
 mod library;
 mod pages;
 mod post;
@@ -17,8 +16,8 @@ use std::time::Instant;
 use softrnic_link::Worker;
 
 use self::context::Context;
-use self::convert::Source;
 pub use self::sysfs::{SystemGid, SystemPort, system_ports};
+use crate::abi::convert::{self, Source};
 use crate::{
     Counters, DeviceOptions, Error, Faults, LinkError, LinkKind, LinkOptions, Mtu, Pkey, Port,
     Refusal, limits,

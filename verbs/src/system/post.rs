@@ -211,6 +211,7 @@ fn set_operation(
         (SendOp::Read(_), None, None) => IBV_WR_RDMA_READ,
         (SendOp::FetchAdd { .. }, None, None) => IBV_WR_ATOMIC_FETCH_AND_ADD,
         (SendOp::CompareSwap { .. }, None, None) => IBV_WR_ATOMIC_CMP_AND_SWP,
+        (SendOp::AtomicWrite { .. }, ..) => return Err(unsupported("post an ATOMIC WRITE")),
         (SendOp::Bind(_), None, None) => IBV_WR_BIND_MW,
         (SendOp::Invalidate(_), None, None) => IBV_WR_LOCAL_INV,
         _ => {

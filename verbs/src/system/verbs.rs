@@ -7,11 +7,11 @@ use std::time::Duration;
 use softrnic_link::survey;
 use softrnic_qp::{AhId, DomainId, Keys, QpInit};
 
+use super::System;
 use super::context::{Qp, new_id};
 use super::library::{Handle, check, failure};
 use super::pages::Pages;
 use super::post::{self, unsupported};
-use super::{System, convert};
 use crate::abi::*;
 use crate::backend::{Backend, Polled, Registered};
 use crate::notices::Notices;

@@ -67,6 +67,9 @@ impl Responder {
         match (arrival.operation.kind(), arrival.packet.headers.reth) {
             (Kind::Send | Kind::Write, _) => self.replies.owe_ack(),
             (Kind::Read, Some(reth)) => self.replies.repeat_read(seq, reth, core.path.mtu)?,
+            (Kind::AtomicWrite, Some(reth)) => {
+                self.replies.repeat_read(seq, Reth { length: 0, ..reth }, core.path.mtu)?
+            }
             (Kind::Atomic, _) => self.replies.repeat_atomic(seq)?,
             _ => return Err(DropReason::UnmatchedDuplicate),
         }
@@ -95,6 +98,7 @@ impl Responder {
             }
             (Kind::Read, Some(reth), _) => self.read(reth, arrival, core, shared),
             (Kind::Atomic, _, Some(atomic)) => self.atomic(atomic, arrival, core, shared),
+            (Kind::AtomicWrite, Some(reth), _) => self.atomic_write(reth, arrival, core, shared),
             _ => Err(DropReason::NotAllowed),
         }
     }
@@ -133,10 +137,32 @@ impl Responder {
         Ok(())
     }
 
+    /// It is answered as a READ of no bytes is.
+    fn atomic_write(
+        &mut self,
+        reth: Reth,
+        arrival: &Arrival<'_>,
+        core: &Core,
+        shared: &Shared,
+    ) -> Result<(), DropReason> {
+        self.check_fetch(arrival, core)?;
+        let value = arrival.packet.payload.try_into().ok().filter(|_| reth.length == 8);
+        let value = u64::from_ne_bytes(value.ok_or(DropReason::BadLength)?);
+        core.allow(Access::REMOTE_WRITE)?;
+        require(reth.address.is_multiple_of(8), DropReason::Misaligned)?;
+        let gate = core.gate(&shared.regions);
+        gate.remote(reth.rkey, reth.address, 8, Access::REMOTE_WRITE)?.update(&|_| value);
+        self.accept_fetch(Answer::Read(Reth { length: 0, ..reth }), 1, core);
+        Ok(())
+    }
+
     /// What a READ and an atomic both need.
     fn check_fetch(&self, arrival: &Arrival<'_>, core: &Core) -> Result<(), DropReason> {
         require(matches!(self.assembly, Assembly::Idle), DropReason::OpcodeOrder)?;
-        require(arrival.packet.payload.is_empty(), DropReason::BadLength)?;
+        require(
+            arrival.packet.payload.is_empty() || arrival.operation.has_payload(),
+            DropReason::BadLength,
+        )?;
         require(self.replies.has_room(fetch_depth(core)), DropReason::TooManyReads)
     }
 

@@ -157,7 +157,7 @@ fn answers(op: SendOp, request: &Range<Seq>, seq: Seq, arrival: &Arrival<'_>) ->
     let position = arrival.operation.position();
     match (op, arrival.operation.kind()) {
         // After the first packet either form is right: a resumed READ may or may not start afresh.
-        (SendOp::Read(_), Kind::ReadResponse) => {
+        (SendOp::Read(_) | SendOp::AtomicWrite { .. }, Kind::ReadResponse) => {
             position.ends() == (seq + 1 == request.end)
                 && (position.starts() || seq > request.start)
         }

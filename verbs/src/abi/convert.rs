@@ -18,22 +18,43 @@ const STATES: [(QpState, u32); 7] = [
     (QpState::Error, IBV_QPS_ERR),
 ];
 
+const KINDS: [(CompletionKind, u32); 10] = [
+    (CompletionKind::Send, IBV_WC_SEND),
+    (CompletionKind::Write, IBV_WC_RDMA_WRITE),
+    (CompletionKind::Read, IBV_WC_RDMA_READ),
+    (CompletionKind::CompareSwap, IBV_WC_COMP_SWAP),
+    (CompletionKind::FetchAdd, IBV_WC_FETCH_ADD),
+    (CompletionKind::Bind, IBV_WC_BIND_MW),
+    (CompletionKind::Invalidate, IBV_WC_LOCAL_INV),
+    (CompletionKind::AtomicWrite, IBV_WC_ATOMIC_WRITE),
+    (CompletionKind::Recv, IBV_WC_RECV),
+    (CompletionKind::RecvWrite, IBV_WC_RECV_RDMA_WITH_IMM),
+];
+
 /// Which of the device's ports and addresses we use.
 #[derive(Clone, Copy)]
-pub(super) struct Source {
-    pub(super) port: u8,
-    pub(super) gid_index: u8,
+pub struct Source {
+    pub port: u8,
+    pub gid_index: u8,
 }
 
-pub(super) fn state(code: u32) -> QpState {
+pub fn state(code: u32) -> QpState {
     STATES.iter().find(|(_, known)| *known == code).map_or(QpState::Error, |&(state, _)| state)
 }
 
-pub(super) fn mtu(code: u32) -> Option<Mtu> {
+pub fn mtu(code: u32) -> Option<Mtu> {
     Mtu::ALL.get((code as usize).checked_sub(1)?).copied()
 }
 
-pub(super) fn qp_type(qp_type: QpType) -> u32 {
+pub fn mtu_code(mtu: Mtu) -> u32 {
+    mtu.bytes().ilog2() - 7
+}
+
+pub fn completion_code(kind: CompletionKind) -> u32 {
+    KINDS.iter().find(|(known, _)| *known == kind).map_or(IBV_WC_SEND, |&(_, code)| code)
+}
+
+pub fn qp_type(qp_type: QpType) -> u32 {
     match qp_type {
         QpType::Uc => IBV_QPT_UC,
         QpType::Ud => IBV_QPT_UD,
@@ -41,13 +62,13 @@ pub(super) fn qp_type(qp_type: QpType) -> u32 {
     }
 }
 
-pub(super) fn capacity(capacity: QpCapacity) -> ibv_qp_cap {
+pub fn capacity(capacity: QpCapacity) -> ibv_qp_cap {
     let QpCapacity { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data } =
         capacity;
     ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data }
 }
 
-pub(super) fn route(route: Route, source: Source) -> ibv_ah_attr {
+pub fn route(route: Route, source: Source) -> ibv_ah_attr {
     let Route { gid, flow_label, hop_limit, traffic_class, service_level, .. } = route;
     let grh = ibv_global_route {
         dgid: ibv_gid { raw: gid.0 },
@@ -66,11 +87,7 @@ pub(super) fn route(route: Route, source: Source) -> ibv_ah_attr {
 }
 
 /// The attributes and their mask.
-pub(super) fn attributes(
-    from: QpState,
-    change: &QpAttributes,
-    source: Source,
-) -> (ibv_qp_attr, u32) {
+pub fn attributes(from: QpState, change: &QpAttributes, source: Source) -> (ibv_qp_attr, u32) {
     let (mut set, mut mask) = (ibv_qp_attr::default(), IBV_QP_STATE);
     set.qp_state = STATES
         .iter()
@@ -91,7 +108,7 @@ pub(super) fn attributes(
         IBV_QP_ACCESS_FLAGS qp_access_flags = change.access.map(|access| (access - Access::MW_BIND).bits());
         IBV_QP_QKEY qkey = change.qkey.map(|qkey| qkey.0);
         IBV_QP_AV ah_attr = change.route.map(|way| route(way, source));
-        IBV_QP_PATH_MTU path_mtu = change.path_mtu.map(|mtu| mtu.bytes().ilog2() - 7);
+        IBV_QP_PATH_MTU path_mtu = change.path_mtu.map(mtu_code);
         IBV_QP_DEST_QPN dest_qp_num = change.dest_qpn.map(Qpn::get);
         IBV_QP_RQ_PSN rq_psn = change.rq_psn.map(|psn| psn.get());
         IBV_QP_SQ_PSN sq_psn = change.sq_psn.map(|psn| psn.get());
@@ -105,18 +122,11 @@ pub(super) fn attributes(
     (set, mask)
 }
 
-pub(super) fn completion(done: &ibv_wc, is_datagram: bool, now: Duration) -> Completion {
-    let kind = match done.opcode {
-        IBV_WC_RDMA_WRITE => CompletionKind::Write,
-        IBV_WC_RDMA_READ => CompletionKind::Read,
-        IBV_WC_COMP_SWAP => CompletionKind::CompareSwap,
-        IBV_WC_FETCH_ADD => CompletionKind::FetchAdd,
-        IBV_WC_BIND_MW => CompletionKind::Bind,
-        IBV_WC_LOCAL_INV => CompletionKind::Invalidate,
-        IBV_WC_RECV => CompletionKind::Recv,
-        IBV_WC_RECV_RDMA_WITH_IMM => CompletionKind::RecvWrite,
-        _ => CompletionKind::Send,
-    };
+pub fn completion(done: &ibv_wc, is_datagram: bool, now: Duration) -> Completion {
+    let kind = KINDS
+        .iter()
+        .find(|(_, code)| *code == done.opcode)
+        .map_or(CompletionKind::Send, |&(kind, _)| kind);
     let status = Status::ALL.iter().copied().find(|status| status.code() == done.status);
     let mut completion =
         Completion::new(done.wr_id, status.unwrap_or(Status::General), kind, Qpn::new(done.qp_num));

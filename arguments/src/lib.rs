@@ -138,14 +138,23 @@ enum Backend {
     System,
 }
 
+#[derive(clap::Parser)]
+struct Program {
+    #[command(flatten)]
+    device: DeviceArguments,
+}
+
+/// For a library: what the `SOFTRNIC_*` variables say.
+pub fn from_environment() -> Result<DeviceArguments, String> {
+    let program = <Program as clap::Parser>::try_parse_from(["softrnic"]);
+    program
+        .map(|program| program.device)
+        .map_err(|error| error.to_string().lines().take(1).collect())
+}
+
 /// For a small program with no options of its own: the device that its command line and the
 /// `SOFTRNIC_*` variables describe, as for the `softrnic` command. Bad usage ends the process.
 pub fn device_options_from_args() -> DeviceOptions {
-    #[derive(clap::Parser)]
-    struct Program {
-        #[command(flatten)]
-        device: DeviceArguments,
-    }
     <Program as clap::Parser>::parse().device.options(None)
 }
 
@@ -166,6 +175,11 @@ impl DeviceArguments {
     /// The address on the interface that the user has named, if one suits `peer`.
     pub fn addr_towards(&self, peer: IpAddr) -> Option<IpAddr> {
         survey::address_towards(self.iface.as_ref()?, peer).filter(|own| !own.is_loopback())
+    }
+
+    /// Programs find each other at one address, so they share it unless they are told otherwise.
+    pub fn options_for_programs(&self) -> DeviceOptions {
+        self.options(Some(std::net::Ipv4Addr::LOCALHOST.into()))
     }
 
     /// `fallback` is the address to take if the user has named neither one nor an interface.

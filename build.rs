@@ -1,0 +1,64 @@
+//! Builds the C library and its path shim, which the command carries inside it.
+//!
+//! Cargo cannot make one package's output the input of another, so this runs a second Cargo. And
+//! rustc cannot give symbols versions with every linker, so the library is linked here.
+
+use std::env::{var, var_os};
+use std::error::Error;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+fn main() -> Result<(), Box<dyn Error>> {
+    for input in [
+        "Cargo.lock",
+        "arguments",
+        "dropin",
+        "link/src",
+        "packet/src",
+        "pcap/src",
+        "qp/src",
+        "verbs/src",
+    ] {
+        println!("cargo::rerun-if-changed={input}");
+    }
+    let (out, target) = (PathBuf::from(var("OUT_DIR")?), var("TARGET")?);
+    // Beside `build/`, so that checking, testing and documenting share one.
+    let folder = out.ancestors().nth(3).unwrap_or(&out).join("dropin");
+    let (profile, products) =
+        if var("PROFILE")? == "release" { ("release", "release") } else { ("test", "debug") };
+    let mut cargo = Command::new(var("CARGO")?);
+    cargo.args([
+        "build",
+        "--locked",
+        "-p",
+        "softrnic-dropin",
+        "-p",
+        "softrnic-paths",
+        "--profile",
+        profile,
+        "--target",
+        &target,
+    ]);
+    run(cargo.arg("--target-dir").arg(&folder).env_remove("RUSTC_WORKSPACE_WRAPPER"))?;
+    let products = folder.join(target).join(products);
+    std::fs::copy(products.join("libsoftrnic_paths.so"), out.join("paths.so"))?;
+    link(&products.join("libsoftrnic_dropin.a"), &out.join("verbs.so"))
+}
+
+/// It has threads, so it is never unloaded.
+fn link(archive: &Path, library: &Path) -> Result<(), Box<dyn Error>> {
+    let mut linker = Command::new(var_os("RUSTC_LINKER").unwrap_or("cc".into()));
+    linker.args([
+        "-shared",
+        "-Wl,-soname,libibverbs.so.1,--version-script=dropin/symbols.map,--no-undefined-version",
+    ]);
+    linker
+        .args(["-Wl,--gc-sections,--strip-debug,-Bsymbolic,-z,nodelete,-z,defs,--whole-archive"])
+        .arg(archive);
+    run(linker.args(["-Wl,--no-whole-archive", "-lpthread", "-ldl", "-lm", "-o"]).arg(library))
+}
+
+fn run(command: &mut Command) -> Result<(), Box<dyn Error>> {
+    let status = command.status().map_err(|error| format!("cannot run {command:?}: {error}"))?;
+    if status.success() { Ok(()) } else { Err(format!("{command:?} has failed").into()) }
+}

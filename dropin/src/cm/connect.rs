@@ -1,0 +1,333 @@
+//! Listening, connecting, and following a connection.
+
+use std::ffi::c_int;
+use std::net::Ipv4Addr;
+
+use softrnic_packet::cm::{CommId, RejectReason, SidrRep};
+use softrnic_qp::{ByHand, CmState};
+use softrnic_verbs::abi::*;
+use softrnic_verbs::{
+    CmOptions, CmPeer, Ending, Qkey, QpAttributes, QpState, QpType, Qpn, Route, limits,
+};
+
+use super::events::{Channel, Event, complete};
+use super::id::{Id, State};
+use super::registry::Key;
+use crate::edge::{Outcome, get, given, invalid, or_minus_one, require, slice};
+use crate::verbs::describe_route;
+
+const USUAL_BACKLOG: u32 = 1024;
+/// The waits before a request to our own address is made again, in milliseconds.
+const SECOND_CHANCES: [u64; 6] = [5, 10, 20, 40, 80, 160];
+
+/// What `rdma_connect` was given, but for the options.
+pub(super) struct Request {
+    own: ByHand,
+    private_data: Vec<u8>,
+    refusals: usize,
+}
+
+impl Id {
+    fn ask(&self, state: &mut State) -> Outcome {
+        let peer = state
+            .destination
+            .filter(|_| state.path.is_some())
+            .ok_or(invalid("resolve the route first"))?;
+        let (request, mut options) = (given(state.request.as_ref())?, state.options);
+        options.private_data = &request.private_data;
+        let name = self.host.device.engine(|engine| {
+            if let Some(former) = state.connection {
+                self.host.connections.remove(Key::Connection(former));
+                engine.close(former);
+            }
+            engine
+                .connect_by_hand(request.own, peer, &options)
+                .inspect(|&name| self.host.connections.add(Key::Connection(name), &self.mailing))
+        })?;
+        state.connection = Some(name);
+        Ok(())
+    }
+
+    /// perftest connects at the moment when its server starts to listen, and counts on a NIC being
+    /// slow to set up. On one machine we are not, so the server gets a moment more.
+    fn ask_again(&self, state: &mut State) -> bool {
+        let is_here = state.destination.is_some_and(|peer| peer.ip() == self.host.gid().ip());
+        let Some(request) = state.request.as_mut().filter(|_| is_here) else { return false };
+        let Some(&wait) = SECOND_CHANCES.get(request.refusals) else { return false };
+        request.refusals += 1;
+        std::thread::sleep(std::time::Duration::from_millis(wait));
+        self.ask(state).is_ok()
+    }
+
+    pub(super) fn connection(&self) -> Outcome<CommId> {
+        self.state.lock().connection.ok_or(invalid("the identifier has no connection"))
+    }
+
+    /// Returns whether there still was one.
+    pub(super) fn take_request(&self, event: &mut Event) -> Outcome<bool> {
+        let (host, mine) = (self.host, self.state.lock());
+        let Some(port) = mine.source.map(|source| source.port()) else { return Ok(false) };
+        // SAFETY: a channel outlasts its identifiers.
+        let channel =
+            mine.own_channel.is_none().then(|| unsafe { &*get!(self, channel).cast::<Channel>() });
+        let new =
+            Self::create(host, channel, get!(self, context), get!(self, ps), get!(self, qp_type))?;
+        // SAFETY: it has just been made.
+        let child = unsafe { &*new };
+        let found = host.device.engine(|engine| {
+            let id = engine.next_request(self.qp_type(), port)?;
+            host.connections.add(Key::Connection(id), &child.mailing);
+            Some((id, engine.query_connection(id).ok()?.1.clone(), engine.terms(id).ok()?.moves))
+        });
+        let Some((id, peer, moves)) = found else {
+            // SAFETY: nobody else has heard of it.
+            return unsafe { Self::destroy(new, |_| Ok(())) }.map(|()| false);
+        };
+        let mut state = child.state.lock();
+        (state.source, state.destination) =
+            (Some((host.gid().ip(), port).into()), Some(peer.address));
+        (state.connection, state.is_passive, state.options) = (Some(id), true, mine.options);
+        crate::edge::set!(child, qp_type = convert::qp_type(peer.qp_type));
+        child.show(&state).and_then(|()| child.show_path(&mut state))?;
+        (event.c.event, event.c.listen_id, event.c.id) =
+            (RDMA_CM_EVENT_CONNECT_REQUEST, self.pointer(), new.cast());
+        describe(event, peer, moves);
+        Ok(true)
+    }
+
+    /// Returns whether the program hears of the change.
+    pub(super) fn follow(&self, change: CmState, event: &mut Event) -> Outcome<bool> {
+        let mut state = self.state.lock();
+        let Some(id) = state.connection else { return Ok(false) };
+        if change == CmState::Ended(Ending::Rejected(RejectReason::NO_LISTENER))
+            && self.ask_again(&mut state)
+        {
+            return Ok(false);
+        }
+        let (mut peer, moves) = self.host.device.engine(|engine| {
+            Outcome::Ok((engine.query_connection(id)?.1.clone(), engine.terms(id)?.moves))
+        })?;
+        let (is_datagram, was_up) =
+            (peer.qp_type == QpType::Ud, std::mem::replace(&mut state.has_been_up, true));
+        (event.c.event, event.c.status) = match change {
+            _ if is_datagram && (state.is_passive || was_up) => return Ok(false),
+            CmState::Established if is_datagram || state.is_passive => {
+                (RDMA_CM_EVENT_ESTABLISHED, 0)
+            }
+            CmState::Established if self.qp().is_none() => (RDMA_CM_EVENT_CONNECT_RESPONSE, 0),
+            CmState::Established => match self.make_ready(moves) {
+                Ok(()) => (RDMA_CM_EVENT_ESTABLISHED, 0),
+                Err(failure) => (RDMA_CM_EVENT_CONNECT_ERROR, -failure.errno()),
+            },
+            CmState::Ended(Ending::Rejected(RejectReason::NO_LISTENER)) if is_datagram => {
+                (RDMA_CM_EVENT_UNREACHABLE, SidrRep::NO_SERVICE.into())
+            }
+            CmState::Ended(Ending::Rejected(_)) if is_datagram => {
+                (RDMA_CM_EVENT_UNREACHABLE, SidrRep::REJECTED.into())
+            }
+            CmState::Ended(Ending::Rejected(reason)) => (RDMA_CM_EVENT_REJECTED, reason.0.into()),
+            CmState::Ended(Ending::Unreachable) => (RDMA_CM_EVENT_UNREACHABLE, -libc::ETIMEDOUT),
+            _ => (RDMA_CM_EVENT_DISCONNECTED, 0),
+        };
+        match event.c.event {
+            RDMA_CM_EVENT_ESTABLISHED => self.host.device.engine(|engine| engine.report_ready(id)),
+            RDMA_CM_EVENT_REJECTED => self.stop_qp()?,
+            _ => {}
+        }
+        if was_up || state.is_passive {
+            peer.private_data.clear();
+        }
+        describe(event, peer, moves);
+        Ok(true)
+    }
+
+    fn make_ready(&self, moves: Option<[QpAttributes; 2]>) -> Outcome {
+        let Some(qp) = self.qp() else { return Ok(()) };
+        moves.iter().flatten().try_for_each(|step| qp.modify(step))
+    }
+
+    fn stop_qp(&self) -> Outcome {
+        self.qp().map_or(Ok(()), |qp| qp.modify(&QpAttributes::new(QpState::Error)))
+    }
+
+    /// # Safety
+    /// The caller's word for the private data.
+    unsafe fn read_parameters<'a>(
+        &self,
+        asked: Option<&rdma_conn_param>,
+    ) -> Outcome<(ByHand, CmOptions<'a>)> {
+        const MOST: u8 = u8::MAX;
+        let usual = rdma_conn_param {
+            responder_resources: MOST,
+            initiator_depth: MOST,
+            retry_count: 7,
+            rnr_retry_count: 7,
+            ..Default::default()
+        };
+        let (asked, state) = (asked.unwrap_or(&usual), self.state.lock());
+        let mut options: CmOptions<'a> = state.options;
+        let depth = |depth| if depth == MOST { limits::RD_ATOMIC } else { depth };
+        (options.responder_resources, options.initiator_depth) =
+            (depth(asked.responder_resources), depth(asked.initiator_depth));
+        (options.retry_cnt, options.rnr_retry) =
+            (asked.retry_count.min(7), asked.rnr_retry_count.min(7));
+        // SAFETY: as above.
+        options.private_data = unsafe {
+            slice(
+                asked.private_data,
+                if asked.private_data.is_null() { 0 } else { asked.private_data_len },
+            )?
+        };
+        let (qpn, has_srq) = self.qp().map_or((Qpn::new(asked.qp_num), asked.srq != 0), |qp| {
+            (qp.qpn, !get!(qp, qp_base.srq).is_null())
+        });
+        let port = state.source.map_or(0, |source| source.port());
+        Ok((
+            ByHand { qp_type: self.qp_type(), qpn, qkey: Qkey(RDMA_UDP_QKEY), has_srq, port },
+            options,
+        ))
+    }
+}
+
+fn describe(event: &mut Event, peer: CmPeer, moves: Option<[QpAttributes; 2]>) {
+    event.c.param = match moves {
+        Some([rtr, rts]) => event_param {
+            conn: rdma_conn_param {
+                responder_resources: rtr.max_dest_rd_atomic.unwrap_or(0),
+                initiator_depth: rts.max_rd_atomic.unwrap_or(0),
+                flow_control: 1,
+                retry_count: rts.retry_cnt.unwrap_or(0),
+                rnr_retry_count: rts.rnr_retry.unwrap_or(0),
+                qp_num: peer.qpn.get(),
+                ..Default::default()
+            },
+        },
+        None if peer.qp_type == QpType::Ud => {
+            let ah_attr = describe_route(Route::to(peer.address.ip().into()));
+            event_param {
+                ud: rdma_ud_param {
+                    ah_attr,
+                    qp_num: peer.qpn.get(),
+                    qkey: peer.qkey.0,
+                    ..Default::default()
+                },
+            }
+        }
+        None => event_param::default(),
+    };
+    event.set_private_data(peer.private_data);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_listen(id: Option<&Id>, backlog: c_int) -> c_int {
+    or_minus_one(|| {
+        let id = Id::live(id)?;
+        let mut state = id.state.lock();
+        if state.source.is_none() {
+            id.bind(&mut state, (Ipv4Addr::UNSPECIFIED, 0).into())?;
+        }
+        let service = state
+            .claim
+            .filter(|_| state.destination.is_none())
+            .ok_or(invalid("the identifier has a peer"))?;
+        let backlog = u32::try_from(backlog)
+            .ok()
+            .filter(|&backlog| backlog > 0)
+            .map_or(USUAL_BACKLOG, |backlog| backlog.min(limits::BACKLOG));
+        if !state.is_listening {
+            id.host.device.engine(|engine| {
+                engine
+                    .listen(id.qp_type(), service.0 as u16, backlog)
+                    .map(|()| id.host.connections.add(Key::Listener(service), &id.mailing))
+            })?;
+        }
+        state.is_listening = true;
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_connect(id: Option<&Id>, asked: Option<&rdma_conn_param>) -> c_int {
+    or_minus_one(|| {
+        let id = Id::live(id)?;
+        // SAFETY: the caller's word.
+        let ((own, options), mut state) = (unsafe { id.read_parameters(asked)? }, id.state.lock());
+        require(state.connection.is_none(), invalid("the identifier has a connection already"))?;
+        state.request =
+            Some(Request { own, private_data: options.private_data.into(), refusals: 0 });
+        let kept = &mut state.options;
+        (kept.responder_resources, kept.initiator_depth) =
+            (options.responder_resources, options.initiator_depth);
+        (kept.retry_cnt, kept.rnr_retry) = (options.retry_cnt, options.rnr_retry);
+        id.ask(&mut state)?;
+        drop(state);
+        complete(id)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_accept(id: Option<&Id>, asked: Option<&rdma_conn_param>) -> c_int {
+    or_minus_one(|| {
+        let id = Id::live(id)?;
+        // SAFETY: the caller's word.
+        let ((own, options), name) = (unsafe { id.read_parameters(asked)? }, id.connection()?);
+        id.host.device.resolve(given(id.state.lock().destination)?.ip().into())?;
+        // In one go, so that the queue pair is ready before the REP leaves.
+        id.host.device.engine(|engine| {
+            engine.accept_by_hand(name, own, &options)?;
+            let moves = engine.terms(name)?.moves.filter(|_| id.qp().is_some());
+            moves.iter().flatten().try_for_each(|step| engine.modify_qp(own.qpn, step))
+        })?;
+        id.qp().map(|qp| qp.refresh_state()).transpose()?;
+        if own.qp_type == QpType::Ud { Ok(()) } else { complete(id) }
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_reject(id: Option<&Id>, data: *const u8, length: u8) -> c_int {
+    or_minus_one(|| {
+        // SAFETY: the caller's word.
+        let (id, data) =
+            (Id::live(id)?, unsafe { slice(data, if data.is_null() { 0 } else { length })? });
+        let name = id.connection()?;
+        // Its own refusal is no news to the program.
+        Ok(id.host.device.engine(|engine| {
+            engine.reject(name, data).map(|()| id.host.connections.remove(Key::Connection(name)))
+        })?)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_disconnect(id: Option<&Id>) -> c_int {
+    or_minus_one(|| {
+        let id = Id::live(id)?;
+        let name = id.connection()?;
+        require(id.qp_type() != QpType::Ud, invalid("UD has no connection to end"))?;
+        id.stop_qp()?;
+        let was_over = id.host.device.engine(|engine| {
+            let was_over = matches!(engine.query_connection(name), Ok((CmState::Ended(_), _)));
+            engine.disconnect(name);
+            was_over
+        });
+        if was_over { Ok(()) } else { complete(id) }
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_establish(id: Option<&Id>) -> c_int {
+    or_minus_one(|| {
+        Id::live(id).and_then(|id| {
+            id.connection().map(|name| id.host.device.engine(|engine| engine.report_ready(name)))
+        })
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_notify(id: Option<&Id>, event: u32) -> c_int {
+    or_minus_one(|| {
+        require(event == IBV_EVENT_COMM_EST, invalid("only COMM_EST concerns a connection"))?;
+        Id::live(id).and_then(|id| {
+            id.connection().map(|name| id.host.device.engine(|engine| engine.report_traffic(name)))
+        })
+    })
+}

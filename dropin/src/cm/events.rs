@@ -1,0 +1,212 @@
+//! Event channels, and the events that the program takes from them.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::ptr;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use softrnic_qp::CmState;
+use softrnic_verbs::Gid;
+use softrnic_verbs::abi::*;
+
+use super::id::Id;
+use crate::edge::{Failure, Outcome, get, given, or_minus_one, or_null, set};
+use crate::queue::{Queue, Unacknowledged};
+use crate::verbs::name;
+
+type Letters = Arc<Queue<(Arc<Mailing>, News)>>;
+
+#[repr(C)]
+pub(super) struct Channel(rdma_event_channel, Letters);
+
+/// It becomes an event only when the program takes it.
+#[derive(Clone, Copy)]
+pub(super) enum News {
+    /// The event and its status.
+    Plain(u32, c_int),
+    /// The request itself waits in the engine, within the listener's backlog.
+    Request,
+    Change(CmState),
+    /// With the address of the program's context.
+    Joined(Gid, usize),
+}
+
+/// Where an identifier's news goes.
+pub(super) struct Mailing {
+    id: usize,
+    letters: Mutex<Letters>,
+    unacknowledged: Unacknowledged,
+}
+
+#[repr(C)]
+pub(super) struct Event {
+    pub(super) c: rdma_cm_event,
+    pub(super) private_data: Vec<u8>,
+    /// That of the listener, for a request.
+    receipt: Receipt,
+}
+
+struct Receipt(Arc<Mailing>);
+
+impl Drop for Receipt {
+    fn drop(&mut self) {
+        self.0.unacknowledged.acknowledge(1);
+    }
+}
+
+impl Mailing {
+    pub(super) fn new(id: *mut Id, letters: Letters) -> Arc<Self> {
+        Arc::new(Self {
+            id: id.expose_provenance(),
+            letters: Mutex::new(letters),
+            unacknowledged: Unacknowledged::default(),
+        })
+    }
+
+    pub(super) fn send(self: &Arc<Self>, news: News) {
+        self.letters.lock().put((Arc::clone(self), news));
+    }
+
+    pub(super) fn move_to(&self, other: Letters) {
+        let mut letters = self.letters.lock();
+        let waiting =
+            std::mem::replace(&mut *letters, other).remove(|(mailing, _)| mailing.id == self.id);
+        waiting.into_iter().for_each(|letter| letters.put(letter));
+    }
+
+    pub(super) fn close(&self) {
+        self.letters.lock().remove(|(mailing, _)| mailing.id == self.id);
+        self.unacknowledged.settle();
+    }
+}
+
+impl Channel {
+    pub(super) fn queue(&self) -> Letters {
+        Arc::clone(&self.1)
+    }
+}
+
+pub(super) fn create_channel() -> Outcome<Box<Channel>> {
+    let queue = Queue::new()?;
+    Ok(Box::new(Channel(rdma_event_channel { fd: queue.fd() }, Arc::new(queue))))
+}
+
+/// The channel may be destroyed while this waits, so it has its own hold on the queue.
+pub(super) fn next_event(letters: Letters) -> Outcome<Box<Event>> {
+    loop {
+        let (mailing, news) = letters.take(|(mailing, _)| mailing.unacknowledged.add())?;
+        let (id, receipt) = (ptr::with_exposed_provenance_mut::<Id>(mailing.id), Receipt(mailing));
+        let mut event = Box::new(Event {
+            c: rdma_cm_event { id: id.cast(), ..Default::default() },
+            private_data: Vec::new(),
+            receipt,
+        });
+        // SAFETY: destroying it waits for the receipt.
+        let id = unsafe { Id::at(id)? };
+        let is_news = match news {
+            News::Plain(kind, status) => {
+                (event.c.event, event.c.status) = (kind, status);
+                true
+            }
+            News::Request => id.take_request(&mut event)?,
+            News::Change(state) => id.follow(state, &mut event)?,
+            News::Joined(group, context) => {
+                id.finish_joining(group, ptr::with_exposed_provenance(context), &mut event.c)
+            }
+        };
+        if is_news {
+            return Ok(event);
+        }
+    }
+}
+
+impl Event {
+    /// Both kinds of parameters start so.
+    pub(super) fn set_private_data(&mut self, data: Vec<u8>) {
+        self.private_data = data;
+        self.c.param.conn.private_data =
+            if self.private_data.is_empty() { ptr::null() } else { self.private_data.as_ptr() };
+        self.c.param.conn.private_data_len = self.private_data.len() as u8;
+    }
+
+    /// From now on it holds back `id`, and not its listener.
+    pub(super) fn hand_to(&mut self, id: &Id) {
+        id.mailing.unacknowledged.add();
+        self.receipt = Receipt(Arc::clone(&id.mailing));
+    }
+}
+
+pub(super) fn forget_last_event(id: &Id) {
+    let last = get!(id, event).cast::<Event>();
+    set!(id, event = ptr::null_mut());
+    // SAFETY: only `complete` and `rdma_get_request` put one there.
+    drop((!last.is_null()).then(|| unsafe { Box::from_raw(last) }));
+}
+
+/// An identifier with no channel waits for the event that its call leads to.
+pub(super) fn complete(id: &Id) -> Outcome {
+    let Some(letters) = id.state.lock().own_channel.as_deref().map(Channel::queue) else {
+        return Ok(());
+    };
+    forget_last_event(id);
+    let event = next_event(letters)?;
+    let rdma_cm_event { event: kind, status, .. } = event.c;
+    set!(id, event = Box::into_raw(event).cast());
+    match status {
+        0 => Ok(()),
+        _ if kind == RDMA_CM_EVENT_REJECTED || status > 0 => {
+            Err(Failure::Plain(libc::ECONNREFUSED, "the peer has refused"))
+        }
+        _ => Err(std::io::Error::from_raw_os_error(-status).into()),
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_create_event_channel() -> *mut Channel {
+    or_null(|| create_channel().map(Box::into_raw))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_destroy_event_channel(_channel: Option<Box<Channel>>) {}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_get_cm_event(
+    channel: *const c_void,
+    into: Option<&mut *mut Event>,
+) -> c_int {
+    or_minus_one(|| {
+        // SAFETY: the caller's word.
+        let (into, letters) =
+            (given(into)?, given(unsafe { channel.cast::<Channel>().as_ref() })?.queue());
+        *into = Box::into_raw(next_event(letters)?);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_ack_cm_event(event: Option<Box<Event>>) -> c_int {
+    or_minus_one(|| given(event).map(drop))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_event_str(event: c_int) -> *const c_char {
+    let names = [
+        c"RDMA_CM_EVENT_ADDR_RESOLVED",
+        c"RDMA_CM_EVENT_ADDR_ERROR",
+        c"RDMA_CM_EVENT_ROUTE_RESOLVED",
+        c"RDMA_CM_EVENT_ROUTE_ERROR",
+        c"RDMA_CM_EVENT_CONNECT_REQUEST",
+        c"RDMA_CM_EVENT_CONNECT_RESPONSE",
+        c"RDMA_CM_EVENT_CONNECT_ERROR",
+        c"RDMA_CM_EVENT_UNREACHABLE",
+        c"RDMA_CM_EVENT_REJECTED",
+        c"RDMA_CM_EVENT_ESTABLISHED",
+        c"RDMA_CM_EVENT_DISCONNECTED",
+        c"RDMA_CM_EVENT_DEVICE_REMOVAL",
+        c"RDMA_CM_EVENT_MULTICAST_JOIN",
+        c"RDMA_CM_EVENT_MULTICAST_ERROR",
+        c"RDMA_CM_EVENT_ADDR_CHANGE",
+        c"RDMA_CM_EVENT_TIMEWAIT_EXIT",
+    ];
+    name(&names, event)
+}

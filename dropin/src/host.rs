@@ -1,0 +1,160 @@
+//! The one device of this process, which all its contexts share.
+
+use std::fs::{File, OpenOptions};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{
+    AtomicPtr,
+    Ordering::{AcqRel, Acquire, Relaxed},
+};
+use std::time::Duration;
+use std::{io, ptr};
+
+use nix::sys::signal::{SigSet, SigmaskHow};
+use parking_lot::Mutex;
+use softrnic_verbs::{DeviceOptions, Gid, Raw};
+
+use crate::edge::{Failure, Outcome, tell};
+use crate::{cm, fork, verbs};
+
+/// How long the last packets may hold up an exit.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+pub(crate) struct Host {
+    pub(crate) device: Raw,
+    pub(crate) objects: Arc<verbs::Registry>,
+    pub(crate) connections: Arc<cm::Registry>,
+    pub(crate) udp_port: u16,
+    slot: &'static Slot,
+}
+
+/// Null until the first call, and again in the child of a `fork`, where its lock may be held.
+static SLOT: AtomicPtr<Slot> = AtomicPtr::new(ptr::null_mut());
+
+#[derive(Default)]
+struct Slot {
+    host: std::sync::OnceLock<Host>,
+    /// Held while the device is opened. It has the last reason why that failed.
+    opening: Mutex<String>,
+}
+
+fn current_slot() -> Option<&'static Slot> {
+    // SAFETY: a slot is never freed.
+    unsafe { SLOT.load(Acquire).as_ref() }
+}
+
+impl Host {
+    /// It stays open until the process ends.
+    pub(crate) fn get() -> Outcome<&'static Self> {
+        if current_slot().is_none() {
+            let _ =
+                SLOT.compare_exchange(ptr::null_mut(), Box::leak(Box::default()), AcqRel, Acquire);
+        }
+        let no_device = || Failure::Plain(libc::ENODEV, "the device cannot be opened");
+        let slot = current_slot().ok_or_else(no_device)?;
+        let mut last_reason = slot.opening.lock();
+        match slot
+            .host
+            .get()
+            .map_or_else(|| Self::open(slot).map(|host| slot.host.get_or_init(|| host)), Ok)
+        {
+            Ok(host) => Ok(host),
+            Err(reason) => {
+                if std::mem::replace(&mut *last_reason, reason) != *last_reason {
+                    tell(&last_reason);
+                }
+                Err(no_device())
+            }
+        }
+    }
+
+    pub(crate) fn is_ours(&self) -> bool {
+        ptr::eq(self.slot, SLOT.load(Relaxed))
+    }
+
+    /// For the child of a `fork`. Returns the parent's.
+    pub(crate) fn forget() -> Option<&'static Self> {
+        let parents = current_slot()?.host.get();
+        SLOT.store(ptr::null_mut(), Relaxed);
+        parents
+    }
+
+    pub(crate) fn gid(&self) -> Gid {
+        self.device.port().gid
+    }
+
+    fn open(slot: &'static Slot) -> Result<Self, String> {
+        static HOOKS: std::sync::Once = std::sync::Once::new();
+        // SAFETY: both functions last as long as the process, since the library is never unloaded.
+        HOOKS.call_once(|| unsafe {
+            libc::pthread_atfork(None, None, Some(fork::start_child));
+            libc::atexit(say_farewell);
+        });
+        let mut options = options()?;
+        let capture = options.link.pcap.as_deref().map(|path| {
+            choose_capture(path)
+                .map_err(|error| format!("cannot write {}: {error}", path.display()))
+        });
+        let (path, _lock) = capture.transpose()?.unzip();
+        options.link.pcap = path;
+
+        let (objects, connections) = <(Arc<verbs::Registry>, Arc<cm::Registry>)>::default();
+        let listeners = (Arc::clone(&objects), Arc::clone(&connections));
+        let device = without_signals(|| {
+            Raw::open(&options, move |engine| {
+                listeners.0.hear(engine);
+                listeners.1.hear(engine);
+            })
+        });
+        let device = device.map_err(|error| error.to_string())?;
+        Ok(Self { device, objects, connections, udp_port: options.link.udp_port, slot })
+    }
+}
+
+pub(crate) fn options() -> Result<DeviceOptions, String> {
+    softrnic_arguments::from_environment().map(|arguments| arguments.options_for_programs())
+}
+
+/// The first process has the file as it was named, and each later one puts its ID into the name. The
+/// lock has to last until the file has its header.
+fn choose_capture(path: &Path) -> io::Result<(PathBuf, Option<File>)> {
+    if path.metadata().is_ok_and(|file| !file.is_file()) {
+        return Ok((path.into(), None));
+    }
+    let first = OpenOptions::new().append(true).create(true).open(path)?;
+    first.lock()?;
+    if first.metadata()?.len() == 0 {
+        return Ok((path.into(), Some(first)));
+    }
+    // A process keeps its ID across `exec`, and a container's IDs repeat.
+    let name = |count| {
+        let suffix = if count == 0 { String::new() } else { format!("-{count}") };
+        path.with_extension(format!("{}{suffix}.pcap", std::process::id()))
+    };
+    let free = (0..u16::MAX).map(name).find(|path| !path.exists());
+    Ok((free.ok_or(io::ErrorKind::AlreadyExists)?, Some(first)))
+}
+
+/// Threads that start meanwhile take no signals, which are the program's to handle.
+fn without_signals<T>(act: impl FnOnce() -> T) -> T {
+    let before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK);
+    let result = act();
+    let _ = before.and_then(|mask| mask.thread_set_mask());
+    result
+}
+
+/// Does what a kernel and a NIC would do after the program has gone.
+extern "C" fn say_farewell() {
+    let Some(host) = current_slot().and_then(|slot| slot.host.get()) else { return };
+    // `exit` may have been called by a signal handler, on a thread that has the device locked.
+    let (done, wait) = std::sync::mpsc::channel();
+    let farewell = move || {
+        host.device.engine(|engine| host.connections.close_all(engine));
+        host.device.flush(FAREWELL);
+        host.device.warnings().iter().for_each(tell);
+        let _ = done.send(());
+    };
+    if without_signals(|| std::thread::Builder::new().spawn(farewell)).is_ok() {
+        let _ = wait.recv_timeout(FAREWELL);
+    }
+}

@@ -1,0 +1,87 @@
+//! Events for the program, behind a descriptor that behaves as the kernel's does.
+
+use std::collections::VecDeque;
+use std::ffi::c_int;
+use std::io;
+use std::os::fd::AsRawFd;
+
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use parking_lot::{Condvar, Mutex};
+
+/// Taking an event is a `read`. So it blocks, or not, and is interrupted, or restarted, as the
+/// program has set up its descriptor and its signals.
+pub(crate) struct Queue<T> {
+    count: EventFd,
+    events: Mutex<VecDeque<T>>,
+}
+
+impl<T> Queue<T> {
+    pub(crate) fn new() -> io::Result<Self> {
+        let count = EventFd::from_flags(EfdFlags::EFD_SEMAPHORE | EfdFlags::EFD_CLOEXEC)?;
+        Ok(Self { count, events: Mutex::default() })
+    }
+
+    pub(crate) fn fd(&self) -> c_int {
+        self.count.as_raw_fd()
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.events.lock().len()
+    }
+
+    pub(crate) fn put(&self, event: T) {
+        let mut events = self.events.lock();
+        events.push_back(event);
+        // It fails only if the program has closed it.
+        let _ = self.count.write(1);
+    }
+
+    /// `hold` runs before the event can be [removed](Self::remove).
+    pub(crate) fn take(&self, hold: impl FnOnce(&T)) -> io::Result<T> {
+        loop {
+            self.count.read()?;
+            let mut events = self.events.lock();
+            if let Some(event) = events.pop_front() {
+                hold(&event);
+                return Ok(event);
+            }
+        }
+    }
+
+    pub(crate) fn remove(&self, is_unwanted: impl Fn(&T) -> bool) -> VecDeque<T> {
+        let (mut events, removed) = (self.events.lock(), &mut VecDeque::new());
+        (*removed, *events) = events.drain(..).partition(is_unwanted);
+        for _ in 0..removed.len() {
+            let mut word = 0u64;
+            let into = libc::iovec { iov_base: (&raw mut word).cast(), iov_len: size_of::<u64>() };
+            // SAFETY: it reads into `word`. If a reader has been quicker, `take` finds nothing and waits on.
+            unsafe { libc::preadv2(self.fd(), &raw const into, 1, -1, libc::RWF_NOWAIT) };
+        }
+        std::mem::take(removed)
+    }
+}
+
+/// The events that name an object, and that the program has taken and not acknowledged.
+#[derive(Default)]
+pub(crate) struct Unacknowledged {
+    count: Mutex<u32>,
+    settled: Condvar,
+}
+
+impl Unacknowledged {
+    pub(crate) fn add(&self) {
+        let mut count = self.count.lock();
+        *count = count.saturating_add(1);
+    }
+
+    pub(crate) fn acknowledge(&self, events: u32) {
+        let mut count = self.count.lock();
+        *count = count.saturating_sub(events);
+        self.settled.notify_all();
+    }
+
+    /// Destroying an object waits for this, as its manual page says.
+    pub(crate) fn settle(&self) {
+        self.settled.wait_while(&mut self.count.lock(), |count| *count > 0);
+    }
+}

@@ -1,0 +1,62 @@
+//! The symbols that programs and vendors' libraries link against, and that we have nothing behind.
+//!
+//! None looks at its arguments, so none needs to declare them.
+
+use std::ffi::{c_int, c_void};
+
+use crate::edge::{Failure, or_errno, or_minus_one, or_null, unsupported};
+
+macro_rules! symbols {
+    ($result:ty, $answer:expr; $($name:ident)*) => {
+        $(#[unsafe(no_mangle)]
+        extern "C" fn $name() -> $result {
+            $answer
+        })*
+    };
+}
+
+const NOT_HERE: Failure = unsupported("softrnic does not have this");
+
+#[unsafe(no_mangle)]
+static mut verbs_allow_disassociate_destroy: bool = false;
+
+// There is no other driver, and `fork` needs no preparing.
+symbols! { c_int, 0;
+    verbs_register_driver_34 __verbs_log ibv_fork_init ibv_dontfork_range ibv_dofork_range
+}
+
+// Objects of another process's, and dma-buf.
+symbols! { *mut c_void, or_null(|| Err(NOT_HERE));
+    _verbs_init_and_alloc_context ibv_import_device ibv_import_dm ibv_import_mr ibv_import_pd
+    ibv_reg_dmabuf_mr verbs_open_device
+}
+
+// rsockets, and enhanced connection establishment. Some return a `ssize_t`.
+symbols! { isize, or_minus_one(|| Err(NOT_HERE)) as isize;
+    ibv_read_ibdev_sysfs_file raccept rbind rclose rconnect rdma_get_remote_ece rdma_reject_ece
+    rdma_set_local_ece rfcntl rgetpeername rgetsockname rgetsockopt riomap riounmap riowrite rlisten
+    rpoll rread rreadv rrecv rrecvfrom rrecvmsg rselect rsend rsendmsg rsendto rsetsockopt rshutdown
+    rsocket rwrite rwritev
+}
+
+// The kernel's interface, which only drivers use.
+symbols! { c_int, or_errno(|| Err(NOT_HERE));
+    __ioctl_final_num_attrs execute_ioctl ibv_cmd_advise_mr ibv_cmd_alloc_dm ibv_cmd_alloc_mw
+    ibv_cmd_alloc_pd ibv_cmd_attach_mcast ibv_cmd_close_xrcd ibv_cmd_create_ah
+    ibv_cmd_create_counters ibv_cmd_create_cq ibv_cmd_create_cq_ex ibv_cmd_create_flow
+    ibv_cmd_create_flow_action_esp ibv_cmd_create_qp ibv_cmd_create_qp_ex ibv_cmd_create_qp_ex2
+    ibv_cmd_create_rwq_ind_table ibv_cmd_create_srq ibv_cmd_create_srq_ex ibv_cmd_create_wq
+    ibv_cmd_dealloc_mw ibv_cmd_dealloc_pd ibv_cmd_dereg_mr ibv_cmd_destroy_ah
+    ibv_cmd_destroy_counters ibv_cmd_destroy_cq ibv_cmd_destroy_flow ibv_cmd_destroy_flow_action
+    ibv_cmd_destroy_qp ibv_cmd_destroy_rwq_ind_table ibv_cmd_destroy_srq ibv_cmd_destroy_wq
+    ibv_cmd_detach_mcast ibv_cmd_free_dm ibv_cmd_get_context ibv_cmd_modify_cq
+    ibv_cmd_modify_flow_action_esp ibv_cmd_modify_qp ibv_cmd_modify_qp_ex ibv_cmd_modify_srq
+    ibv_cmd_modify_wq ibv_cmd_open_qp ibv_cmd_open_xrcd ibv_cmd_poll_cq ibv_cmd_post_recv
+    ibv_cmd_post_send ibv_cmd_post_srq_recv ibv_cmd_query_context ibv_cmd_query_device_any
+    ibv_cmd_query_mr ibv_cmd_query_port ibv_cmd_query_qp ibv_cmd_query_srq ibv_cmd_read_counters
+    ibv_cmd_reg_dm_mr ibv_cmd_reg_dmabuf_mr ibv_cmd_reg_mr ibv_cmd_req_notify_cq ibv_cmd_rereg_mr
+    ibv_cmd_resize_cq ibv_copy_ah_attr_from_kern ibv_copy_path_rec_from_kern
+    ibv_copy_path_rec_to_kern ibv_copy_qp_attr_from_kern ibv_query_ece ibv_resolve_eth_l2_from_gid
+    ibv_set_ece ibv_unimport_dm ibv_unimport_mr ibv_unimport_pd verbs_init_cq verbs_set_ops
+    verbs_uninit_context
+}

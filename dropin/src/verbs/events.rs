@@ -1,0 +1,218 @@
+//! From the engine's events to completion channels and `async_fd`.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use softrnic_qp::Engine;
+use softrnic_verbs::abi::*;
+use softrnic_verbs::{CqId, Event, Lkey, Qpn, SrqId};
+
+use super::cq::Cq;
+use super::device::Context;
+use super::qp::Qp;
+use super::srq::Srq;
+use crate::edge::{Failure, Handle, Outcome, get, given, or_errno, or_minus_one, or_null, require};
+use crate::queue::{Queue, Unacknowledged};
+
+/// Later ones are dropped, since most programs never take any.
+const MOST_WAITING: usize = 4096;
+
+pub(crate) type AsyncQueue = Queue<(Subject, u32)>;
+pub(crate) type Channel = Handle<ibv_comp_channel, Arc<Queue<Subject>>>;
+
+/// The object that an event is about.
+#[derive(Clone)]
+pub(crate) struct Subject {
+    /// Of its handle.
+    address: usize,
+    unacknowledged: Arc<Unacknowledged>,
+}
+
+/// In the order in which they can be destroyed.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Key {
+    Qp(Qpn),
+    Region(Lkey),
+    Srq(SrqId),
+    Cq(CqId),
+}
+
+struct Entry {
+    subject: Subject,
+    context: Arc<AsyncQueue>,
+    channel: Option<Arc<Queue<Subject>>>,
+}
+
+/// Its lock is taken after the device's, never before.
+#[derive(Default)]
+pub(crate) struct Registry(Mutex<FxHashMap<Key, Entry>>);
+
+impl Registry {
+    pub(crate) fn hear(&self, engine: &mut Engine) {
+        while let Some(event) = engine.poll_event() {
+            let (entries, Some((key, code))) = (self.0.lock(), translate(event)) else { continue };
+            match (entries.get(&key), code) {
+                (Some(entry), Some(code)) if entry.context.len() < MOST_WAITING => {
+                    entry.context.put((entry.subject.clone(), code))
+                }
+                (Some(Entry { subject, channel: Some(channel), .. }), None) => {
+                    channel.put(subject.clone())
+                }
+                _ => {}
+            }
+        }
+    }
+
+    pub(super) fn add<T>(
+        &self,
+        key: Key,
+        handle: *mut T,
+        unacknowledged: Arc<Unacknowledged>,
+        context: &Arc<AsyncQueue>,
+        channel: Option<&Channel>,
+    ) -> *mut T {
+        let subject = Subject { address: handle.expose_provenance(), unacknowledged };
+        let channel = channel.map(|channel| Arc::clone(channel));
+        self.0.lock().insert(key, Entry { subject, context: Arc::clone(context), channel });
+        handle
+    }
+
+    /// Takes back its events that wait, and waits for those that the program has. The engine may
+    /// have given its key to another by now.
+    pub(super) fn remove<T>(&self, key: Key, handle: &T) {
+        let (address, mut entries) = (std::ptr::from_ref(handle).addr(), self.0.lock());
+        let is_it = entries.get(&key).is_some_and(|entry| entry.subject.address == address);
+        let Some(Entry { subject, context, channel }) =
+            is_it.then(|| entries.remove(&key)).flatten()
+        else {
+            return;
+        };
+        drop(entries);
+        context.remove(|(other, _)| other.address == address);
+        channel.map(|channel| channel.remove(|other| other.address == address));
+        subject.unacknowledged.settle();
+    }
+
+    /// What a program leaves in a context must not go on using its memory.
+    pub(super) fn end_all_of(&self, context: &Context) {
+        let mut left: Vec<_> = self
+            .0
+            .lock()
+            .extract_if(|_, entry| Arc::ptr_eq(&entry.context, context))
+            .map(|(key, _)| key)
+            .collect();
+        left.sort_by_key(|key| !matches!(key, Key::Qp(_)));
+        let device = &context.host.device;
+        for key in left {
+            // A queue that another context's queue pair uses stays.
+            let _ = match key {
+                Key::Qp(qpn) => device.destroy_qp(qpn),
+                Key::Region(lkey) => device.deregister(lkey),
+                Key::Srq(srq) => device.destroy_srq(srq),
+                Key::Cq(cq) => device.destroy_cq(cq),
+            };
+        }
+    }
+}
+
+/// With no code, it is for a completion channel.
+fn translate(event: Event) -> Option<(Key, Option<u32>)> {
+    let (key, code) = match event {
+        Event::Notified(cq) => return Some((Key::Cq(cq), None)),
+        Event::CqOverrun(cq) => (Key::Cq(cq), IBV_EVENT_CQ_ERR),
+        Event::Established(qpn) => (Key::Qp(qpn), IBV_EVENT_COMM_EST),
+        Event::RequestError(qpn) => (Key::Qp(qpn), IBV_EVENT_QP_REQ_ERR),
+        Event::AccessError(qpn) => (Key::Qp(qpn), IBV_EVENT_QP_ACCESS_ERR),
+        Event::Fatal(qpn) => (Key::Qp(qpn), IBV_EVENT_QP_FATAL),
+        Event::Drained(qpn) => (Key::Qp(qpn), IBV_EVENT_SQ_DRAINED),
+        Event::LastReceive(qpn) => (Key::Qp(qpn), IBV_EVENT_QP_LAST_WQE_REACHED),
+        Event::SrqLimit(srq) => (Key::Srq(srq), IBV_EVENT_SRQ_LIMIT_REACHED),
+        _ => return None,
+    };
+    Some((key, Some(code)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_get_async_event(
+    context: Option<&Context>,
+    into: Option<&mut ibv_async_event>,
+) -> c_int {
+    or_minus_one(|| {
+        let (context, into) = (Context::live(context)?, given(into)?);
+        let (subject, event_type) = context.take(|(subject, _)| subject.unacknowledged.add())?;
+        *into = ibv_async_event {
+            element: std::ptr::with_exposed_provenance_mut(subject.address),
+            event_type,
+        };
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_ack_async_event(event: Option<&ibv_async_event>) {
+    or_errno(|| {
+        let &ibv_async_event { element, event_type } = given(event)?;
+        // SAFETY: the caller's word that it is as we gave it.
+        let unacknowledged = unsafe {
+            match event_type {
+                IBV_EVENT_CQ_ERR => &Cq::at(element)?.unacknowledged,
+                IBV_EVENT_SRQ_LIMIT_REACHED => &Srq::at(element)?.unacknowledged,
+                _ => &Qp::at(element)?.unacknowledged,
+            }
+        };
+        // The object may be freed as soon as this has happened.
+        Arc::clone(unacknowledged).acknowledge(1);
+        Ok(())
+    });
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_create_comp_channel(context: Option<&Context>) -> *mut Channel {
+    or_null(|| create_channel(Context::live(context)?))
+}
+
+pub(crate) fn create_channel(context: &Context) -> Outcome<*mut Channel> {
+    let queue = Queue::new()?;
+    let channel = ibv_comp_channel { context: context.pointer(), fd: queue.fd(), refcnt: 0 };
+    Ok(Handle::new(context.host, channel, Arc::new(queue)).share())
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn ibv_destroy_comp_channel(channel: *mut Channel) -> c_int {
+    let in_use = Failure::Plain(libc::EBUSY, "a completion queue still uses the channel");
+    // SAFETY: the caller's word.
+    or_errno(|| unsafe {
+        Channel::destroy(channel, |channel| require(Arc::strong_count(channel) == 1, in_use))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_get_cq_event(
+    channel: Option<&Channel>,
+    cq: Option<&mut *mut Cq>,
+    cq_context: Option<&mut *mut c_void>,
+) -> c_int {
+    or_minus_one(|| {
+        let (channel, cq, cq_context) = (Channel::live(channel)?, given(cq)?, given(cq_context)?);
+        channel.host.device.hand_back();
+        *cq = std::ptr::with_exposed_provenance_mut(
+            channel.take(|subject| subject.unacknowledged.add())?.address,
+        );
+        // SAFETY: it lasts until the event is acknowledged.
+        let notified = unsafe { Cq::at(*cq)? };
+        *cq_context = get!(notified, _base.cq_context);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_ack_cq_events(cq: *mut Cq, events: u32) {
+    or_errno(|| {
+        // SAFETY: the caller's word. The queue may be freed as soon as its events are acknowledged.
+        unsafe { Cq::at(cq) }
+            .map(|cq| Arc::clone(&cq.unacknowledged))
+            .map(|count| count.acknowledge(events))
+    });
+}

@@ -1,0 +1,228 @@
+//! Regions of the program's own memory.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+use softrnic_qp::Memory;
+use softrnic_verbs::Access;
+use softrnic_verbs::Lkey;
+use softrnic_verbs::abi::*;
+
+use super::domain::Pd;
+use super::events::Key;
+use crate::edge::{
+    Failure, Handle, Outcome, get, invalid, or_errno, or_minus_one, or_null, require, set,
+    unsupported,
+};
+
+pub(super) type Mr = Handle<ibv_mr, Region>;
+
+pub(super) struct Region {
+    /// Its address for peers, and its rights.
+    terms: Mutex<(u64, Access)>,
+    /// Device memory stays for as long as it is registered.
+    _backing: Option<Arc<[AtomicU64]>>,
+}
+
+/// The program and its peers change it at any time, as under a NIC. So it is only ever copied.
+#[derive(Clone, Copy)]
+pub(super) struct Foreign {
+    pub(super) start: *mut u8,
+    pub(super) length: usize,
+}
+
+// SAFETY: the program has given the memory to the device, on whichever thread that runs.
+unsafe impl Send for Foreign {}
+
+impl Memory for Foreign {
+    fn size(&self) -> usize {
+        self.length
+    }
+
+    fn read(&self, offset: usize, into: &mut [u8]) {
+        // SAFETY: the gate has checked the range, and the program keeps it mapped while it is registered.
+        unsafe { self.start.add(offset).copy_to(into.as_mut_ptr(), into.len()) };
+    }
+
+    /// Programs spin on a message's last byte, so that comes last.
+    fn write(&self, offset: usize, bytes: &[u8]) {
+        let Some((&last, rest)) = bytes.split_last() else { return };
+        // SAFETY: as for `read`.
+        unsafe {
+            self.start.add(offset).copy_from(rest.as_ptr(), rest.len());
+            AtomicU8::from_ptr(self.start.add(offset + rest.len())).store(last, Ordering::Release);
+        }
+    }
+
+    fn update(&self, offset: usize, change: &dyn Fn(u64) -> u64) -> u64 {
+        let word = self.start.wrapping_add(offset).cast::<u64>();
+        // SAFETY: as for `read`. A word that is aligned only by its IOVA has the device's lock alone.
+        unsafe {
+            if word.is_aligned() {
+                return AtomicU64::from_ptr(word).update(
+                    Ordering::SeqCst,
+                    Ordering::SeqCst,
+                    change,
+                );
+            }
+            let original = word.read_unaligned();
+            word.write_unaligned(change(original));
+            original
+        }
+    }
+}
+
+impl Foreign {
+    /// Does what pinning would: brings the pages in, and finds those that cannot be used.
+    fn check(self, access: Access) -> Outcome<Self> {
+        // SAFETY: it only asks.
+        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let first = self.start.map_addr(|address| address / page * page).cast();
+        let length = self
+            .length
+            .checked_add(self.start.addr() % page)
+            .ok_or(invalid("the region is too long"))?;
+        let is_written = access.intersects(Access::LOCAL_WRITE | Access::MW_BIND);
+        let advice = if is_written { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
+        // SAFETY: none of these changes a byte. A kernel before 5.14 refuses the advice even for no bytes.
+        let result = unsafe {
+            match libc::madvise(first, 0, advice) {
+                _ if self.length == 0 => 0,
+                0 => libc::madvise(first, length, advice),
+                _ => libc::msync(first, length, libc::MS_ASYNC),
+            }
+        };
+        require(
+            result == 0,
+            Failure::Plain(libc::EFAULT, "that memory is not mapped, or not with those rights"),
+        )
+        .map(|()| self)
+    }
+}
+
+fn read_access(flags: u32) -> Outcome<Access> {
+    require(flags & IBV_ACCESS_ON_DEMAND == 0, unsupported("there is no paging on demand"))?;
+    let hints = IBV_ACCESS_HUGETLB | IBV_ACCESS_ZERO_BASED | !(IBV_ACCESS_OPTIONAL_FIRST - 1);
+    Access::from_bits(flags & !hints).ok_or(invalid("an access flag is unknown"))
+}
+
+pub(super) fn register(
+    pd: &Pd,
+    memory: Foreign,
+    iova: u64,
+    flags: u32,
+    backing: Option<Arc<[AtomicU64]>>,
+) -> Outcome<*mut Mr> {
+    let (access, iova) =
+        (read_access(flags)?, if flags & IBV_ACCESS_ZERO_BASED == 0 { iova } else { 0 });
+    let checked = Box::new(memory.check(access)?);
+    let keys = pd.host.device.engine(|engine| engine.register(pd.id(), iova, checked, access))?;
+    let region = ibv_mr {
+        context: get!(pd, context),
+        pd: pd.pointer(),
+        addr: if backing.is_some() { std::ptr::null_mut() } else { memory.start.cast() },
+        length: memory.length,
+        handle: keys.lkey.0,
+        lkey: keys.lkey.0,
+        rkey: keys.rkey.0,
+    };
+    let mr = Handle::new(
+        pd.host,
+        region,
+        Region { terms: Mutex::new((iova, access)), _backing: backing },
+    )
+    .share();
+    Ok(pd.host.objects.add(Key::Region(keys.lkey), mr, Arc::default(), &pd.events, None))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_reg_mr_iova2(
+    pd: Option<&Pd>,
+    start: *mut u8,
+    length: usize,
+    iova: u64,
+    flags: u32,
+) -> *mut Mr {
+    or_null(|| register(Pd::live(pd)?, Foreign { start, length }, iova, flags, None))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_reg_mr_iova(
+    pd: Option<&Pd>,
+    start: *mut u8,
+    length: usize,
+    iova: u64,
+    flags: u32,
+) -> *mut Mr {
+    or_null(|| register(Pd::live(pd)?, Foreign { start, length }, iova, flags, None))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_reg_mr(
+    pd: Option<&Pd>,
+    start: *mut u8,
+    length: usize,
+    flags: u32,
+) -> *mut Mr {
+    or_null(|| register(Pd::live(pd)?, Foreign { start, length }, start.addr() as u64, flags, None))
+}
+
+/// A failure is always -1, which says that the region is as it was.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_rereg_mr(
+    mr: Option<&Mr>,
+    what: u32,
+    pd: Option<&Pd>,
+    start: *mut u8,
+    length: usize,
+    flags: u32,
+) -> c_int {
+    or_minus_one(|| {
+        let (mr, changes) = (Mr::live(mr)?, |bit| what & bit != 0);
+        require((1..8).contains(&what), invalid("it is not known what to change"))?;
+        require(mr._backing.is_none(), unsupported("device memory cannot be registered anew"))?;
+        let (mut terms, mut memory) =
+            (mr.terms.lock(), Foreign { start: get!(mr, addr).cast(), length: get!(mr, length) });
+        let (mut iova, mut access) = *terms;
+        if changes(IBV_REREG_MR_CHANGE_TRANSLATION) {
+            (memory, iova) = (Foreign { start, length }, start.addr() as u64);
+        }
+        if changes(IBV_REREG_MR_CHANGE_ACCESS) {
+            access = read_access(flags)?;
+        }
+        let former = get!(mr, pd);
+        let pd = if changes(IBV_REREG_MR_CHANGE_PD) {
+            Pd::live(pd)?
+        } else {
+            // SAFETY: a domain outlasts its regions.
+            unsafe { Pd::at(former)? }
+        };
+        let checked = Box::new(memory.check(access)?);
+        mr.host.device.engine(|engine| {
+            engine.reregister(Lkey(get!(mr, lkey)), pd.id(), iova, Some(checked), access)
+        })?;
+        *terms = (iova, access);
+        set!(mr, pd = pd.pointer());
+        set!(mr, addr = memory.start.cast());
+        set!(mr, length = memory.length);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_dereg_mr(mr: *mut Mr) -> c_int {
+    let end = |mr: &Mr| {
+        // A program may have spoilt `lkey` on purpose.
+        let lkey = Lkey(get!(mr, handle));
+        mr.host
+            .device
+            .engine(|engine| engine.deregister(lkey))
+            .map_err(|_| Failure::Plain(libc::EBUSY, "a memory window is bound to the region"))?;
+        mr.host.objects.remove(Key::Region(lkey), mr);
+        Ok(())
+    };
+    // SAFETY: the caller's word.
+    or_errno(|| unsafe { Mr::destroy(mr, end) })
+}

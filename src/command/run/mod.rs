@@ -1,0 +1,104 @@
+//! `softrnic run`: an unmodified RDMA program, on our libibverbs and librdmacm.
+
+mod unpack;
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+use clap::CommandFactory;
+use clap::parser::ValueSource;
+
+use crate::capture::unwritable;
+use crate::device::{self, DeviceArguments};
+use crate::failure::{Failure, Outcome};
+use crate::terminal;
+
+const EXAMPLES: &str = "\
+The program sees one device, softrnic0, at 127.0.0.1 unless --addr says otherwise. The processes that it
+starts share that. Each after the first has a capture of its own, with its process ID in the name.
+
+Examples:
+  softrnic run -- ibv_devinfo
+  softrnic run -- ib_write_bw & sleep 1; softrnic run -- ib_write_bw 127.0.0.1
+  softrnic run --fault loss=1% --pcap test.pcap -- make test";
+
+/// Run an unmodified RDMA program on softrnic, with no RDMA in the kernel
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    /// The program, and its arguments
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    program: Vec<OsString>,
+    /// Say why each verbs call that fails is refused
+    #[arg(long, short, env = "SOFTRNIC_VERBOSE")]
+    verbose: bool,
+    #[command(flatten)]
+    device: DeviceArguments,
+}
+
+/// The program takes this process's place, so its signals and exit status are simply its own.
+pub fn run(arguments: &Arguments) -> Outcome {
+    if arguments.device.is_system() {
+        return Err(Failure::Usage(
+            "a program has the system's device without `run`: leave out --backend".into(),
+        ));
+    }
+    let mut options = arguments.device.options_for_programs();
+    let mut program = Command::new(&arguments.program[0]);
+    program.args(&arguments.program[1..]).envs(options_as_variables());
+    let capture = options.link.pcap.take();
+    // A mistake is better told now than as "no device found".
+    let port = device::open(&options)?.port().clone();
+    if let Some(path) = capture {
+        program
+            .env("SOFTRNIC_PCAP", start_capture(&path).map_err(|cause| unwritable(&path, cause))?);
+    }
+    let (library, paths) = unpack::everything(&port)?;
+    let preloads = ["libibverbs.so.1", "paths.so"]
+        .map(|name| library.join(name).into_os_string())
+        .join(OsStr::new(":"));
+    prepend(&mut program, "LD_PRELOAD", &preloads);
+    prepend(&mut program, "LD_LIBRARY_PATH", library.as_os_str());
+    // AddressSanitizer would refuse to start behind any preloaded object.
+    prepend(&mut program, "ASAN_OPTIONS", OsStr::new("verify_asan_link_order=0"));
+    let error = program.env("SOFTRNIC_PATHS", paths).exec();
+    terminal::log(format_args!(
+        "error: cannot run {}: {error}",
+        terminal::printable(&arguments.program[0].to_string_lossy())
+    ));
+    std::process::exit(if error.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 })
+}
+
+/// The library reads the same options from the environment, so they go there as they were typed.
+fn options_as_variables() -> Vec<(OsString, OsString)> {
+    let mut command = crate::Arguments::command();
+    let matches = command.get_matches_mut();
+    let Some((run, given)) = command.find_subcommand("run").zip(matches.subcommand_matches("run"))
+    else {
+        return Vec::new();
+    };
+    let variable = |option: &clap::Arg| {
+        let id = Some(option.get_id().as_str())
+            .filter(|id| given.value_source(id) != Some(ValueSource::DefaultValue))?;
+        Some((option.get_env()?.into(), given.get_raw(id)?.next()?.into()))
+    };
+    run.get_arguments().filter(|option| option.get_env().is_some()).filter_map(variable).collect()
+}
+
+/// The first process to find the file empty takes it. The program may change its folder.
+fn start_capture(path: &Path) -> std::io::Result<std::path::PathBuf> {
+    if !path.metadata().is_ok_and(|file| !file.is_file() && !file.is_dir()) {
+        std::fs::File::create(path)?;
+    }
+    std::path::absolute(path)
+}
+
+fn prepend(program: &mut Command, name: &str, first: &OsStr) {
+    let rest = std::env::var_os(name).filter(|rest| !rest.is_empty());
+    program.env(
+        name,
+        Vec::from_iter([first].into_iter().chain(rest.as_deref())).join(OsStr::new(":")),
+    );
+}

@@ -1,0 +1,115 @@
+//! Putting the library, and the paths that describe its device, where no other user can change them.
+
+use std::fs::{self, DirBuilder, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use nix::sys::statvfs::{FsFlags, statvfs};
+use nix::unistd::geteuid;
+use softrnic::Port;
+
+use crate::failure::{Failure, Outcome};
+
+const VERBS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/verbs.so"));
+const PATHS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/paths.so"));
+
+/// Returns the folder of the library, and the root of the paths.
+pub fn everything(port: &Port) -> Outcome<(PathBuf, PathBuf)> {
+    let folder = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let choices = [
+        folder("XDG_CACHE_HOME").map(|cache| cache.join("softrnic")),
+        folder("HOME").map(|home| home.join(".cache/softrnic")),
+        Some(std::env::temp_dir().join(format!("softrnic-{}", geteuid()))),
+    ];
+    let mut reasons = Vec::new();
+    for place in choices.into_iter().flatten() {
+        match claim(&place).and_then(|place| Ok((library(&place)?, paths(&place, port)?))) {
+            Ok(both) => return Ok(both),
+            Err(error) => reasons.push(format!("{}: {error}", place.display())),
+        }
+    }
+    Err(Failure::Usage(format!(
+        "there is no safe place for the library ({}): name one in XDG_CACHE_HOME",
+        reasons.join("; ")
+    )))
+}
+
+fn make_folder(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o755).create(path)
+}
+
+/// Returns it without links, which their owners could change.
+fn claim(place: &Path) -> io::Result<PathBuf> {
+    const STICKY: u32 = 0o1000;
+    let real = make_folder(place).and_then(|()| place.canonicalize())?;
+    for (height, folder) in real.ancestors().enumerate() {
+        let (facts, is_above) = (folder.metadata()?, height > 0);
+        let is_owned = facts.uid() == geteuid().as_raw() || is_above && facts.uid() == 0;
+        if !is_owned || facts.mode() & 0o022 != 0 && !(is_above && facts.mode() & STICKY != 0) {
+            return Err(io::Error::other(format!("another user can change {}", folder.display())));
+        }
+    }
+    if statvfs(&real)?.flags().contains(FsFlags::ST_NOEXEC) {
+        Err(io::Error::other("it is mounted noexec"))
+    } else if real.to_string_lossy().contains([' ', ':', ';', '$']) {
+        Err(io::Error::other(
+            "the loader cannot take a path with a space, a colon, a semicolon or a dollar sign",
+        ))
+    } else {
+        Ok(real)
+    }
+}
+
+/// Another `run` may be doing the same, or using the file.
+fn put(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    if fs::read(path).is_ok_and(|there| there == bytes) {
+        return Ok(());
+    }
+    path.parent().map_or(Ok(()), make_folder)?;
+    let draft = path.with_added_extension(format!("{:x}", fastrand::u64(..)));
+    let written =
+        OpenOptions::new().write(true).create_new(true).mode(0o644).open(&draft)?.write_all(bytes);
+    written.and_then(|()| fs::rename(&draft, path)).inspect_err(|_| _ = fs::remove_file(&draft))
+}
+
+fn link(path: &Path, to: &str) -> io::Result<()> {
+    path.parent().map_or(Ok(()), make_folder)?;
+    symlink(to, path).or_else(|error| {
+        if error.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(error) }
+    })
+}
+
+/// One object has all the names, so that both libraries have one engine.
+fn library(place: &Path) -> io::Result<PathBuf> {
+    let folder =
+        place.join(format!("library-{:08x}{:08x}", crc32fast::hash(VERBS), crc32fast::hash(PATHS)));
+    put(&folder.join("libibverbs.so.1"), VERBS)?;
+    put(&folder.join("paths.so"), PATHS)?;
+    let names = ["libibverbs.so", "librdmacm.so.1", "librdmacm.so"];
+    names.iter().try_for_each(|name| link(&folder.join(name), "libibverbs.so.1")).map(|()| folder)
+}
+
+fn paths(place: &Path, port: &Port) -> io::Result<PathBuf> {
+    let (interface, version) =
+        (&port.interface, if port.roce_v1 { "IB/RoCE v1" } else { "RoCE v2" });
+    let root = place.join(format!("paths-{interface}-v{}", 2 - u8::from(port.roce_v1)));
+    let device = root.join("sys/class/infiniband/softrnic0");
+    for index in 0..2 {
+        put(
+            &device.join(format!("ports/1/gid_attrs/types/{index}")),
+            format!("{version}\n").as_bytes(),
+        )?;
+        put(
+            &device.join(format!("ports/1/gid_attrs/ndevs/{index}")),
+            format!("{interface}\n").as_bytes(),
+        )?;
+    }
+    make_folder(&device.join("device/net").join(interface))?;
+    put(&root.join("sys/class/infiniband_verbs/uverbs0/ibdev"), b"softrnic0\n")?;
+    // Programs only look whether these are devices that they may open.
+    ["uverbs0", "rdma_cm"]
+        .iter()
+        .try_for_each(|name| link(&root.join("dev/infiniband").join(name), "/dev/null"))
+        .map(|()| root)
+}

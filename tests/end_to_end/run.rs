@@ -1,0 +1,204 @@
+//! `softrnic run`, with Debian's own RDMA programs.
+
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+use std::time::Duration;
+
+use softrnic_testkit::{Process, enter_namespace, has_programs, run, wait_until};
+
+use crate::{Unprivileged, assert_fails, assert_legal, shell};
+
+pub const PERFTEST: [&str; 8] = [
+    "send_bw",
+    "send_lat",
+    "write_bw",
+    "write_lat",
+    "read_bw",
+    "read_lat",
+    "atomic_bw",
+    "atomic_lat",
+];
+
+/// `line` has the options, `--` and the program.
+pub fn under_softrnic(line: &str) -> Process {
+    Process::spawn(
+        Command::new(env!("CARGO_BIN_EXE_softrnic")).arg("run").args(line.split_whitespace()),
+    )
+}
+
+/// Waits until a server can be reached: on TCP, or at a port of the connection manager.
+pub fn await_server(server: &mut Process) {
+    let read =
+        |name: &str| std::fs::read_to_string(format!("/proc/thread-self/net/{name}")).unwrap();
+    let listens =
+        || (read("tcp") + &read("tcp6")).contains(" 0A ") || read("unix").contains("/service/");
+    server.await_condition("the server to listen", listens);
+    // A port is taken when it is bound, just before it listens.
+    std::thread::sleep(Duration::from_millis(50));
+}
+
+/// Returns what the client has printed.
+#[track_caller]
+pub fn pair(options: &str, server: &str, client: &str) -> String {
+    let mut server = under_softrnic(&format!("{options} -- {server}"));
+    await_server(&mut server);
+    let output = under_softrnic(&format!("{options} -- {client}")).succeed();
+    server.succeed();
+    output
+}
+
+fn alone_with(programs: &[&str]) -> bool {
+    has_programs(programs) && enter_namespace()
+}
+
+#[test]
+fn the_pingpongs_and_rdmacm_s_programs_pass_on_one_address() {
+    if !alone_with(&["ibv_devinfo", "rping"]) {
+        return;
+    }
+    assert!(under_softrnic("ibv_devinfo -v").succeed().contains("::ffff:127.0.0.1, RoCE v2"));
+    for (kind, events) in
+        ["rc", "uc", "ud", "srq"].into_iter().flat_map(|kind| [(kind, ""), (kind, "-e")])
+    {
+        let program = format!("ibv_{kind}_pingpong -g 1 -n 100 -c {events}");
+        assert!(pair("", &program, &format!("{program} 127.0.0.1")).contains("100 iters"));
+    }
+    pair("", "rping -s -V -C 10", "rping -c -V -C 10 -a 127.0.0.1");
+    pair("--addr ::1", "rping -s -V -C 10 -a ::1 -q", "rping -c -V -C 10 -a ::1 -q");
+    pair("", "ucmatose -c 4", "ucmatose -c 4 -s 127.0.0.1");
+    pair("", "udaddy", "udaddy -s 127.0.0.1");
+    pair("", "rdma_server", "rdma_client");
+    pair("", "mckey -m 239.1.1.1 -b 127.0.0.1", "mckey -m 239.1.1.1 -b 127.0.0.1 -s");
+}
+
+#[test]
+fn perftest_and_qperf_pass() {
+    if !alone_with(&["ib_write_bw", "qperf"]) {
+        return;
+    }
+    for (test, cm) in PERFTEST.into_iter().flat_map(|test| [(test, ""), (test, "-R")]) {
+        let program = format!("ib_{test} -F -n 100 {cm}");
+        assert!(
+            pair("", &program, &format!("{program} 127.0.0.1")).contains(" 100  "),
+            "{program}"
+        );
+    }
+    let tests = "rc_bw rc_rdma_read_lat rc_rdma_write_poll_lat ver_rc_fetch_add";
+    let output = pair("", "qperf", &format!("qperf 127.0.0.1 -t 1 -cm1 {tests} quit"));
+    assert_eq!(output.matches('=').count(), 4, "{output}");
+}
+
+#[test]
+fn the_last_ack_leaves_though_a_fault_holds_it_back() {
+    if alone_with(&["ibv_rc_pingpong"]) {
+        pair(
+            "--fault delay=10ms",
+            "ibv_rc_pingpong -g 0 -n 2",
+            "ibv_rc_pingpong -g 0 -n 2 127.0.0.1",
+        );
+    }
+}
+
+#[test]
+fn children_share_the_device_under_loss_and_each_has_a_capture() {
+    if !alone_with(&["ib_read_bw"]) {
+        return;
+    }
+    let scratch = tempfile::tempdir().unwrap();
+    let both = "cd /; ib_read_bw -F -n 50 & until ss -Hltn | grep -q .; do sleep 0.05; done; ib_read_bw -F -n 50 127.0.0.1; wait $!";
+    shell(
+        &format!("cd $T; softrnic run --fault loss=2% --pcap job.pcap -- bash -ec '{both}'"),
+        scratch.path(),
+    )
+    .succeed();
+    let captures =
+        Vec::from_iter(scratch.path().read_dir().unwrap().map(|entry| entry.unwrap().path()));
+    assert_eq!(captures.len(), 2);
+    for capture in captures {
+        assert!(assert_legal(&capture, false)["packets"].as_u64() > Some(800));
+    }
+}
+
+#[test]
+fn arguments_signals_and_the_exit_status_are_the_program_s() {
+    if !enter_namespace() {
+        return;
+    }
+    let scratch = tempfile::tempdir().unwrap();
+    let script = r#"softrnic run printf '[%s]' 'a b' '' --pcap $'\xff' | od -An -c | tr -d ' \n'
+        for end in 'exit 42' 'kill -TERM $$'; do softrnic run sh -c "$end" || echo -n " $?"; done"#;
+    assert_eq!(shell(script, scratch.path()).succeed(), "[ab][][--pcap][377] 42 143");
+    assert_fails(under_softrnic("no-such-program"), 127, "cannot run no-such-program");
+    assert_fails(under_softrnic("--addr 192.0.2.77 true"), 2, "192.0.2.77");
+}
+
+#[test]
+fn a_refusal_is_explained_on_request_and_an_idle_process_sleeps() {
+    if !alone_with(&["ibv_rc_pingpong", "rping"]) {
+        return;
+    }
+    assert_fails(
+        under_softrnic("-v ibv_rc_pingpong -r 70000"),
+        1,
+        "ibv_create_qp: max_recv_wr is 70000",
+    );
+    assert!(
+        under_softrnic("rping -c -a 192.0.2.77")
+            .finish()
+            .stderr
+            .contains("an --addr that leads there")
+    );
+    let mut server = under_softrnic("rping -s");
+    await_server(&mut server);
+    let switches = || {
+        let tasks = std::fs::read_dir(format!("/proc/{}/task", server.id())).unwrap();
+        Vec::from_iter(tasks.map(|task| {
+            std::fs::read_to_string(task.unwrap().path().join("status"))
+                .unwrap()
+                .split_once("voluntary")
+                .unwrap()
+                .1
+                .to_owned()
+        }))
+    };
+    wait_until("half a second without a wake-up", || {
+        let before = switches();
+        std::thread::sleep(Duration::from_millis(500));
+        (before == switches()).then_some(())
+    });
+}
+
+#[test]
+fn a_copy_of_the_command_is_enough_for_anyone_and_shuns_a_place_that_others_can_write() {
+    let Some(nobody) = alone_with(&["ibv_devinfo"]).then(Unprivileged::new).flatten() else {
+        return;
+    };
+    assert!(nobody.run("", "run ibv_devinfo").succeed().contains("softrnic0"));
+
+    let scratch = tempfile::tempdir().unwrap();
+    run(&format!("mkdir {}/open", scratch.path().display()));
+    std::fs::set_permissions(scratch.path().join("open"), PermissionsExt::from_mode(0o777))
+        .unwrap();
+    let script = "XDG_CACHE_HOME=$T/open HOME=$T softrnic run printenv LD_PRELOAD";
+    assert!(shell(script, scratch.path()).succeed().contains("/.cache/softrnic/library-"));
+    assert_fails(
+        shell(&format!("TMPDIR=$T/open {}", script.replace("HOME=$T ", "HOME= ")), scratch.path()),
+        2,
+        "another user can change",
+    );
+}
+
+#[test]
+fn it_exports_every_symbol_of_the_system_s_libraries_under_its_version() {
+    if !alone_with(&["ibv_devinfo", "objdump"]) {
+        return;
+    }
+    let script = r#"symbols() { objdump -T "$@" | awk '/^0/ && !/UND/ && $(NF-1) !~ /^\(/ && $(NF-1) != $NF { print $(NF-1), $NF }' | sort; }
+        symbols /usr/lib/*/lib{ibverbs,rdmacm}.so.1 > $T/theirs
+        symbols "$(softrnic run printenv LD_PRELOAD | cut -d: -f1)" | comm -23 $T/theirs -; wc -l < $T/theirs"#;
+    let missing_and_count = shell(script, tempfile::tempdir().unwrap().path()).succeed();
+    assert!(
+        missing_and_count.trim().parse::<u32>().is_ok_and(|count| count >= 214),
+        "{missing_and_count}"
+    );
+}

@@ -1,0 +1,37 @@
+//! The same stock program at both ends: one under `softrnic run`, and one on rxe.
+
+use softrnic_testkit::{Lab, has_programs};
+
+use crate::run::{PERFTEST, await_server, under_softrnic};
+
+/// `client` ends where the server's address goes. `is_ready` is a shell condition in the guest.
+fn in_both_roles(lab: &Lab, server: &str, client: &str, is_ready: &str) {
+    let (ours, theirs) = (Lab::HOST, Lab::GUEST);
+    let job = lab.spawn(server);
+    lab.run(&format!("until {is_ready}; do sleep 0.05; done"));
+    under_softrnic(&format!("--addr {ours} -- {client} {theirs}")).succeed();
+    job.succeed();
+
+    let mut process = under_softrnic(&format!("--addr {ours} -- {server}"));
+    await_server(&mut process);
+    lab.run(&format!("{client} {ours}"));
+    process.succeed();
+}
+
+#[test]
+fn the_pingpongs_rping_and_perftest_pass_with_rxe_in_both_roles() {
+    let Some(lab) = has_programs(&["ib_write_bw", "rping"]).then(Lab::start).flatten() else {
+        return;
+    };
+    let pingpongs = ["rc", "uc", "ud", "srq"].map(|kind| format!("ibv_{kind}_pingpong -g 1 -n 40"));
+    let perftests = PERFTEST.map(|test| format!("ib_{test} -F -x 1 -n 20 -u 18"));
+    for program in pingpongs.iter().chain(&perftests) {
+        in_both_roles(&lab, program, program, "grep -qs ':4853 [0:]* 0A' /proc/net/tcp{,6}");
+    }
+    in_both_roles(
+        &lab,
+        "rping -s -V -C 10",
+        "rping -c -V -C 10 -a",
+        "rdma resource show cm_id | grep -q LISTEN",
+    );
+}

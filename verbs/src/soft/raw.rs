@@ -1,0 +1,66 @@
+//! The soft backend on plain handles, for the C library, whose callers keep the order themselves.
+
+use std::ops::Deref;
+use std::time::{Duration, Instant};
+
+use softrnic_packet::cm::ServiceId;
+use softrnic_qp::Engine;
+
+use super::Soft;
+use crate::backend::Backend;
+use crate::{DeviceOptions, Error, Gid, Route};
+
+/// A device with no ownership of its objects.
+pub struct Raw(Soft);
+
+impl Raw {
+    /// `listener` has to take the engine's events. It is called with the device locked.
+    pub fn open(
+        options: &DeviceOptions,
+        listener: impl Fn(&mut Engine) + Send + 'static,
+    ) -> Result<Self, Error> {
+        let soft = Soft::open(options)?;
+        soft.progress.with(|nic| nic.listener = Box::new(listener));
+        Ok(Self(soft))
+    }
+
+    /// Uses the engine, and sends what that leaves to send.
+    pub fn engine<T>(&self, verb: impl FnOnce(&mut Engine) -> T) -> T {
+        self.0.manage(verb)
+    }
+
+    /// Waits until the next hop is known.
+    pub fn resolve(&self, peer: Gid) -> Result<(), Error> {
+        self.0.resolve(Some(Route::to(peer)))
+    }
+
+    /// Takes a port of the connection manager, if no other process on the address has it.
+    pub fn claim(&self, service: ServiceId) -> Result<bool, Error> {
+        Ok(self.0.progress.with(|nic| nic.base().claim(service))?)
+    }
+
+    /// Gives it back.
+    pub fn release(&self, service: ServiceId) {
+        self.0.progress.with(|nic| nic.base().release(service));
+    }
+
+    /// Sends what waits, also behind a fault, but takes no longer than `patience`.
+    pub fn flush(&self, patience: Duration) {
+        let end = Instant::now() + patience;
+        while let Some(due) = self.0.progress.with(|nic| {
+            nic.turn();
+            nic.engine.has_packets().then(Instant::now).or(nic.link_deadline())
+        }) && due < end
+        {
+            std::thread::sleep(due.saturating_duration_since(Instant::now()));
+        }
+    }
+}
+
+impl Deref for Raw {
+    type Target = dyn Backend;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
