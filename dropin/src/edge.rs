@@ -94,12 +94,25 @@ pub(crate) fn tell(message: impl fmt::Display) {
     let _ = io::stderr().write_all(format!("softrnic: {message}\n").as_bytes());
 }
 
+/// `pthread_cancel` would unwind through our locks.
+fn without_cancelling<T>(act: impl FnOnce() -> T) -> T {
+    const DISABLE: c_int = 1;
+    unsafe extern "C" {
+        safe fn pthread_setcancelstate(state: c_int, former: &mut c_int) -> c_int;
+    }
+    let mut former = 0;
+    pthread_setcancelstate(DISABLE, &mut former);
+    let result = act();
+    pthread_setcancelstate(former, &mut 0);
+    result
+}
+
 /// Sets `errno` on failure. A panic has printed its message, and goes no further.
 pub(crate) fn attempt<T>(call: impl FnOnce() -> Outcome<T>) -> Result<T, c_int> {
     static IS_VERBOSE: LazyLock<bool> =
         LazyLock::new(|| std::env::var_os("SOFTRNIC_VERBOSE").is_some_and(|value| value == "true"));
     let path = std::any::type_name_of_val(&call);
-    let outcome = catch_unwind(AssertUnwindSafe(call));
+    let outcome = without_cancelling(|| catch_unwind(AssertUnwindSafe(call)));
     outcome.unwrap_or(Err(Failure::Plain(EIO, "this is a bug in softrnic"))).map_err(|failure| {
         let errno = failure.errno();
         if *IS_VERBOSE && ![libc::EAGAIN, libc::EINTR].contains(&errno) {

@@ -31,7 +31,9 @@ fn is_of_the_device(fd: RawFd, host: &Host) -> bool {
     socket.local_addr().is_ok_and(|address| {
         let is_door =
             address.as_abstract_namespace().is_some_and(|name| name.starts_with(b"softrnic/"));
-        let is_at_the_port = address.as_socket().is_some_and(|own| own.port() == host.udp_port);
+        let is_at_the_port = address.as_socket().is_some_and(|own| {
+            own.port() == host.udp_port && (own.ip() == host.gid().ip() || own.ip().is_multicast())
+        });
         is_door || is_at_the_port && socket.r#type().is_ok_and(|kind| kind == Type::DGRAM)
     })
 }

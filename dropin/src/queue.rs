@@ -61,6 +61,20 @@ impl<T> Queue<T> {
     }
 }
 
+/// Waits until a queue has an event, and leaves that there. If not, `errno` says why.
+///
+/// This is where a program cancels its event thread, so its callers hold nothing to drop.
+pub(crate) fn await_event(fd: c_int) -> bool {
+    unsafe extern "C-unwind" {
+        fn read(fd: c_int, into: *mut u64, length: usize) -> isize;
+    }
+    let mut one = 0u64;
+    // SAFETY: both move the 8 bytes of `one`. A plain system call cannot be cancelled.
+    unsafe {
+        read(fd, &raw mut one, 8) > 0 && libc::syscall(libc::SYS_write, fd, &raw const one, 8) > 0
+    }
+}
+
 /// The events that name an object, and that the program has taken and not acknowledged.
 #[derive(Default)]
 pub(crate) struct Unacknowledged {

@@ -120,6 +120,16 @@ fn children_share_the_device_under_loss_and_each_has_a_capture() {
 }
 
 #[test]
+fn event_threads_can_be_cancelled_and_a_child_leaves_its_parent_s_events_alone() {
+    if alone_with(&["cc", "rping"]) {
+        let build =
+            "cc -Wall -Wextra -Werror tests/programs/threads_and_fork.c -libverbs -lrdmacm -o $T/a";
+        shell(&format!("{build}; softrnic run $T/a"), tempfile::tempdir().unwrap().path())
+            .succeed();
+    }
+}
+
+#[test]
 fn arguments_signals_and_the_exit_status_are_the_program_s() {
     if !enter_namespace() {
         return;

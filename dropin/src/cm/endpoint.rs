@@ -174,7 +174,7 @@ unsafe extern "C" fn rdma_get_request(listener: Option<&Id>, into: Option<&mut *
         drop(state);
         forget_last_event(listener);
         let mut event =
-            next_event(letters.ok_or(invalid("it needs a listener that has no channel"))?)?;
+            next_event(letters.ok_or(invalid("it needs a listener that has no channel"))??)?;
         // SAFETY: a listener's events are requests, each with a new identifier.
         let id = unsafe { Id::at(event.c.id)? };
         event.hand_to(id);

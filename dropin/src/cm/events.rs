@@ -1,6 +1,6 @@
 //! Event channels, and the events that the program takes from them.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{c_char, c_int};
 use std::ptr;
 use std::sync::Arc;
 
@@ -11,13 +11,18 @@ use softrnic_verbs::abi::*;
 
 use super::id::Id;
 use crate::edge::{Failure, Outcome, get, given, or_minus_one, or_null, set};
-use crate::queue::{Queue, Unacknowledged};
+use crate::queue::{Queue, Unacknowledged, await_event};
 use crate::verbs::name;
 
 type Letters = Arc<Queue<(Arc<Mailing>, News)>>;
 
 #[repr(C)]
-pub(super) struct Channel(rdma_event_channel, Letters);
+pub(super) struct Channel {
+    c: rdma_event_channel,
+    letters: Letters,
+    /// A child shares the descriptor, and must not take its parent's events.
+    process: u32,
+}
 
 /// It becomes an event only when the program takes it.
 #[derive(Clone, Copy)]
@@ -81,14 +86,24 @@ impl Mailing {
 }
 
 impl Channel {
-    pub(super) fn queue(&self) -> Letters {
-        Arc::clone(&self.1)
+    fn is_ours(&self) -> bool {
+        self.process == std::process::id()
+    }
+
+    pub(super) fn queue(&self) -> Outcome<Letters> {
+        let inherited =
+            Failure::Plain(libc::EIO, "that channel was made before fork: create another");
+        self.is_ours().then(|| Arc::clone(&self.letters)).ok_or(inherited)
     }
 }
 
 pub(super) fn create_channel() -> Outcome<Box<Channel>> {
     let queue = Queue::new()?;
-    Ok(Box::new(Channel(rdma_event_channel { fd: queue.fd() }, Arc::new(queue))))
+    Ok(Box::new(Channel {
+        c: rdma_event_channel { fd: queue.fd() },
+        letters: Arc::new(queue),
+        process: std::process::id(),
+    }))
 }
 
 /// The channel may be destroyed while this waits, so it has its own hold on the queue.
@@ -149,7 +164,7 @@ pub(super) fn complete(id: &Id) -> Outcome {
         return Ok(());
     };
     forget_last_event(id);
-    let event = next_event(letters)?;
+    let event = next_event(letters?)?;
     let rdma_cm_event { event: kind, status, .. } = event.c;
     set!(id, event = Box::into_raw(event).cast());
     match status {
@@ -170,14 +185,21 @@ extern "C" fn rdma_create_event_channel() -> *mut Channel {
 extern "C" fn rdma_destroy_event_channel(_channel: Option<Box<Channel>>) {}
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rdma_get_cm_event(
-    channel: *const c_void,
+unsafe extern "C-unwind" fn rdma_get_cm_event(
+    channel: *const Channel,
     into: Option<&mut *mut Event>,
 ) -> c_int {
+    // SAFETY: the caller's word.
+    let find = || unsafe { channel.as_ref() };
+    if find()
+        .filter(|channel| channel.is_ours())
+        .map(|channel| channel.c.fd)
+        .is_some_and(|fd| !await_event(fd))
+    {
+        return -1;
+    }
     or_minus_one(|| {
-        // SAFETY: the caller's word.
-        let (into, letters) =
-            (given(into)?, given(unsafe { channel.cast::<Channel>().as_ref() })?.queue());
+        let (into, letters) = (given(into)?, given(find())?.queue()?);
         *into = Box::into_raw(next_event(letters)?);
         Ok(())
     })

@@ -61,7 +61,7 @@ impl Id {
             ..State::default()
         };
         let channel = given(channel.or(state.own_channel.as_deref()))?;
-        let (queue, channel) = (channel.queue(), ptr::from_ref(channel).cast_mut().cast());
+        let (queue, channel) = (channel.queue()?, ptr::from_ref(channel).cast_mut().cast());
         state.options.timeout = USUAL_TIMEOUT;
         let mut place = Box::<Self>::new_uninit();
         let own = Identifier {
@@ -138,7 +138,7 @@ extern "C" fn rdma_migrate_id(id: Option<&Id>, channel: Option<&Channel>) -> c_i
         let (id, own) = (Id::live(id)?, channel.is_none().then(create_channel).transpose()?);
         let channel = given(channel.or(own.as_deref()))?;
         forget_last_event(id);
-        id.mailing.move_to(channel.queue());
+        id.mailing.move_to(channel.queue()?);
         set!(id, channel = ptr::from_ref(channel).cast_mut().cast());
         id.state.lock().own_channel = own;
         Ok(())

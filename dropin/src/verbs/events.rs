@@ -14,7 +14,7 @@ use super::device::Context;
 use super::qp::Qp;
 use super::srq::Srq;
 use crate::edge::{Failure, Handle, Outcome, get, given, or_errno, or_minus_one, or_null, require};
-use crate::queue::{Queue, Unacknowledged};
+use crate::queue::{Queue, Unacknowledged, await_event};
 
 /// Later ones are dropped, since most programs never take any.
 const MOST_WAITING: usize = 4096;
@@ -135,10 +135,13 @@ fn translate(event: Event) -> Option<(Key, Option<u32>)> {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_get_async_event(
+extern "C-unwind" fn ibv_get_async_event(
     context: Option<&Context>,
     into: Option<&mut ibv_async_event>,
 ) -> c_int {
+    if context.is_some_and(|context| context.host.is_ours() && !await_event(context.fd())) {
+        return -1;
+    }
     or_minus_one(|| {
         let (context, into) = (Context::live(context)?, given(into)?);
         let (subject, event_type) = context.take(|(subject, _)| subject.unacknowledged.add())?;
@@ -189,14 +192,19 @@ pub(crate) unsafe extern "C" fn ibv_destroy_comp_channel(channel: *mut Channel) 
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_get_cq_event(
+extern "C-unwind" fn ibv_get_cq_event(
     channel: Option<&Channel>,
     cq: Option<&mut *mut Cq>,
     cq_context: Option<&mut *mut c_void>,
 ) -> c_int {
+    if let Some(channel) = channel.filter(|channel| channel.host.is_ours()) {
+        or_errno(|| Channel::live(Some(channel)).map(|channel| channel.host.device.hand_back()));
+        if !await_event(channel.fd()) {
+            return -1;
+        }
+    }
     or_minus_one(|| {
         let (channel, cq, cq_context) = (Channel::live(channel)?, given(cq)?, given(cq_context)?);
-        channel.host.device.hand_back();
         *cq = std::ptr::with_exposed_provenance_mut(
             channel.take(|subject| subject.unacknowledged.add())?.address,
         );

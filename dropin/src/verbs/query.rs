@@ -23,6 +23,7 @@ pub(super) fn check_port(port: impl Into<u32>) -> Outcome {
     require(port.into() == u32::from(PORT), invalid("the device has only port 1"))
 }
 
+/// It takes no lock, so a child may ask it of its parent's context.
 fn describe(host: &Host) -> ibv_device_attr {
     let (objects, rd_atomic) = (limits::OBJECTS as u32, limits::RD_ATOMIC.into());
     ibv_device_attr {
@@ -81,7 +82,7 @@ pub(super) extern "C" fn ibv_query_device(
     into: Option<&mut ibv_device_attr>,
 ) -> c_int {
     or_errno(|| {
-        *given(into)? = describe(Context::live(context)?.host);
+        *given(into)? = describe(given(context)?.host);
         Ok(())
     })
 }
@@ -93,7 +94,7 @@ pub(super) unsafe extern "C" fn query_device_ex(
     length: usize,
 ) -> c_int {
     or_errno(|| {
-        let orig_attr = describe(Context::live(context)?.host);
+        let orig_attr = describe(given(context)?.host);
         let described = ibv_device_attr_ex {
             orig_attr,
             completion_timestamp_mask: u64::MAX,

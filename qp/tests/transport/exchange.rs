@@ -143,6 +143,7 @@ impl Exchange {
         headers.deth =
             has(Extension::Deth).then_some(Deth { qkey, reserved: 0, source_qp: PEER_QPN });
         headers.invalidate = has(Extension::Ieth).then_some(rkey);
+        headers.flush = has(Extension::Feth).then(Default::default);
 
         let payload = vec![field("fill", 0xab) as u8; field("len", 0) as usize];
         let packet = Packet::new(headers, &payload);

@@ -1,0 +1,64 @@
+/* A thread that waits for an event can be cancelled, and a child cannot take its parent's event. */
+#include <arpa/inet.h>
+#include <assert.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <rdma/rdma_cma.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static void *await_cq_event(void *channel)
+{
+	struct ibv_cq *cq;
+	void *context;
+	ibv_get_cq_event(channel, &cq, &context);
+	return NULL;
+}
+
+static void *await_async_event(void *context)
+{
+	struct ibv_async_event event;
+	ibv_get_async_event(context, &event);
+	return NULL;
+}
+
+static void *await_cm_event(void *channel)
+{
+	struct rdma_cm_event *event;
+	rdma_get_cm_event(channel, &event);
+	return NULL;
+}
+
+static void cancel(void *(*wait_for)(void *), void *argument)
+{
+	pthread_t thread;
+	void *result = NULL;
+	pthread_create(&thread, NULL, wait_for, argument);
+	usleep(20000);
+	pthread_cancel(thread);
+	pthread_join(thread, &result);
+	assert(result == PTHREAD_CANCELED);
+}
+
+int main(void)
+{
+	struct ibv_context *context = ibv_open_device(ibv_get_device_list(NULL)[0]);
+	struct rdma_event_channel *channel = rdma_create_event_channel();
+	cancel(await_cq_event, ibv_create_comp_channel(context));
+	cancel(await_async_event, context);
+	cancel(await_cm_event, channel);
+
+	struct sockaddr_in peer = { .sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK) };
+	struct rdma_cm_id *id;
+	struct rdma_cm_event *event;
+	int status = -1;
+	rdma_create_id(channel, &id, NULL, RDMA_PS_TCP);
+	rdma_resolve_addr(id, NULL, (struct sockaddr *)&peer, 1000);
+	fcntl(channel->fd, F_SETFL, O_NONBLOCK);
+	if (fork() == 0)
+		_exit(!(rdma_get_cm_event(channel, &event) == -1 && errno == EIO));
+	wait(&status);
+	assert(status == 0);
+	return rdma_get_cm_event(channel, &event) || event->event != RDMA_CM_EVENT_ADDR_RESOLVED;
+}
