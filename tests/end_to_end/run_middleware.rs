@@ -20,7 +20,7 @@ fn rdma_core_s_tests_pass_by_name() {
         return;
     };
     let script = format!(
-        "cd $T; cp -rL {PYVERBS} .; gunzip tests/*.gz; rm tests/test_{{mlx5,efa}}*; softrnic run --iface eth0 /usr/bin/python3 tests/run_tests.py -v 2>&1"
+        "cd $T; cp -rL {PYVERBS} .; gunzip tests/*.gz; rm tests/test_{{mlx5,efa}}*; softrnic run --iface eth0 /usr/bin/python3 -W ignore tests/run_tests.py -v 2>&1"
     );
     let output = fabric.hosts[0].enter(|| shell(&script, scratch.path()).succeed());
     // A skip also ends in OK, so each is looked for by its name.
