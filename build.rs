@@ -9,17 +9,12 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 fn main() -> Result<(), Box<dyn Error>> {
-    for input in [
-        "Cargo.lock",
-        "arguments",
-        "dropin",
-        "link/src",
-        "packet/src",
-        "pcap/src",
-        "qp/src",
-        "verbs/src",
-    ] {
+    for input in ["Cargo.lock", "arguments", "dropin", "Cargo.toml", "pcap/templates"] {
         println!("cargo::rerun-if-changed={input}");
+    }
+    for folder in ["link", "packet", "pcap", "qp", "verbs"] {
+        println!("cargo::rerun-if-changed={folder}/src");
+        println!("cargo::rerun-if-changed={folder}/Cargo.toml");
     }
     let (out, target) = (PathBuf::from(var("OUT_DIR")?), var("TARGET")?);
     // Beside `build/`, so that checking, testing and documenting share one.

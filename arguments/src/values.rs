@@ -7,9 +7,22 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use softrnic_verbs::{Mac, Mtu, QpType, Qpn, limits};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    clap::ValueEnum,
+    Serialize,
+    Deserialize,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum Transport {
+    #[default]
     Rc,
     Uc,
     Ud,

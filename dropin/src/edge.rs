@@ -107,13 +107,18 @@ fn without_cancelling<T>(act: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Sets `errno` on failure. A panic has printed its message, and goes no further.
+/// A panic has printed its message, and goes no further.
+pub(crate) fn without_panic<T>(call: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+    catch_unwind(AssertUnwindSafe(call))
+        .unwrap_or(Err(Failure::Plain(EIO, "this is a bug in softrnic")))
+}
+
+/// Sets `errno` on failure.
 pub(crate) fn attempt<T>(call: impl FnOnce() -> Outcome<T>) -> Result<T, c_int> {
     static IS_VERBOSE: LazyLock<bool> =
         LazyLock::new(|| std::env::var_os("SOFTRNIC_VERBOSE").is_some_and(|value| value == "true"));
     let path = std::any::type_name_of_val(&call);
-    let outcome = without_cancelling(|| catch_unwind(AssertUnwindSafe(call)));
-    outcome.unwrap_or(Err(Failure::Plain(EIO, "this is a bug in softrnic"))).map_err(|failure| {
+    without_cancelling(|| without_panic(call)).map_err(|failure| {
         let errno = failure.errno();
         if *IS_VERBOSE && ![libc::EAGAIN, libc::EINTR].contains(&errno) {
             tell(format_args!("{}: {failure}", path.rsplit("::").nth(1).unwrap_or(path)));

@@ -1,6 +1,7 @@
 //! The one device of this process, which all its contexts share.
 
-use std::fs::{File, OpenOptions};
+use std::fs::{File, OpenOptions, TryLockError};
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{
@@ -25,6 +26,8 @@ pub(crate) struct Host {
     pub(crate) objects: Arc<verbs::Registry>,
     pub(crate) connections: Arc<cm::Registry>,
     pub(crate) udp_port: u16,
+    asked_address: Option<IpAddr>,
+    _capture_lock: Option<File>,
     slot: &'static Slot,
 }
 
@@ -95,7 +98,7 @@ impl Host {
             choose_capture(path)
                 .map_err(|error| format!("cannot write {}: {error}", path.display()))
         });
-        let (path, _lock) = capture.transpose()?.unzip();
+        let (path, lock) = capture.transpose()?.unzip();
         options.link.pcap = path;
 
         let (objects, connections) = <(Arc<verbs::Registry>, Arc<cm::Registry>)>::default();
@@ -107,23 +110,39 @@ impl Host {
             })
         });
         let device = device.map_err(|error| error.to_string())?;
-        Ok(Self { device, objects, connections, udp_port: options.link.udp_port, slot })
+        let (udp_port, asked_address) = (options.link.udp_port, options.link.addr);
+        Ok(Self {
+            device,
+            objects,
+            connections,
+            udp_port,
+            asked_address,
+            _capture_lock: lock.flatten(),
+            slot,
+        })
     }
 }
 
-pub(crate) fn options() -> Result<DeviceOptions, String> {
+/// It opens nothing.
+pub(crate) fn asked_address() -> Option<IpAddr> {
+    match current_slot().and_then(|slot| slot.host.get()) {
+        Some(host) => host.asked_address,
+        None => options().ok()?.link.addr,
+    }
+}
+
+fn options() -> Result<DeviceOptions, String> {
     softrnic_arguments::from_environment().map(|arguments| arguments.options_for_programs())
 }
 
 /// The first process has the file as it was named, and each later one puts its ID into the name. The
-/// lock has to last until the file has its header.
+/// lock tells another `run` that the file is still being written.
 fn choose_capture(path: &Path) -> io::Result<(PathBuf, Option<File>)> {
     if path.metadata().is_ok_and(|file| !file.is_file()) {
         return Ok((path.into(), None));
     }
     let first = OpenOptions::new().append(true).create(true).open(path)?;
-    first.lock()?;
-    if first.metadata()?.len() == 0 {
+    if !matches!(first.try_lock(), Err(TryLockError::WouldBlock)) && first.metadata()?.len() == 0 {
         return Ok((path.into(), Some(first)));
     }
     // A process keeps its ID across `exec`, and a container's IDs repeat.
@@ -132,7 +151,7 @@ fn choose_capture(path: &Path) -> io::Result<(PathBuf, Option<File>)> {
         path.with_extension(format!("{}{suffix}.pcap", std::process::id()))
     };
     let free = (0..u16::MAX).map(name).find(|path| !path.exists());
-    Ok((free.ok_or(io::ErrorKind::AlreadyExists)?, Some(first)))
+    Ok((free.ok_or(io::ErrorKind::AlreadyExists)?, None))
 }
 
 /// Threads that start meanwhile take no signals, which are the program's to handle.

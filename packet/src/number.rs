@@ -137,6 +137,16 @@ impl Mtu {
         Self::ALL.into_iter().find(|mtu| mtu.bytes() == bytes)
     }
 
+    /// The path MTU that a REQ or `enum ibv_mtu` means by `code`: 1 is 256 bytes, and 5 is 4096.
+    pub fn from_code(code: u64) -> Option<Self> {
+        Self::ALL.into_iter().find(|mtu| u64::from(mtu.code()) == code)
+    }
+
+    /// The way back from [`Self::from_code`].
+    pub const fn code(self) -> u8 {
+        (self.bytes().ilog2() - 7) as u8
+    }
+
     /// The size in bytes.
     pub const fn bytes(self) -> u32 {
         self as u32

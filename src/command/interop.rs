@@ -76,7 +76,7 @@ fn loss(text: &str) -> Result<(String, Faults), String> {
 
 #[derive(Serialize)]
 struct Detail {
-    transport: agent::Transport,
+    transport: Transport,
     operation: Transfer,
     size: u32,
     mtu: u32,
@@ -145,15 +145,13 @@ impl Matrix<'_> {
             device.mtu.map_or(mtus.clone(), |mtu| vec![mtu]),
         );
         let mut cells = Vec::new();
-        for transport in transport.iter().map(|&transport| {
-            [agent::Transport::Rc, agent::Transport::Uc, agent::Transport::Ud][transport as usize]
-        }) {
+        for &transport in transport {
             for &transfer in transfers.iter().filter(|transfer| transfer.exists_on(transport)) {
                 let mut sizes: Vec<_> =
                     size.iter().map(|&size| if transfer.is_atomic() { 8 } else { size }).collect();
                 sizes
                     .iter_mut()
-                    .filter(|_| transport == agent::Transport::Ud)
+                    .filter(|_| transport == Transport::Ud)
                     .for_each(|size| *size = 4096.min(*size));
                 sizes.dedup();
                 for (size, mtu) in sizes
@@ -161,7 +159,7 @@ impl Matrix<'_> {
                     .flat_map(|size| mtus.iter().map(move |mtu| (size, mtu.bytes())))
                 {
                     let (shown, size) = match transport {
-                        agent::Transport::Ud if size > 256 => {
+                        Transport::Ud if size > 256 => {
                             (format!("{} or the MTU", show_size(size)), size.min(mtu))
                         }
                         _ => (show_size(size), size),

@@ -119,13 +119,40 @@ fn children_share_the_device_under_loss_and_each_has_a_capture() {
     }
 }
 
-#[test]
-fn event_threads_can_be_cancelled_and_a_child_leaves_its_parent_s_events_alone() {
+fn build_and_run(name: &str, options: &str) {
     if alone_with(&["cc", "rping"]) {
         let build =
-            "cc -Wall -Wextra -Werror tests/programs/threads_and_fork.c -libverbs -lrdmacm -o $T/a";
-        shell(&format!("{build}; softrnic run $T/a"), tempfile::tempdir().unwrap().path())
-            .succeed();
+            format!("cc -Wall -Wextra -Werror tests/programs/{name}.c -libverbs -lrdmacm -o $T/a");
+        shell(
+            &format!("{build}; softrnic run {options} $T/a"),
+            tempfile::tempdir().unwrap().path(),
+        )
+        .succeed();
+    }
+}
+
+#[test]
+fn event_threads_can_be_cancelled_and_a_child_leaves_its_parent_s_events_alone() {
+    build_and_run("threads_and_fork", "");
+}
+
+#[test]
+fn many_threads_share_a_context() {
+    build_and_run("many_threads", "");
+}
+
+#[test]
+fn a_second_run_does_not_overwrite_a_capture_that_is_being_written() {
+    if alone_with(&["ibv_rc_pingpong"]) {
+        let scratch = tempfile::tempdir().unwrap();
+        let options = format!("--pcap {}/both.pcap", scratch.path().display());
+        pair(&options, "ibv_rc_pingpong -g 0 -n 9", "ibv_rc_pingpong -g 0 -n 9 127.0.0.1");
+        let captures = scratch
+            .path()
+            .read_dir()
+            .unwrap()
+            .map(|entry| assert_legal(&entry.unwrap().path(), false));
+        assert_eq!(captures.filter(|report| report["packets"].as_u64() > Some(70)).count(), 2);
     }
 }
 
@@ -138,6 +165,9 @@ fn arguments_signals_and_the_exit_status_are_the_program_s() {
     let script = r#"softrnic run printf '[%s]' 'a b' '' --pcap $'\xff' | od -An -c | tr -d ' \n'
         for end in 'exit 42' 'kill -TERM $$'; do softrnic run sh -c "$end" || echo -n " $?"; done"#;
     assert_eq!(shell(script, scratch.path()).succeed(), "[ab][][--pcap][377] 42 143");
+    let script = r#"start() { "$@" grep ^Sig[IB] /proc/self/status; "$@" ls /proc/self/fd; }
+        same() { [ "$(start env <&-)" = "$(start softrnic run <&-)" ]; }; same; trap '' PIPE USR1; same"#;
+    shell(script, scratch.path()).succeed();
     assert_fails(under_softrnic("no-such-program"), 127, "cannot run no-such-program");
     assert_fails(under_softrnic("--addr 192.0.2.77 true"), 2, "192.0.2.77");
 }

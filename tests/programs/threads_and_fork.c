@@ -30,6 +30,13 @@ static void *await_cm_event(void *channel)
 	return NULL;
 }
 
+static void *await_request(void *listener)
+{
+	struct rdma_cm_id *id;
+	rdma_get_request(listener, &id);
+	return NULL;
+}
+
 static void cancel(void *(*wait_for)(void *), void *argument)
 {
 	pthread_t thread;
@@ -48,6 +55,10 @@ int main(void)
 	cancel(await_cq_event, ibv_create_comp_channel(context));
 	cancel(await_async_event, context);
 	cancel(await_cm_event, channel);
+	struct rdma_cm_id *listener;
+	rdma_create_id(NULL, &listener, NULL, RDMA_PS_TCP);
+	rdma_listen(listener, 1);
+	cancel(await_request, listener);
 
 	struct sockaddr_in peer = { .sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK) };
 	struct rdma_cm_id *id;

@@ -12,7 +12,8 @@ mod work;
 use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
-use softrnic_verbs::{Access, QpType};
+pub use softrnic_arguments::values::Transport;
+use softrnic_verbs::Access;
 
 pub use self::client::Client;
 pub use self::puppet::Puppet;
@@ -134,25 +135,6 @@ pub struct Description {
     pub address: IpAddr,
     pub mtu: u32,
     pub roce_v1: bool,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Transport {
-    #[default]
-    Rc,
-    Uc,
-    Ud,
-}
-
-impl Transport {
-    pub fn qp_type(self) -> QpType {
-        match self {
-            Self::Rc => QpType::Rc,
-            Self::Uc => QpType::Uc,
-            Self::Ud => QpType::Ud,
-        }
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -206,9 +206,8 @@ impl Run<'_> {
             scene.cm.device_id = word(own_name).filter(|&id| id != 0).unwrap_or(scene.cm.device_id);
             scene.cm.device_transaction = seen.raw("mad_transaction").unwrap_or(0);
             scene.rq_psn = word("cm_starting_psn").unwrap_or(scene.rq_psn);
-            scene.mtu = word("cm_mtu_code")
-                .and_then(|code| Mtu::from_bytes(128 << code))
-                .map_or(scene.mtu, Mtu::bytes);
+            scene.mtu =
+                seen.raw("cm_mtu_code").and_then(Mtu::from_code).map_or(scene.mtu, Mtu::bytes);
         }
         if scene.flag(step, "answer") && seen.raw("ack_request") == Some(1) {
             self.acknowledge(seen.raw("psn").unwrap_or(0), 0)

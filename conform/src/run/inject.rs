@@ -189,7 +189,10 @@ impl Run<'_> {
             ("cm_remote_qp", scene.device.qpn.into()),
             ("cm_qkey", scene.symbol(Symbol::Qkey)),
             ("cm_starting_psn", scene.sq_psn.into()),
-            ("cm_mtu_code", u64::from(scene.mtu.ilog2()) - 7),
+            (
+                "cm_mtu_code",
+                softrnic_packet::Mtu::from_bytes(scene.mtu).map_or(0, |mtu| mtu.code().into()),
+            ),
             ("cm_responder_resources", 4),
             ("cm_initiator_depth", 4),
             ("cm_remote_response_timeout", CM_TIMEOUT),

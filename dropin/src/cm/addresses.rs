@@ -158,7 +158,7 @@ impl Id {
             reversible: 1,
             numb_path: 1,
             pkey: self.host.device.pkeys()[0].0.to_be(),
-            mtu: convert::mtu_code(self.host.device.port().mtu) as u8,
+            mtu: self.host.device.port().mtu.code(),
             ..Default::default()
         }));
         set!(self, route.path_rec = &raw mut **path);

@@ -11,54 +11,14 @@ use softrnic_verbs::{
 };
 
 use super::events::{Channel, Event, complete};
-use super::id::{Id, State};
+use super::id::Id;
 use super::registry::Key;
 use crate::edge::{Outcome, get, given, invalid, or_minus_one, require, slice};
 use crate::verbs::describe_route;
 
 const USUAL_BACKLOG: u32 = 1024;
-/// The waits before a request to our own address is made again, in milliseconds.
-const SECOND_CHANCES: [u64; 6] = [5, 10, 20, 40, 80, 160];
-
-/// What `rdma_connect` was given, but for the options.
-pub(super) struct Request {
-    own: ByHand,
-    private_data: Vec<u8>,
-    refusals: usize,
-}
 
 impl Id {
-    fn ask(&self, state: &mut State) -> Outcome {
-        let peer = state
-            .destination
-            .filter(|_| state.path.is_some())
-            .ok_or(invalid("resolve the route first"))?;
-        let (request, mut options) = (given(state.request.as_ref())?, state.options);
-        options.private_data = &request.private_data;
-        let name = self.host.device.engine(|engine| {
-            if let Some(former) = state.connection {
-                self.host.connections.remove(Key::Connection(former));
-                engine.close(former);
-            }
-            engine
-                .connect_by_hand(request.own, peer, &options)
-                .inspect(|&name| self.host.connections.add(Key::Connection(name), &self.mailing))
-        })?;
-        state.connection = Some(name);
-        Ok(())
-    }
-
-    /// perftest connects at the moment when its server starts to listen, and counts on a NIC being
-    /// slow to set up. On one machine we are not, so the server gets a moment more.
-    fn ask_again(&self, state: &mut State) -> bool {
-        let is_here = state.destination.is_some_and(|peer| peer.ip() == self.host.gid().ip());
-        let Some(request) = state.request.as_mut().filter(|_| is_here) else { return false };
-        let Some(&wait) = SECOND_CHANCES.get(request.refusals) else { return false };
-        request.refusals += 1;
-        std::thread::sleep(std::time::Duration::from_millis(wait));
-        self.ask(state).is_ok()
-    }
-
     pub(super) fn connection(&self) -> Outcome<CommId> {
         self.state.lock().connection.ok_or(invalid("the identifier has no connection"))
     }
@@ -99,11 +59,7 @@ impl Id {
     pub(super) fn follow(&self, change: CmState, event: &mut Event) -> Outcome<bool> {
         let mut state = self.state.lock();
         let Some(id) = state.connection else { return Ok(false) };
-        if change == CmState::Ended(Ending::Rejected(RejectReason::NO_LISTENER))
-            && self.ask_again(&mut state)
-        {
-            return Ok(false);
-        }
+
         let (mut peer, moves) = self.host.device.engine(|engine| {
             Outcome::Ok((engine.query_connection(id)?.1.clone(), engine.terms(id)?.moves))
         })?;
@@ -253,13 +209,16 @@ unsafe extern "C" fn rdma_connect(id: Option<&Id>, asked: Option<&rdma_conn_para
         // SAFETY: the caller's word.
         let ((own, options), mut state) = (unsafe { id.read_parameters(asked)? }, id.state.lock());
         require(state.connection.is_none(), invalid("the identifier has a connection already"))?;
-        state.request =
-            Some(Request { own, private_data: options.private_data.into(), refusals: 0 });
-        let kept = &mut state.options;
-        (kept.responder_resources, kept.initiator_depth) =
-            (options.responder_resources, options.initiator_depth);
-        (kept.retry_cnt, kept.rnr_retry) = (options.retry_cnt, options.rnr_retry);
-        id.ask(&mut state)?;
+        let peer = state
+            .destination
+            .filter(|_| state.path.is_some())
+            .ok_or(invalid("resolve the route first"))?;
+        let name = id.host.device.engine(|engine| {
+            engine
+                .connect_by_hand(own, peer, &options)
+                .inspect(|&name| id.host.connections.add(Key::Connection(name), &id.mailing))
+        })?;
+        state.connection = Some(name);
         drop(state);
         complete(id)
     })

@@ -12,6 +12,7 @@ use super::id::{Id, rdma_destroy_id, usual_qp_type};
 use super::queues::{rdma_destroy_qp, rdma_destroy_srq};
 use crate::edge::{Failure, Outcome, attempt, given, invalid, or_minus_one, set};
 use crate::host::Host;
+use crate::queue::await_event;
 
 /// With the addresses that it points to.
 #[repr(C)]
@@ -27,8 +28,7 @@ unsafe fn look_up(
     hints: &rdma_addrinfo,
 ) -> Result<Option<SocketAddr>, c_int> {
     let flag = |theirs, ours| if hints.ai_flags & theirs == 0 { 0 } else { ours };
-    let is_ipv6 = crate::host::options()
-        .is_ok_and(|options| options.link.addr.is_some_and(|own| own.is_ipv6()));
+    let is_ipv6 = crate::host::asked_address().is_some_and(|own| own.is_ipv6());
     // SAFETY: as above; and the list is used only until it is freed.
     unsafe {
         let (mut asked, mut list) = (std::mem::zeroed::<libc::addrinfo>(), null_mut());
@@ -163,7 +163,13 @@ unsafe extern "C" fn rdma_destroy_ep(id: *mut Id) {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rdma_get_request(listener: Option<&Id>, into: Option<&mut *mut Id>) -> c_int {
+unsafe extern "C-unwind" fn rdma_get_request(
+    listener: Option<&Id>,
+    into: Option<&mut *mut Id>,
+) -> c_int {
+    if listener.and_then(descriptor_for_requests).is_some_and(|fd| !await_event(fd)) {
+        return -1;
+    }
     or_minus_one(|| {
         let (listener, into) = (Id::live(listener)?, given(into)?);
         let state = listener.state.lock();
@@ -185,4 +191,13 @@ unsafe extern "C" fn rdma_get_request(listener: Option<&Id>, into: Option<&mut *
             id.create_qp(pd, &mut qp).inspect_err(|_: &Failure| rdma_destroy_ep(*into))
         })
     })
+}
+
+fn descriptor_for_requests(listener: &Id) -> Option<c_int> {
+    let state = listener
+        .host
+        .is_ours()
+        .then(|| listener.state.lock())
+        .filter(|state| state.is_listening)?;
+    Some(state.own_channel.as_ref()?.queue().ok()?.fd())
 }

@@ -72,7 +72,9 @@ impl Mailing {
         self.letters.lock().put((Arc::clone(self), news));
     }
 
+    /// It first waits until the events taken from the former channel are acknowledged.
     pub(super) fn move_to(&self, other: Letters) {
+        self.unacknowledged.settle();
         let mut letters = self.letters.lock();
         let waiting =
             std::mem::replace(&mut *letters, other).remove(|(mailing, _)| mailing.id == self.id);

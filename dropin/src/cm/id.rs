@@ -40,7 +40,6 @@ pub(super) struct State {
     /// Whether the connection came to a listener.
     pub(super) is_passive: bool,
     pub(super) has_been_up: bool,
-    pub(super) request: Option<super::connect::Request>,
     pub(super) options: CmOptions<'static>,
     /// Each with whether it receives, and does not only send.
     pub(super) groups: Vec<(Gid, bool)>,

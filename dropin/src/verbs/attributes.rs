@@ -16,14 +16,13 @@ impl Qp {
         if change.state == QpState::Reset {
             self.discard_completions();
         }
-        set!(self, qp_base.state = describe_change(change.state, change).0.qp_state);
+        set!(self, qp_base.state = convert::state_code(change.state));
         Ok(())
     }
 
     /// Brings the C structure up to date.
     pub(crate) fn refresh_state(&self) -> Outcome {
-        let now = QpAttributes::new(self.state()?);
-        set!(self, qp_base.state = describe_change(now.state, &now).0.qp_state);
+        set!(self, qp_base.state = convert::state_code(self.state()?));
         Ok(())
     }
 

@@ -10,7 +10,7 @@ use super::address::Ah;
 use super::post::{self, read_sge, remote};
 use super::qp::Qp;
 use super::window::{self, Mw};
-use crate::edge::{Failure, Outcome, get, invalid, or_errno, require, slice};
+use crate::edge::{Failure, Outcome, get, invalid, or_errno, require, slice, without_panic};
 
 #[derive(Default)]
 pub(super) struct Batch {
@@ -34,25 +34,15 @@ impl Batch {
 
     fn post(&mut self, qp: &Qp) -> Outcome {
         self.failure.take().map_or(Ok(()), Err)?;
-        Ok(qp.host.device.engine(|engine| {
-            // All are posted or none, so a queue without room for all has to refuse the first.
-            let depth = qp.capacity.max_send_wr;
-            if self.drafts.len() > 1
-                && engine.queue_pair(qp.qpn)?.sends + self.drafts.len() > depth as usize
-            {
-                return Err(Refusal::QueueFull { queue: "send", depth });
-            }
-            self.drafts.iter().try_for_each(|draft| {
-                let mut whole: SendRequest<'_> = draft.request;
-                whole.data = draft
-                    .inline
-                    .clone()
-                    .map_or(Data::List(&self.sges[draft.sges.clone()]), |range| {
-                        Data::Inline(&self.inline[range])
-                    });
-                engine.post_send(qp.qpn, &whole)
-            })
-        })?)
+        let requests = self.drafts.iter().map(|draft| {
+            let mut whole: SendRequest<'_> = draft.request;
+            whole.data = match draft.inline.clone() {
+                Some(range) => Data::Inline(&self.inline[range]),
+                None => Data::List(&self.sges[draft.sges.clone()]),
+            };
+            whole
+        });
+        Ok(qp.host.device.engine(|engine| engine.post_all(qp.qpn, requests))?)
     }
 }
 
@@ -61,7 +51,7 @@ fn edit(qp: &Qp, change: impl FnOnce(&mut Batch) -> Outcome) {
     // SAFETY: the caller's word that it has begun a batch, and so has the lock.
     let batch = unsafe { &mut *qp.batch.data_ptr() };
     if batch.failure.is_none() {
-        batch.failure = change(batch).err();
+        batch.failure = without_panic(|| change(batch)).err();
     }
 }
 

@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use softrnic_verbs::abi::*;
-use softrnic_verbs::{Completion, CompletionKind, CqId, Notify};
+use softrnic_verbs::{Completion, CqId, Notify};
 
 use super::cursor;
 use super::device::Context;
-use super::events::{Channel, Key};
+use super::events::{Channel, Key, count_users};
 use crate::edge::{
-    Handle, Outcome, attempt, given, invalid, or_errno, or_null, require, set, unsupported,
+    Handle, Outcome, attempt, get, given, invalid, or_errno, or_null, require, set, unsupported,
 };
 use crate::queue::Unacknowledged;
 
@@ -43,7 +43,9 @@ pub(crate) fn create_cq(
     let queue =
         Queue { id, unacknowledged: Arc::clone(&unacknowledged), current: Mutex::default() };
     let cq = Handle::new(context.host, cursor::with_calls(base), queue).share();
-    Ok(context.host.objects.add(Key::Cq(id), cq, unacknowledged, context, channel))
+    context.host.objects.add(Key::Cq(id), cq, unacknowledged, context, channel);
+    channel.map(count_users);
+    Ok(cq)
 }
 
 fn check_vector(vector: u32) -> Outcome {
@@ -109,6 +111,8 @@ pub(crate) unsafe extern "C" fn ibv_destroy_cq(cq: *mut Cq) -> c_int {
     let end = |cq: &Cq| {
         cq.host.device.destroy_cq(cq.id)?;
         cq.host.objects.remove(Key::Cq(cq.id), cq);
+        // SAFETY: a channel outlasts its queues.
+        unsafe { get!(cq, _base.channel).cast::<Channel>().as_ref() }.map(count_users);
         Ok(())
     };
     // SAFETY: the caller's word.
@@ -137,24 +141,12 @@ pub(super) fn take(
     }
     // A thread that is ending has no buffer any more.
     let mut taken = TAKEN.try_with(RefCell::take).unwrap_or_default();
-    let (device, is_ipv4) = (&cq.host.device, cq.host.gid().is_ipv4());
+    let is_ipv4 = cq.host.gid().is_ipv4();
     taken.clear();
-    let polled = device.poll_cq(cq.id, &mut taken, most)?;
+    let count = cq.host.device.poll(cq.id, &mut taken, most)?;
     taken.iter().enumerate().for_each(|(index, done)| store(index, describe(done, is_ipv4), done));
-    match taken.last() {
-        // The peer may need this core.
-        None if !polled.moved_packets => std::thread::yield_now(),
-        // After its last WRITE, a program may wait for the answer by spinning on memory.
-        Some(done)
-            if done.kind == CompletionKind::Write
-                && device.qp_status(done.qpn).is_ok_and(|qp| qp.sends == 0) =>
-        {
-            device.hand_back()
-        }
-        _ => {}
-    }
     let _ = TAKEN.try_with(|kept| kept.replace(taken));
-    Ok(polled.completions)
+    Ok(count)
 }
 
 fn describe(done: &Completion, is_ipv4: bool) -> ibv_wc {

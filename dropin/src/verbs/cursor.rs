@@ -76,10 +76,9 @@ unsafe extern "C" fn end_poll(cq: &Cq) {
 
 unsafe extern "C" fn read_wall_clock(cq: &Cq) -> u64 {
     // SAFETY: the caller's word that it has the cursor.
-    let age = cq
-        .host
-        .device
-        .clock()
-        .saturating_sub(Duration::from_nanos(unsafe { (*cq.current.data_ptr()).1 }));
+    let (_, stamp) = unsafe { *cq.current.data_ptr() };
+    let age = attempt(|| Ok(cq.host.device.clock()))
+        .unwrap_or_default()
+        .saturating_sub(Duration::from_nanos(stamp));
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(age).as_nanos() as u64
 }

@@ -72,7 +72,7 @@ extern "C" fn ibv_get_device_guid(_: *const ibv_device) -> u64 {
 
 /// In network order. It follows the address that was asked for, so listing opens nothing.
 pub(super) fn guid() -> u64 {
-    let address = host::options().ok().and_then(|options| options.link.addr);
+    let address = host::asked_address();
     let bits =
         address.map_or(0, |address| u128::from_be_bytes(softrnic_verbs::Gid::from(address).0));
     ((bits >> 64) as u64 ^ bits as u64 | 0x02 << 56).to_be()

@@ -1,14 +1,14 @@
 //! Protection domains; and parent and thread domains, which only name one again.
 
 use std::ffi::{c_int, c_void};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use softrnic_qp::DomainId;
 use softrnic_verbs::abi::*;
 
 use super::device::Context;
-use super::events::AsyncQueue;
-use crate::edge::{Failure, Handle, Outcome, given, or_errno, or_null, require};
+use super::events::{AsyncQueue, Key};
+use crate::edge::{Failure, Handle, Outcome, given, invalid, or_errno, or_null, require};
 
 pub(crate) type Pd = Handle<ibv_pd, Domain>;
 type Td = Handle<ibv_td, ()>;
@@ -18,12 +18,17 @@ pub(crate) struct Domain {
     /// Its parent domains share it.
     shared: Arc<DomainId>,
     is_parent: bool,
-    pub(super) events: Arc<AsyncQueue>,
+    /// Its context's. A domain that is left over must not keep the descriptor open.
+    events: Weak<AsyncQueue>,
 }
 
 impl Domain {
     pub(super) fn id(&self) -> DomainId {
         *self.shared
+    }
+
+    pub(super) fn events(&self) -> Outcome<Arc<AsyncQueue>> {
+        self.events.upgrade().ok_or(invalid("the domain's context has been closed"))
     }
 }
 
@@ -34,7 +39,9 @@ extern "C" fn ibv_alloc_pd(context: Option<&Context>) -> *mut Pd {
 
 pub(crate) fn alloc_pd(context: &Context) -> Outcome<*mut Pd> {
     let shared = Arc::new(context.host.device.create_domain()?);
-    Ok(share(context, Domain { shared, is_parent: false, events: Arc::clone(context) }))
+    let key = Key::Domain(*shared);
+    let pd = share(context, Domain { shared, is_parent: false, events: Arc::downgrade(context) });
+    Ok(context.host.objects.add(key, pd, Arc::default(), context, None))
 }
 
 fn share(context: &Context, domain: Domain) -> *mut Pd {
@@ -55,6 +62,7 @@ unsafe extern "C" fn ibv_dealloc_pd(pd: *mut Pd) -> c_int {
                 Failure::Plain(libc::EBUSY, "a parent domain still uses it"),
             )?;
             pd.host.device.destroy_domain(pd.id())?;
+            pd.host.objects.remove(Key::Domain(pd.id()), pd);
         }
         Ok(())
     };

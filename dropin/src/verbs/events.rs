@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use softrnic_qp::Engine;
+use softrnic_qp::{DomainId, Engine};
 use softrnic_verbs::abi::*;
 use softrnic_verbs::{CqId, Event, Lkey, Qpn, SrqId};
 
@@ -13,7 +13,9 @@ use super::cq::Cq;
 use super::device::Context;
 use super::qp::Qp;
 use super::srq::Srq;
-use crate::edge::{Failure, Handle, Outcome, get, given, or_errno, or_minus_one, or_null, require};
+use crate::edge::{
+    Failure, Handle, Outcome, get, given, or_errno, or_minus_one, or_null, require, set,
+};
 use crate::queue::{Queue, Unacknowledged, await_event};
 
 /// Later ones are dropped, since most programs never take any.
@@ -30,13 +32,13 @@ pub(crate) struct Subject {
     unacknowledged: Arc<Unacknowledged>,
 }
 
-/// In the order in which they can be destroyed.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Key {
     Qp(Qpn),
     Region(Lkey),
     Srq(SrqId),
     Cq(CqId),
+    Domain(DomainId),
 }
 
 struct Entry {
@@ -103,7 +105,7 @@ impl Registry {
             .extract_if(|_, entry| Arc::ptr_eq(&entry.context, context))
             .map(|(key, _)| key)
             .collect();
-        left.sort_by_key(|key| !matches!(key, Key::Qp(_)));
+        left.sort_by_key(|key| (!matches!(key, Key::Qp(_)), matches!(key, Key::Domain(_))));
         let device = &context.host.device;
         for key in left {
             // A queue that another context's queue pair uses stays.
@@ -112,6 +114,7 @@ impl Registry {
                 Key::Region(lkey) => device.deregister(lkey),
                 Key::Srq(srq) => device.destroy_srq(srq),
                 Key::Cq(cq) => device.destroy_cq(cq),
+                Key::Domain(domain) => device.destroy_domain(domain),
             };
         }
     }
@@ -174,6 +177,11 @@ unsafe extern "C" fn ibv_ack_async_event(event: Option<&ibv_async_event>) {
 #[unsafe(no_mangle)]
 extern "C" fn ibv_create_comp_channel(context: Option<&Context>) -> *mut Channel {
     or_null(|| create_channel(Context::live(context)?))
+}
+
+/// Brings `refcnt` up to date.
+pub(super) fn count_users(channel: &Channel) {
+    set!(channel, refcnt = Arc::strong_count(channel) as c_int - 1);
 }
 
 pub(crate) fn create_channel(context: &Context) -> Outcome<*mut Channel> {

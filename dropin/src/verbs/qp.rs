@@ -14,7 +14,9 @@ use super::device::Context;
 use super::domain::Pd;
 use super::events::Key;
 use super::srq::Srq;
-use crate::edge::{Handle, Outcome, get, given, invalid, or_errno, or_null, require, unsupported};
+use crate::edge::{
+    Failure, Handle, Outcome, get, given, invalid, or_errno, or_null, require, unsupported,
+};
 use crate::queue::Unacknowledged;
 
 /// NICs give about this much unasked, and programs count on it.
@@ -120,6 +122,7 @@ pub(crate) unsafe fn create_qp(asked: &mut ibv_qp_init_attr_ex) -> Outcome<*mut 
     };
     let mut init = QpInit::new(qp_type, pd.id(), send_cq.id, recv_cq.id);
     (init.capacity, init.srq) = (grant(asked.cap, srq.is_some()), srq.map(|srq| srq.id));
+    let events = pd.events()?;
     let (qpn, unacknowledged) = (pd.host.device.create_qp(init)?, Arc::default());
     asked.cap = convert::capacity(init.capacity);
     let base = ibv_qp {
@@ -145,7 +148,7 @@ pub(crate) unsafe fn create_qp(asked: &mut ibv_qp_init_attr_ex) -> Outcome<*mut 
         unacknowledged: Arc::clone(&unacknowledged),
     };
     let qp = Handle::new(pd.host, builder::with_calls(base), pair).share();
-    Ok(pd.host.objects.add(Key::Qp(qpn), qp, unacknowledged, &pd.events, None))
+    Ok(pd.host.objects.add(Key::Qp(qpn), qp, unacknowledged, &events, None))
 }
 
 #[unsafe(no_mangle)]
@@ -177,6 +180,11 @@ extern "C" fn ibv_qp_to_qp_ex(qp: Option<&Qp>) -> Option<&Qp> {
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ibv_destroy_qp(qp: *mut Qp) -> c_int {
     let end = |qp: &Qp| {
+        let groups = qp.host.device.engine(|engine| engine.groups_of(qp.qpn));
+        require(
+            groups.is_empty(),
+            Failure::Plain(libc::EBUSY, "the queue pair is attached to a multicast group"),
+        )?;
         qp.host.device.destroy_qp(qp.qpn)?;
         qp.discard_completions();
         qp.host.objects.remove(Key::Qp(qp.qpn), qp);

@@ -117,7 +117,7 @@ pub(super) fn register(
 ) -> Outcome<*mut Mr> {
     let (access, iova) =
         (read_access(flags)?, if flags & IBV_ACCESS_ZERO_BASED == 0 { iova } else { 0 });
-    let checked = Box::new(memory.check(access)?);
+    let (checked, events) = (Box::new(memory.check(access)?), pd.events()?);
     let keys = pd.host.device.engine(|engine| engine.register(pd.id(), iova, checked, access))?;
     let region = ibv_mr {
         context: get!(pd, context),
@@ -134,7 +134,7 @@ pub(super) fn register(
         Region { terms: Mutex::new((iova, access)), _backing: backing },
     )
     .share();
-    Ok(pd.host.objects.add(Key::Region(keys.lkey), mr, Arc::default(), &pd.events, None))
+    Ok(pd.host.objects.add(Key::Region(keys.lkey), mr, Arc::default(), &events, None))
 }
 
 #[unsafe(no_mangle)]
@@ -156,7 +156,8 @@ unsafe extern "C" fn ibv_reg_mr_iova(
     iova: u64,
     flags: u32,
 ) -> *mut Mr {
-    or_null(|| register(Pd::live(pd)?, Foreign { start, length }, iova, flags, None))
+    // SAFETY: the caller's word.
+    unsafe { ibv_reg_mr_iova2(pd, start, length, iova, flags) }
 }
 
 #[unsafe(no_mangle)]

@@ -41,6 +41,7 @@ pub(crate) unsafe fn create_srq(asked: &ibv_srq_init_attr_ex) -> Outcome<*mut Sr
     let (pd, mut attributes) =
         (unsafe { Pd::at(asked.pd)? }, SrqAttributes::new(asked.attr.max_wr));
     attributes.max_sge = asked.attr.max_sge;
+    let events = pd.events()?;
     let (id, unacknowledged) = (pd.host.device.create_srq(pd.id(), attributes)?, Arc::default());
     let srq = ibv_srq {
         context: get!(pd, context),
@@ -51,7 +52,7 @@ pub(crate) unsafe fn create_srq(asked: &ibv_srq_init_attr_ex) -> Outcome<*mut Sr
     };
     let srq = Handle::new(pd.host, srq, Shared { id, unacknowledged: Arc::clone(&unacknowledged) })
         .share();
-    Ok(pd.host.objects.add(Key::Srq(id), srq, unacknowledged, &pd.events, None))
+    Ok(pd.host.objects.add(Key::Srq(id), srq, unacknowledged, &events, None))
 }
 
 #[unsafe(no_mangle)]

@@ -242,6 +242,6 @@ impl SidrRep {
 impl Req {
     /// The path MTU, unless its code has no meaning.
     pub fn mtu(&self) -> Option<Mtu> {
-        Mtu::ALL.get(usize::from(self.mtu_code).checked_sub(1)?).copied()
+        Mtu::from_code(self.mtu_code.into())
     }
 }

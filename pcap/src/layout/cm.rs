@@ -82,9 +82,9 @@ const REQ: &[Field] = &[
     timeout("cm_local_response_timeout"),
     field("cm_retry_count", 3, Decimal, "for both queue pairs"),
     PKEY,
-    coded("cm_mtu_code", 4, Decimal, |code| match code {
-        1..=5 => format!("a path MTU of {}", 128 << code),
-        _ => "no path MTU".into(),
+    coded("cm_mtu_code", 4, Decimal, |code| {
+        softrnic_packet::Mtu::from_code(code)
+            .map_or("no path MTU".into(), |mtu| format!("a path MTU of {mtu}"))
     }),
     unused(1, RD_ONLY),
     RNR_RETRY,

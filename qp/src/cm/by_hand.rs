@@ -1,13 +1,15 @@
 //! Connections whose program moves the queue pair itself, as with librdmacm. The manager only
 //! agrees the terms, and holds the RTU back until the program is ready.
 
+use std::time::Duration;
+
 use softrnic_packet::cm::{CommId, Message, Rtu, ServiceId};
 use softrnic_packet::{Psn, Qkey, Qpn};
 
 use super::handshake::{self, Local};
 use super::{CmOptions, CmState, Effect, Manager};
 use crate::config::Partition;
-use crate::{Config, Error, QpAttributes, QpType, limits};
+use crate::{Config, Error, QpAttributes, QpType, Time, limits};
 
 /// What a program says of its own end. The manager never touches that queue pair.
 #[derive(Clone, Copy, Debug)]
@@ -33,6 +35,10 @@ pub struct Terms {
     pub moves: Option<[QpAttributes; 2]>,
 }
 
+/// perftest connects at the moment when its server starts to listen, and counts on a NIC being slow
+/// to set up. We are not, so the server gets these milliseconds more.
+pub(super) const SECOND_CHANCES: &[u8] = &[5, 10, 20, 40, 80, 160];
+
 impl ByHand {
     pub(crate) fn local(self, port: &Config) -> Local {
         let Self { qp_type, qpn, qkey, has_srq, .. } = self;
@@ -52,6 +58,13 @@ impl Manager {
             Some(qpn) => self.effects.push_back(Effect::Connect(qpn, moves)),
             None => self.at(id).terms = Some(moves),
         }
+    }
+
+    /// Returns whether a request that has found no listener is going to be made again.
+    pub(super) fn give_second_chance(&mut self, now: Time, id: CommId) -> bool {
+        let wait = self.at(id).second_chances.split_off_first();
+        wait.map(|&wait| self.set_timer(id, Some(now + Duration::from_millis(wait.into()))))
+            .is_some()
     }
 
     /// Sends the RTU, if that is still to do.

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use softrnic_packet::cm::{CommId, Dreq, IpHeader, Mad, Message, RejectReason, SidrRep, SidrReq};
 use softrnic_packet::{Psn, Qpn};
 
-use super::by_hand::first_psn;
+use super::by_hand::{SECOND_CHANCES, first_psn};
 use super::connection::{Connection, RESPONSE_TIMEOUT, RETRIES, Retry, TIME_WAIT, fill};
 use super::handshake::{self, ABOUT_NEITHER, ABOUT_REQ, Local, service};
 use super::{CmOptions, CmState, Ending, Listener, Manager, Way};
@@ -63,6 +63,9 @@ impl Manager {
             _ => {}
         }
         self.attach(id, local);
+        if local.by_hand.is_some() {
+            self.at(id).second_chances = SECOND_CHANCES;
+        }
         let mad = self.at(id).request;
         self.ask(now, id, mad, Retry::new(now, RESPONSE_TIMEOUT, RETRIES));
         Ok(id)

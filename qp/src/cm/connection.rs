@@ -174,6 +174,8 @@ pub(crate) struct Connection {
     pub(super) terms: Option<Box<[QpAttributes; 2]>>,
     pub(super) last: Option<Mad>,
     pub(super) retry: Option<Retry>,
+    /// The waits, in milliseconds, before a request that finds no listener is made again.
+    pub(super) second_chances: &'static [u8],
     pub(super) due: Option<Time>,
     /// The program, or a listener's backlog, still has its name.
     pub(super) is_held: bool,
@@ -198,6 +200,7 @@ impl Connection {
             terms: None,
             last: None,
             retry: None,
+            second_chances: &[],
             due: None,
             is_held: true,
         }

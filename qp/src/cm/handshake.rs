@@ -55,7 +55,7 @@ pub(super) fn req(
         (options.timeout, options.retry_cnt, options.rnr_retry);
     (req.remote_response_timeout, req.local_response_timeout, req.max_retries) =
         (RESPONSE_TIMEOUT, RESPONSE_TIMEOUT, RETRIES);
-    req.mtu_code = (port.mtu.bytes().ilog2() - 7) as u8;
+    req.mtu_code = port.mtu.code();
     (req.local_gid, req.remote_gid) = (port.gid, route.gid);
     (req.flow_label, req.traffic_class) = (route.flow_label, route.traffic_class);
     (req.hop_limit, req.service_level) = (route.hop_limit, route.service_level);

@@ -187,6 +187,11 @@ impl Manager {
                 return Ok(());
             }
         }
+        if (self.at(id).state, rej.reason) == (CmState::Connecting, RejectReason::NO_LISTENER)
+            && self.give_second_chance(now, id)
+        {
+            return Ok(());
+        }
         let connection = self.at(id);
         // That is about a late copy of our REQ, which the peer has taken for another.
         let is_up = matches!(connection.state, CmState::Established | CmState::Disconnecting);
@@ -276,6 +281,7 @@ impl Manager {
         (peer.qpn, peer.qkey, peer.private_data) = (rep.qp, rep.qkey, rep.private_data.into());
         match rep.status {
             0 => self.enter(id, CmState::Established),
+            SidrRep::NO_SERVICE if self.give_second_chance(now, id) => {}
             SidrRep::NO_SERVICE => self.end(now, id, Ending::Rejected(RejectReason::NO_LISTENER)),
             _ => self.end(now, id, Ending::Rejected(RejectReason::BY_PROGRAM)),
         }

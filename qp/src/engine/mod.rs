@@ -172,16 +172,37 @@ impl Engine {
 
     /// `ibv_post_send`. The packets come from [`Engine::poll_transmit`].
     pub fn post_send(&mut self, qpn: Qpn, request: &SendRequest<'_>) -> Result<(), Error> {
-        let handle = request.destination.map(|to| self.address_handles.get_mut(to.ah.0).copied());
-        let handle = handle.transpose()?;
-        let post = |pair: &mut QueuePair, _: &mut Shared| {
-            require(
-                handle.is_none_or(|(domain, _)| domain == pair.init().domain),
-                Error::Invalid("the address handle is of another protection domain than the QP"),
-            )?;
-            pair.post_send(request, handle.map(|(_, route)| route))
-        };
-        self.with_pair(qpn, post).ok_or(NO_SUCH_QP)?
+        let route = self.route_of(qpn, request)?;
+        self.with_pair(qpn, |pair, _| pair.post_send(request, route)).ok_or(NO_SUCH_QP)?
+    }
+
+    /// Posts all of the requests, or none: `ibv_wr_complete`.
+    pub fn post_all<'a>(
+        &mut self,
+        qpn: Qpn,
+        mut requests: impl Iterator<Item = SendRequest<'a>> + Clone,
+    ) -> Result<(), Error> {
+        for (earlier, request) in requests.clone().enumerate().skip(1) {
+            let route = self.route_of(qpn, &request)?;
+            self.pairs.get(qpn).ok_or(NO_SUCH_QP)?.pair.check_send(&request, route, earlier)?;
+        }
+        requests.try_for_each(|request| self.post_send(qpn, &request))
+    }
+
+    /// Where a datagram's address handle leads.
+    fn route_of(&mut self, qpn: Qpn, request: &SendRequest<'_>) -> Result<Option<Route>, Error> {
+        let Some(to) = request.destination else { return Ok(None) };
+        let &mut (domain, route) = self.address_handles.get_mut(to.ah.0)?;
+        require(
+            domain == self.pairs.get(qpn).ok_or(NO_SUCH_QP)?.pair.init().domain,
+            Error::Invalid("the address handle is of another protection domain than the QP"),
+        )?;
+        Ok(Some(route))
+    }
+
+    /// How many requests are in a send queue.
+    pub fn outstanding_sends(&self, qpn: Qpn) -> Result<usize, Error> {
+        self.pairs.get(qpn).map(|slot| slot.pair.outstanding_sends()).ok_or(NO_SUCH_QP)
     }
 
     /// `ibv_post_recv`.

@@ -145,6 +145,19 @@ impl QueuePair {
         post::send(&mut self.core, request, route)
     }
 
+    pub(crate) fn check_send(
+        &self,
+        request: &SendRequest<'_>,
+        route: Option<Route>,
+        earlier: usize,
+    ) -> Result<(), Error> {
+        post::check_send(&self.core, request, route, earlier).map(drop)
+    }
+
+    pub(crate) fn outstanding_sends(&self) -> usize {
+        self.core.sends.len()
+    }
+
     pub(crate) fn post_recv(&mut self, request: &RecvRequest<'_>) -> Result<(), Error> {
         post::recv(&mut self.core, request)
     }

@@ -14,6 +14,18 @@ pub(super) fn send(
     request: &SendRequest<'_>,
     route: Option<Route>,
 ) -> Result<(), Error> {
+    let addressee = check_send(core, request, route, 0)?;
+    core.sends.push(request, addressee, core.path.mtu);
+    Ok(())
+}
+
+/// Whether it could be posted after `earlier` others.
+pub(super) fn check_send(
+    core: &Core,
+    request: &SendRequest<'_>,
+    route: Option<Route>,
+    earlier: usize,
+) -> Result<Option<Addressee>, Error> {
     let state = core.state();
     let accepts = matches!(state, QpState::Rts | QpState::Sqd | QpState::Sqe | QpState::Error);
     require(accepts, Error::WrongState { state, needed: QpState::Rts })?;
@@ -21,10 +33,11 @@ pub(super) fn send(
     check_data(core, request)?;
     let addressee = addressee(core, request, route)?;
     let depth = core.init.capacity.max_send_wr;
-    require(core.sends.len() < depth as usize, Error::QueueFull { queue: "send", depth })?;
-
-    core.sends.push(request, addressee, core.path.mtu);
-    Ok(())
+    require(
+        core.sends.len() + earlier < depth as usize,
+        Error::QueueFull { queue: "send", depth },
+    )?;
+    Ok(addressee)
 }
 
 pub(super) fn recv(core: &mut Core, request: &RecvRequest<'_>) -> Result<(), Error> {

@@ -6,7 +6,7 @@ use softrnic_packet::cm::{CommId, Mad, RejectReason};
 use softrnic_packet::*;
 use softrnic_qp::*;
 
-use crate::node::{Node, RC, Setup, UC, UD};
+use crate::node::{Node, QKEY, RC, Setup, UC, UD};
 
 const PORT: u16 = 7;
 
@@ -201,5 +201,82 @@ fn a_request_lapses_when_its_sender_is_gone_and_is_withdrawn_when_its_queue_pair
         }
         world.run_for(Duration::from_millis(if is_gone { 4400 } else { 10 }));
         assert_eq!(world.nodes[1].engine.next_request(QpType::Rc, PORT), None);
+    }
+}
+
+fn by_hand(node: &Node) -> ByHand {
+    ByHand { qp_type: node.setup.qp_type, qpn: node.qpn, qkey: QKEY, has_srq: false, port: 50_000 }
+}
+
+fn move_as_agreed(node: &mut Node, id: CommId) {
+    assert_eq!(node.state(), QpState::Init);
+    for step in node.engine.terms(id).unwrap().moves.unwrap() {
+        node.engine.modify_qp(node.qpn, &step).unwrap();
+    }
+}
+
+#[test]
+fn by_hand_the_rtu_waits_for_the_program_and_the_terms_fit_together() {
+    for seed in 0..500 {
+        println!("seed {seed}");
+        let mut world = World::new(RC, seed, 10);
+        let (own, listener) = (by_hand(&world.nodes[0]), (world.nodes[1].gid.ip(), PORT).into());
+        let options = CmOptions::default();
+        let ids = [
+            world.nodes[0].engine.connect_by_hand(own, listener, &options).unwrap(),
+            world.request(),
+        ];
+        // A program may ready its queue pair before it accepts, from the terms on offer.
+        let server = &mut world.nodes[1];
+        move_as_agreed(server, ids[1]);
+        server.engine.accept_by_hand(ids[1], by_hand(server), &options).unwrap();
+        world.run_for(Duration::from_secs(2));
+        assert_eq!(world.states(ids), [CmState::Established, CmState::Accepting]);
+
+        move_as_agreed(&mut world.nodes[0], ids[0]);
+        world.nodes[0].engine.report_ready(ids[0]);
+        world
+            .nodes
+            .iter_mut()
+            .for_each(|node| node.post(SendRequest::write(Data::EMPTY, Remote::default())));
+        world.run_for(Duration::from_secs(2));
+        assert_eq!(world.states(ids), [CmState::Established; 2]);
+        for node in &mut world.nodes {
+            assert_eq!(node.completions()[0].status, Status::Success);
+        }
+
+        (0..2).for_each(|side| world.nodes[side].engine.close(ids[side]));
+        world.run_for(Duration::from_secs(20));
+        for node in &world.nodes {
+            assert_eq!((node.engine.connections(), node.state()), (0, QpState::Rts));
+        }
+    }
+}
+
+#[test]
+fn by_hand_a_listener_may_be_a_little_late() {
+    for (setup, late, is_found) in
+        [(RC, 250, true), (UD, 250, true), (RC, 350, false), (UD, 350, false)]
+    {
+        let mut node = Node::new(1, setup, Vec::new());
+        let (own, listener) = (by_hand(&node), (node.gid.ip(), PORT).into());
+        let id = node.engine.connect_by_hand(own, listener, &CmOptions::default()).unwrap();
+        for milliseconds in 0..400 {
+            let now = Time::ZERO + Duration::from_millis(milliseconds);
+            if milliseconds == late {
+                node.engine.listen(setup.qp_type, PORT, 1).unwrap();
+            }
+            node.engine.handle_timeout(now);
+            for packet in node.transmit(now, 9) {
+                node.engine.handle_packet(
+                    now,
+                    &Network::Udp(Envelope::new(node.gid, node.gid)),
+                    &packet,
+                );
+            }
+        }
+        assert_eq!(node.engine.next_request(setup.qp_type, PORT).is_some(), is_found);
+        let refused = CmState::Ended(Ending::Rejected(RejectReason::NO_LISTENER));
+        assert_eq!(node.engine.query_connection(id).unwrap().0 == refused, !is_found);
     }
 }

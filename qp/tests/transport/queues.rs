@@ -4,6 +4,7 @@ use softrnic_packet::Qpn;
 use softrnic_qp::*;
 
 use crate::exchange::{Exchange, TIMEOUT};
+use crate::node::Node;
 use crate::node::{RC, Setup, UC, UD};
 
 /// Two queue pairs on a shared queue, whose receives have 300 bytes each, 1,000 apart.
@@ -155,4 +156,16 @@ fn read_depths_that_are_lowered_in_sqd_hold() {
             .to_string()
             .contains("while a READ")
     );
+}
+
+#[test]
+fn a_list_is_posted_whole_or_not_at_all() {
+    let [mut node, _] = Node::pair(RC, [vec![0; 16], vec![]]);
+    let (good, bad) = (SendRequest::send(Data::EMPTY), SendRequest::send(Data::Inline(&[0; 999])));
+    for (list, posted) in
+        [(vec![bad, good], 0), (vec![good, bad], 0), (vec![good; 129], 0), (vec![good; 128], 128)]
+    {
+        assert_eq!(node.engine.post_all(node.qpn, list.into_iter()).is_ok(), posted > 0);
+        assert_eq!(node.engine.outstanding_sends(node.qpn), Ok(posted));
+    }
 }

@@ -1,8 +1,10 @@
 //! `softrnic run`: an unmodified RDMA program, on our libibverbs and librdmacm.
 
+mod inherit;
 mod unpack;
 
 use std::ffi::{OsStr, OsString};
+use std::fs::{OpenOptions, TryLockError};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
@@ -64,6 +66,7 @@ pub fn run(arguments: &Arguments) -> Outcome {
     prepend(&mut program, "LD_LIBRARY_PATH", library.as_os_str());
     // AddressSanitizer would refuse to start behind any preloaded object.
     prepend(&mut program, "ASAN_OPTIONS", OsStr::new("verify_asan_link_order=0"));
+    inherit::restore_in(&mut program);
     let error = program.env("SOFTRNIC_PATHS", paths).exec();
     terminal::log(format_args!(
         "error: cannot run {}: {error}",
@@ -88,10 +91,14 @@ fn options_as_variables() -> Vec<(OsString, OsString)> {
     run.get_arguments().filter(|option| option.get_env().is_some()).filter_map(variable).collect()
 }
 
-/// The first process to find the file empty takes it. The program may change its folder.
+/// The first process to find the file empty takes it, and keeps it locked. The program may change
+/// its folder.
 fn start_capture(path: &Path) -> std::io::Result<std::path::PathBuf> {
     if !path.metadata().is_ok_and(|file| !file.is_file() && !file.is_dir()) {
-        std::fs::File::create(path)?;
+        let file = OpenOptions::new().append(true).create(true).open(path)?;
+        if !matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
+            file.set_len(0)?;
+        }
     }
     std::path::absolute(path)
 }

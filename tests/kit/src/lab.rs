@@ -104,6 +104,7 @@ impl Lab {
             "-Werror",
             &format!("{FILES}/{name}.c"),
             "-libverbs",
+            "-lrdmacm",
             "-o",
         ]);
         Process::spawn(cc.arg(self.folder().join(name))).succeed();

@@ -42,12 +42,16 @@ pub fn state(code: u32) -> QpState {
     STATES.iter().find(|(_, known)| *known == code).map_or(QpState::Error, |&(state, _)| state)
 }
 
+pub fn state_code(state: QpState) -> u32 {
+    STATES.iter().find(|(known, _)| *known == state).map_or(IBV_QPS_ERR, |&(_, code)| code)
+}
+
 pub fn mtu(code: u32) -> Option<Mtu> {
-    Mtu::ALL.get((code as usize).checked_sub(1)?).copied()
+    Mtu::from_code(code.into())
 }
 
 pub fn mtu_code(mtu: Mtu) -> u32 {
-    mtu.bytes().ilog2() - 7
+    mtu.code().into()
 }
 
 pub fn completion_code(kind: CompletionKind) -> u32 {

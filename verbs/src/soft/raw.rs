@@ -8,7 +8,7 @@ use softrnic_qp::Engine;
 
 use super::Soft;
 use crate::backend::Backend;
-use crate::{DeviceOptions, Error, Gid, Route};
+use crate::{Completion, CompletionKind, CqId, DeviceOptions, Error, Gid, Route};
 
 /// A device with no ownership of its objects.
 pub struct Raw(Soft);
@@ -27,6 +27,22 @@ impl Raw {
     /// Uses the engine, and sends what that leaves to send.
     pub fn engine<T>(&self, verb: impl FnOnce(&mut Engine) -> T) -> T {
         self.0.manage(verb)
+    }
+
+    /// Polls for a program that spins, and may not say when it stops.
+    pub fn poll(&self, cq: CqId, into: &mut Vec<Completion>, most: usize) -> Result<usize, Error> {
+        let polled = self.0.poll_cq(cq, into, most)?;
+        let is_idle = |qpn| self.0.progress.with(|nic| nic.engine.outstanding_sends(qpn)) == Ok(0);
+        match into.last().filter(|_| polled.completions > 0) {
+            // The peer may need this core.
+            None if !polled.moved_packets => std::thread::yield_now(),
+            // After its last WRITE, a program may wait for the answer by spinning on memory.
+            Some(done) if done.kind == CompletionKind::Write && is_idle(done.qpn) => {
+                self.0.hand_back()
+            }
+            _ => {}
+        }
+        Ok(polled.completions)
     }
 
     /// Waits until the next hop is known.
