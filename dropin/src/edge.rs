@@ -115,8 +115,11 @@ pub(crate) fn without_panic<T>(call: impl FnOnce() -> Outcome<T>) -> Outcome<T> 
 
 /// Sets `errno` on failure.
 pub(crate) fn attempt<T>(call: impl FnOnce() -> Outcome<T>) -> Result<T, c_int> {
-    static IS_VERBOSE: LazyLock<bool> =
-        LazyLock::new(|| std::env::var_os("SOFTRNIC_VERBOSE").is_some_and(|value| value == "true"));
+    static IS_VERBOSE: LazyLock<bool> = LazyLock::new(|| {
+        std::env::var_os("SOFTRNIC_VERBOSE").is_some_and(|value| {
+            !["", "0", "false", "no", "off"].iter().any(|no| value.eq_ignore_ascii_case(no))
+        })
+    });
     let path = std::any::type_name_of_val(&call);
     without_cancelling(|| without_panic(call)).map_err(|failure| {
         let errno = failure.errno();

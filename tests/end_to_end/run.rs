@@ -105,7 +105,7 @@ fn children_share_the_device_under_loss_and_each_has_a_capture() {
         return;
     }
     let scratch = tempfile::tempdir().unwrap();
-    let both = "cd /; ib_read_bw -F -n 50 & until ss -Hltn | grep -q .; do sleep 0.05; done; ib_read_bw -F -n 50 127.0.0.1; wait $!";
+    let both = "cd /; ib_read_bw -F -n 50 & until ss -Hltn | grep -q .; do sleep 0.05; done; ib_read_bw -F -n 50 127.0.0.1; wait $!; softrnic run true";
     shell(
         &format!("cd $T; softrnic run --fault loss=2% --pcap job.pcap -- bash -ec '{both}'"),
         scratch.path(),
@@ -134,6 +134,11 @@ fn build_and_run(name: &str, options: &str) {
 #[test]
 fn event_threads_can_be_cancelled_and_a_child_leaves_its_parent_s_events_alone() {
     build_and_run("threads_and_fork", "");
+}
+
+#[test]
+fn listeners_share_ports_and_a_readable_channel_has_an_event() {
+    build_and_run("listeners", "");
 }
 
 #[test]

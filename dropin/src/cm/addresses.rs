@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use libc::{EADDRINUSE, EADDRNOTAVAIL, sockaddr};
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
+use softrnic_packet::cm::ServiceId;
 use softrnic_qp::{EPHEMERAL_PORTS, service};
 use softrnic_verbs::Gid;
 use softrnic_verbs::abi::*;
@@ -50,6 +51,8 @@ pub(super) fn storage(address: SocketAddr) -> ([u64; 16], u32) {
     (words, address.len())
 }
 
+const PORT_TAKEN: Failure = Failure::Plain(EADDRINUSE, "that port is taken");
+
 impl Id {
     /// Shows the program its addresses; and its device, unless it is bound to every address.
     pub(super) fn show(&self, state: &State) -> Outcome {
@@ -76,7 +79,28 @@ impl Id {
 
     /// As in Linux, loopback stands for the device's own address.
     fn is_here(&self, address: IpAddr) -> bool {
-        address.is_unspecified() || address.is_loopback() || Gid::from(address) == self.host.gid()
+        let own = self.host.gid().ip();
+        let is_another_host = own.is_loopback() && own.is_ipv4() == address.is_ipv4();
+        address.is_unspecified()
+            || address.is_loopback() && !is_another_host
+            || Gid::from(address) == self.host.gid()
+    }
+
+    /// The device has one IP version, so nothing comes to a listener that is only for the other.
+    fn is_deaf(&self, state: &State, address: SocketAddr) -> bool {
+        state.is_for_one_family && address.is_ipv4() != self.host.gid().is_ipv4()
+    }
+
+    /// A port that several may bind is taken by the one that listens.
+    pub(super) fn claim_to_listen(&self, state: &mut State) -> Outcome<Option<ServiceId>> {
+        if let Some(source) =
+            state.source.filter(|&source| state.claim.is_none() && !self.is_deaf(state, source))
+        {
+            let service = service(self.qp_type(), source.port());
+            require(self.host.device.claim(service)?, PORT_TAKEN)?;
+            state.claim = Some(service);
+        }
+        Ok(state.claim)
     }
 
     pub(super) fn bind(&self, state: &mut State, mut address: SocketAddr) -> Outcome {
@@ -85,6 +109,10 @@ impl Id {
             self.is_here(address.ip()),
             Failure::Plain(EADDRNOTAVAIL, "that is not the device's address (see --addr)"),
         )?;
+        if address.port() != 0 && (state.reuses_address || self.is_deaf(state, address)) {
+            state.source = Some(address);
+            return self.show(state);
+        }
         let choices = match address.port() {
             0 => std::iter::repeat_with(|| fastrand::u16(EPHEMERAL_PORTS)).take(256).collect(),
             port => vec![port],
@@ -96,7 +124,7 @@ impl Id {
                 return self.show(state);
             }
         }
-        Err(Failure::Plain(EADDRINUSE, "that port is taken"))
+        Err(PORT_TAKEN)
     }
 
     pub(super) fn resolve_address(

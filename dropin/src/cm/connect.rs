@@ -10,7 +10,7 @@ use softrnic_verbs::{
     CmOptions, CmPeer, Ending, Qkey, QpAttributes, QpState, QpType, Qpn, Route, limits,
 };
 
-use super::events::{Channel, Event, complete};
+use super::events::{Channel, Event, News, complete};
 use super::id::Id;
 use super::registry::Key;
 use crate::edge::{Outcome, get, given, invalid, or_minus_one, require, slice};
@@ -35,9 +35,14 @@ impl Id {
         // SAFETY: it has just been made.
         let child = unsafe { &*new };
         let found = host.device.engine(|engine| {
-            let id = engine.next_request(self.qp_type(), port)?;
-            host.connections.add(Key::Connection(id), &child.mailing);
-            Some((id, engine.query_connection(id).ok()?.1.clone(), engine.terms(id).ok()?.moves))
+            let id = engine.next_request_by_hand(self.qp_type(), port)?;
+            let (state, peer) = engine.query_connection(id).ok()?;
+            // The end that answers on UD hears no more.
+            if peer.qp_type != QpType::Ud {
+                host.connections.add(Key::Connection(id), &child.mailing);
+                (state != CmState::Requested).then(|| child.mailing.send(News::Change(state)));
+            }
+            Some((id, peer.clone(), engine.terms(id).ok()?.moves))
         });
         let Some((id, peer, moves)) = found else {
             // SAFETY: nobody else has heard of it.
@@ -66,7 +71,6 @@ impl Id {
         let (is_datagram, was_up) =
             (peer.qp_type == QpType::Ud, std::mem::replace(&mut state.has_been_up, true));
         (event.c.event, event.c.status) = match change {
-            _ if is_datagram && (state.is_passive || was_up) => return Ok(false),
             CmState::Established if is_datagram || state.is_passive => {
                 (RDMA_CM_EVENT_ESTABLISHED, 0)
             }
@@ -152,6 +156,7 @@ fn describe(event: &mut Event, peer: CmPeer, moves: Option<[QpAttributes; 2]>) {
                 responder_resources: rtr.max_dest_rd_atomic.unwrap_or(0),
                 initiator_depth: rts.max_rd_atomic.unwrap_or(0),
                 flow_control: 1,
+                srq: peer.has_srq.into(),
                 retry_count: rts.retry_cnt.unwrap_or(0),
                 rnr_retry_count: rts.rnr_retry.unwrap_or(0),
                 qp_num: peer.qpn.get(),
@@ -182,15 +187,14 @@ extern "C" fn rdma_listen(id: Option<&Id>, backlog: c_int) -> c_int {
         if state.source.is_none() {
             id.bind(&mut state, (Ipv4Addr::UNSPECIFIED, 0).into())?;
         }
-        let service = state
-            .claim
-            .filter(|_| state.destination.is_none())
-            .ok_or(invalid("the identifier has a peer"))?;
+        require(state.destination.is_none(), invalid("the identifier has a peer"))?;
         let backlog = u32::try_from(backlog)
             .ok()
             .filter(|&backlog| backlog > 0)
             .map_or(USUAL_BACKLOG, |backlog| backlog.min(limits::BACKLOG));
-        if !state.is_listening {
+        if !state.is_listening
+            && let Some(service) = id.claim_to_listen(&mut state)?
+        {
             id.host.device.engine(|engine| {
                 engine
                     .listen(id.qp_type(), service.0 as u16, backlog)

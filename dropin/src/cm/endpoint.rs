@@ -126,7 +126,11 @@ unsafe fn set_up(
     if place.ai_flags & RAI_PASSIVE != 0 {
         let mut state = id.state.lock();
         state.template = qp.map(|qp| (*qp, pd));
-        return id.bind(&mut state, given(source)?);
+        id.bind(&mut state, given(source)?)?;
+        if !pd.is_null() {
+            set!(id, pd = pd);
+        }
+        return Ok(());
     }
     id.resolve_address(source, given(peer)?)?;
     id.resolve_route()?;

@@ -81,6 +81,11 @@ impl Mailing {
         waiting.into_iter().for_each(|letter| letters.put(letter));
     }
 
+    pub(super) fn take_back_join(&self, group: Gid) {
+        let is_it = |news: &News| matches!(news, News::Joined(joined, _) if *joined == group);
+        self.letters.lock().remove(|(mailing, news)| mailing.id == self.id && is_it(news));
+    }
+
     pub(super) fn close(&self) {
         self.letters.lock().remove(|(mailing, _)| mailing.id == self.id);
         self.unacknowledged.settle();

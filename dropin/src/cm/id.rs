@@ -35,6 +35,8 @@ pub(super) struct State {
     pub(super) path: Option<Box<ibv_sa_path_rec>>,
     /// The port that it holds on the address.
     pub(super) claim: Option<ServiceId>,
+    pub(super) reuses_address: bool,
+    pub(super) is_for_one_family: bool,
     pub(super) is_listening: bool,
     pub(super) connection: Option<CommId>,
     /// Whether the connection came to a listener.
@@ -154,14 +156,13 @@ unsafe extern "C" fn rdma_set_option(
 ) -> c_int {
     or_minus_one(|| {
         // SAFETY: the caller's word.
-        let (options, value) =
-            (&mut Id::live(id)?.state.lock().options, unsafe { slice(value, length)? });
+        let (mut state, value) = (Id::live(id)?.state.lock(), unsafe { slice(value, length)? });
         require(level == RDMA_OPTION_ID, unsupported("there are no InfiniBand paths"))?;
         match (name, value) {
-            (RDMA_OPTION_ID_TOS, &[class]) => options.traffic_class = class,
-            (RDMA_OPTION_ID_ACK_TIMEOUT, &[code @ ..32]) => options.timeout = code,
-            // A port is free as soon as it is given up, and the device has one IP version.
-            (RDMA_OPTION_ID_REUSEADDR | RDMA_OPTION_ID_AFONLY, [_, _, _, _]) => {}
+            (RDMA_OPTION_ID_TOS, &[class]) => state.options.traffic_class = class,
+            (RDMA_OPTION_ID_ACK_TIMEOUT, &[code @ ..32]) => state.options.timeout = code,
+            (RDMA_OPTION_ID_REUSEADDR, [_, _, _, _]) => state.reuses_address = value != [0; 4],
+            (RDMA_OPTION_ID_AFONLY, [_, _, _, _]) => state.is_for_one_family = value != [0; 4],
             _ => return Err(invalid("there is no such option, or its value does not suit it")),
         }
         Ok(())

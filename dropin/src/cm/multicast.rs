@@ -97,6 +97,7 @@ unsafe extern "C" fn rdma_leave_multicast(id: Option<&Id>, address: *const socka
         let (id, group) = (Id::live(id)?, unsafe { read_group(address)? });
         let left = id.state.lock().groups.extract_if(.., |(joined, _)| *joined == group).next();
         left.ok_or(Failure::Plain(libc::EADDRNOTAVAIL, "the identifier is not in that group"))?;
+        id.mailing.take_back_join(group);
         // It may never have been attached.
         id.qp().map(|qp| id.host.device.detach(qp.qpn, group));
         Ok(())

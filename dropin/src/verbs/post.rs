@@ -92,7 +92,7 @@ unsafe fn read_send(qp: &Qp, work: &ibv_send_wr) -> Outcome<SendRequest<'static>
     request.immediate = matches!(work.opcode, IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE_WITH_IMM)
         .then_some(Immediate(work.imm_data.to_ne_bytes()));
     request.invalidate = (work.opcode == IBV_WR_SEND_WITH_INV).then_some(Rkey(work.imm_data));
-    if qp.qp_type == QpType::Ud {
+    if (qp.qp_type, op) == (QpType::Ud, SendOp::Send) {
         // SAFETY: as above.
         request.destination =
             Some(destination(unsafe { Ah::at(ud.ah)? }, ud.remote_qpn, ud.remote_qkey));

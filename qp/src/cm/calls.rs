@@ -31,10 +31,14 @@ impl Manager {
         waiting.into_iter().flatten().for_each(|id| self.close(now, id));
     }
 
+    pub(crate) fn pop_request(&mut self, qp_type: QpType, port: u16) -> Option<CommId> {
+        self.listeners.get_mut(&service(qp_type, port))?.waiting.pop_front()
+    }
+
     /// Those that their senders have given up are skipped.
     pub(crate) fn next_request(&mut self, now: Time, qp_type: QpType, port: u16) -> Option<CommId> {
         loop {
-            let id = self.listeners.get_mut(&service(qp_type, port))?.waiting.pop_front()?;
+            let id = self.pop_request(qp_type, port)?;
             if self.at(id).state == CmState::Requested {
                 return Some(id);
             }

@@ -90,6 +90,8 @@ pub struct CmPeer {
     pub qp_type: QpType,
     /// Its queue pair. One that asks on UD names none.
     pub qpn: Qpn,
+    /// Whether that takes its receives from a shared queue.
+    pub has_srq: bool,
     /// On UD, the Q_Key of that queue pair.
     pub qkey: Qkey,
     /// From its request, acceptance or rejection. No length travels, so it is padded with zeros.
@@ -99,8 +101,8 @@ pub struct CmPeer {
 impl CmPeer {
     #[doc(hidden)]
     pub fn new(address: SocketAddr, qp_type: QpType) -> Self {
-        let (qpn, qkey, private_data) = Default::default();
-        Self { address, qp_type, qpn, qkey, private_data }
+        let (qpn, has_srq, qkey, private_data) = Default::default();
+        Self { address, qp_type, qpn, has_srq, qkey, private_data }
     }
 }
 

@@ -147,6 +147,7 @@ impl Manager {
         let mut connection = Connection::new(CmState::Requested, address, qp_type, way, *mad);
         (connection.peer.qpn, connection.peer.private_data) =
             (qpn, private_data[IpHeader::LEN..].into());
+        connection.peer.has_srq = matches!(mad.message, Message::Req(Req { srq: true, .. }));
         Ok(connection)
     }
 
@@ -239,7 +240,8 @@ impl Manager {
 
     fn establish(&mut self, id: CommId, req: &Req, rep: &Rep) {
         let connection = self.at(id);
-        (connection.remote_id, connection.last) = (rep.local_id, None);
+        (connection.remote_id, connection.last, connection.peer.has_srq) =
+            (rep.local_id, None, rep.srq);
         (connection.peer.qpn, connection.peer.private_data) = (rep.qp, rep.private_data.into());
         let (way, is_ready) = (connection.way, connection.qpn.is_some());
         self.agree(id, handshake::attributes(req, rep, way, true));

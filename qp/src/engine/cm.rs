@@ -161,6 +161,11 @@ impl Engine {
         self.manager.connect(self.shared.now, own.local(&self.shared.config), listener, options)
     }
 
+    /// As [`Engine::next_request`], but also one that its sender has given up.
+    pub fn next_request_by_hand(&mut self, qp_type: QpType, port: u16) -> Option<CommId> {
+        self.manager.pop_request(qp_type, port)
+    }
+
     /// As [`Engine::accept`].
     pub fn accept_by_hand(
         &mut self,

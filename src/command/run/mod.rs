@@ -94,7 +94,10 @@ fn options_as_variables() -> Vec<(OsString, OsString)> {
 /// The first process to find the file empty takes it, and keeps it locked. The program may change
 /// its folder.
 fn start_capture(path: &Path) -> std::io::Result<std::path::PathBuf> {
-    if !path.metadata().is_ok_and(|file| !file.is_file() && !file.is_dir()) {
+    let variable = std::env::var_os;
+    let is_of_an_outer_run = variable("SOFTRNIC_PATHS").is_some()
+        && variable("SOFTRNIC_PCAP").is_some_and(|outer| outer == path);
+    if !is_of_an_outer_run && !path.metadata().is_ok_and(|file| !file.is_file() && !file.is_dir()) {
         let file = OpenOptions::new().append(true).create(true).open(path)?;
         if !matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
             file.set_len(0)?;

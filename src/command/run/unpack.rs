@@ -39,17 +39,26 @@ fn make_folder(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o755).create(path)
 }
 
-/// Returns it without links, which their owners could change.
-fn claim(place: &Path) -> io::Result<PathBuf> {
+/// Whether the folder, and all above it, can be changed only by this user and root.
+fn check_owners(real: &Path, is_the_place: bool) -> io::Result<()> {
     const STICKY: u32 = 0o1000;
-    let real = make_folder(place).and_then(|()| place.canonicalize())?;
     for (height, folder) in real.ancestors().enumerate() {
-        let (facts, is_above) = (folder.metadata()?, height > 0);
+        let (facts, is_above) = (folder.metadata()?, height > 0 || !is_the_place);
         let is_owned = facts.uid() == geteuid().as_raw() || is_above && facts.uid() == 0;
         if !is_owned || facts.mode() & 0o022 != 0 && !(is_above && facts.mode() & STICKY != 0) {
             return Err(io::Error::other(format!("another user can change {}", folder.display())));
         }
     }
+    Ok(())
+}
+
+/// Returns it without links, which their owners could change.
+fn claim(place: &Path) -> io::Result<PathBuf> {
+    // Root must leave no folder in another user's home.
+    let existing = place.ancestors().find_map(|folder| folder.canonicalize().ok());
+    existing.map_or(Ok(()), |folder| check_owners(&folder, false))?;
+    let real = make_folder(place).and_then(|()| place.canonicalize())?;
+    check_owners(&real, true)?;
     if statvfs(&real)?.flags().contains(FsFlags::ST_NOEXEC) {
         Err(io::Error::other("it is mounted noexec"))
     } else if real.to_string_lossy().contains([' ', ':', ';', '$']) {
