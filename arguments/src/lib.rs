@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use clap::value_parser;
-use softrnic_verbs::{BackendKind, DeviceOptions, Faults, LinkKind, Mac, Mtu, XdpMode};
+use softrnic_verbs::{BackendKind, Congestion, DeviceOptions, Faults, LinkKind, Mac, Mtu, XdpMode};
 
 use softrnic_link::survey;
 
@@ -35,13 +35,17 @@ pub struct DeviceArguments {
     #[arg(long, env = "SOFTRNIC_PCAP", value_name = "FILE")]
     pcap: Option<PathBuf>,
 
-    /// Faults for both directions, as in loss=1%,dup=0.1%,reorder=1%,corrupt=0.1%,delay=50us
+    /// Faults for both directions, as in loss=1%,dup=0.1%,reorder=1%,corrupt=0.1%,ce=1%,delay=50us
     #[arg(long, env = "SOFTRNIC_FAULT", value_name = "LIST")]
     fault: Option<Faults>,
 
     /// Decides which packets the faults hit
     #[arg(long, env = "SOFTRNIC_SEED", value_name = "N", default_value_t = 1)]
     seed: u64,
+
+    /// Congestion control: dcqcn, timely or none, and any parameters, as in dcqcn,g=1/16,limit=1Gbps [default: dcqcn]
+    #[arg(long, env = "SOFTRNIC_CONGESTION", value_name = "LIST")]
+    congestion: Option<Congestion>,
 
     /// Another UDP port than RoCEv2's 4791, the same at both ends
     #[arg(long, env = "SOFTRNIC_UDP_PORT", value_name = "PORT", value_parser = value_parser!(u16).range(1..))]
@@ -51,11 +55,11 @@ pub struct DeviceArguments {
     #[arg(long, env = "SOFTRNIC_SOCKET_BUFFER", value_name = "SIZE", default_value = "4M", value_parser = values::size)]
     socket_buffer: u32,
 
-    /// The DSCP of every packet, from 0 to 63
+    /// The DSCP of every packet but CNPs, from 0 to 63
     #[arg(long, env = "SOFTRNIC_DSCP", value_name = "N")]
     dscp: Option<u8>,
 
-    /// The ECN bits of every packet: 1 or 2 for capable, 3 for congested
+    /// The ECN bits of every packet: 0 for not capable, 1 or 2 for capable, 3 for congested [default: 2 with DCQCN]
     #[arg(long, env = "SOFTRNIC_ECN", value_name = "N")]
     ecn: Option<u8>,
 
@@ -188,6 +192,7 @@ impl DeviceArguments {
             DeviceOptions::default().faults(self.fault.unwrap_or_default(), self.seed);
         options.backend = if self.is_system() { BackendKind::System } else { BackendKind::Soft };
         options.device.clone_from(&self.device);
+        options.congestion = self.congestion.unwrap_or_default();
         let fallback = fallback.filter(|address| !(self.is_system() && address.is_loopback()));
         let link = &mut options.link;
         (link.kind, link.prefix) = (self.link.into(), self.addr.and_then(|(_, prefix)| prefix));

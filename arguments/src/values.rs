@@ -5,7 +5,8 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use softrnic_verbs::{Mac, Mtu, QpType, Qpn, limits};
+pub use softrnic_qp::units::size;
+use softrnic_verbs::{Mac, Mtu, QpType, Qpn};
 
 #[derive(
     Clone,
@@ -42,15 +43,6 @@ impl fmt::Display for Transport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.qp_type().fmt(f)
     }
-}
-
-/// K, M and G are powers of 1,024, however they are spelt.
-pub fn size(text: &str) -> Result<u32, String> {
-    let bytes = parse_size::Config::new().with_binary().parse_size(text.trim()).ok();
-    let bytes = bytes.and_then(|bytes| u32::try_from(bytes).ok());
-    bytes
-        .filter(|&bytes| bytes <= limits::MESSAGE_BYTES)
-        .ok_or_else(|| "write a size from 0 to 2G, as in 512, 64K or 1M".into())
 }
 
 pub fn mtu(text: &str) -> Result<Mtu, String> {

@@ -7,4 +7,4 @@ macro_rules! files {
     };
 }
 
-files!("wire.script" "responder.script" "requester.script" "protection.script" "errors.script" "uc.script" "ud.script" "cm.script");
+files!("wire.script" "responder.script" "requester.script" "protection.script" "errors.script" "uc.script" "ud.script" "cm.script" "congestion.script");

@@ -5,7 +5,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use softrnic_packet::icrc;
+use softrnic_packet::{Opcode, icrc};
 use softrnic_qp::{Block, Lender, Loan, MAX_PACKET_LEN, Outbox, Route};
 
 use crate::outer::{Outer, Stamp};
@@ -174,7 +174,10 @@ impl Outbox for Batch {
 
     fn commit(&mut self, route: &Route, length: usize) {
         let range = self.used()..self.used() + length + icrc::LEN;
-        let outer = self.stamp.outer(route);
+        let outer = match Opcode(self.bytes[range.start]) {
+            Opcode::CNP => self.stamp.outer_of_cnp(route),
+            _ => self.stamp.outer(route),
+        };
         self.add_slot(outer, range, Fate::Send);
     }
 

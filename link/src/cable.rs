@@ -1,18 +1,25 @@
 //! Two links joined in memory, with no system call and no delay, for devices on virtual time.
 
-use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use softrnic_packet::{Envelope, Ethernet, Gid, Mtu, icrc};
+use softrnic_packet::{Envelope, Ethernet, Gid, Mtu, Pause, icrc};
 use softrnic_pcap::made_up_mac;
 use softrnic_qp::Block;
+use softrnic_qp::units::Rate;
 
 use crate::outer::Stamp;
-use crate::{Arrival, Base, Batch, Error, Kind, Link, Options, Outer, Port, Report};
+use crate::pauses::Pauses;
+use crate::{Arrival, Base, Batch, Error, Kind, Link, Options, Outer, PauseFrame, Port, Report};
 
-type Lane = Arc<Mutex<VecDeque<(Outer, Vec<u8>)>>>;
+type Lane = Arc<Mutex<OnTheWay>>;
+
+#[derive(Default)]
+struct OnTheWay {
+    packets: Vec<(Outer, Vec<u8>)>,
+    pauses: Pauses,
+}
 
 struct End {
     port: Port,
@@ -32,7 +39,7 @@ pub fn cable(addresses: [Gid; 2]) -> [Box<dyn Link>; 2] {
         let mut stamp = Stamp::of_frames(ethernet, Envelope::new(gid, gid), &Options::default());
         stamp.block = Block(1 + side as u8);
         let mut port = Port::new(Kind::Raw, gid, "cable".into(), Mtu::B4096);
-        port.window_bytes = 16 << 20;
+        (port.window_bytes, port.mac) = (16 << 20, Some(source));
         Box::new(End {
             port,
             stamp,
@@ -57,11 +64,12 @@ impl Link for End {
         (0..batch.slots.len()).for_each(|index| batch.seal(index, &[]));
         self.outgoing
             .lock()
+            .packets
             .extend(batch.packets().map(|(outer, datagram)| (*outer, datagram.into())));
     }
 
     fn receive(&mut self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
-        let arrived = std::mem::take(&mut *self.incoming.lock());
+        let arrived = std::mem::take(&mut self.incoming.lock().packets);
         for (outer, datagram) in &arrived {
             let to = outer.envelope.destination;
             if to == self.port.gid || self.groups.contains(&to) {
@@ -73,6 +81,10 @@ impl Link for End {
             }
         }
         !arrived.is_empty()
+    }
+
+    fn take_pause(&mut self) -> Option<PauseFrame> {
+        self.incoming.lock().pauses.take()
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
@@ -89,6 +101,16 @@ impl Link for End {
 impl Base for End {
     fn block(&self) -> Block {
         self.stamp.block
+    }
+
+    fn line_rate(&self) -> Option<Rate> {
+        Some(Rate::gbps(10.0))
+    }
+
+    fn send_pause(&mut self, pause: Pause) -> Option<PauseFrame> {
+        let frame = pause.to_frame(made_up_mac(self.port.gid));
+        self.outgoing.lock().pauses.hear(&frame);
+        Some(frame)
     }
 
     fn join(&mut self, group: Gid) -> Result<(), Error> {

@@ -9,7 +9,7 @@ use std::time::{Instant, SystemTime};
 use softrnic_pcap::Writer;
 
 use crate::batch::Fate;
-use crate::{Arrival, Base, Batch, Error, Link, Outer, Port, Report};
+use crate::{Arrival, Base, Batch, Error, Link, Outer, PauseFrame, Port, Report};
 
 pub(crate) struct Capture {
     inner: Box<dyn Link>,
@@ -67,6 +67,13 @@ impl Link for Capture {
         });
         self.recorder.attempt(Writer::flush);
         any
+    }
+
+    fn take_pause(&mut self) -> Option<PauseFrame> {
+        let frame = self.inner.take_pause()?;
+        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        self.recorder.attempt(|writer| writer.write(time, &frame).and_then(|()| writer.flush()));
+        Some(frame)
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {

@@ -20,6 +20,7 @@ mod mailbox;
 mod neighbour;
 mod options;
 mod outer;
+mod pauses;
 mod recipient;
 pub mod survey;
 mod sys;
@@ -31,8 +32,9 @@ use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
 use softrnic_packet::cm::ServiceId;
-use softrnic_packet::{Gid, Mac, Mtu};
-use softrnic_qp::{Block, Drops};
+use softrnic_packet::{Gid, Mac, Mtu, Pause};
+use softrnic_qp::units::Rate;
+use softrnic_qp::{Block, Drops, Priorities};
 
 pub use batch::Batch;
 pub use cable::cable;
@@ -45,6 +47,9 @@ pub use options::{Kind, Options, XdpMode};
 pub use outer::Outer;
 pub use wake::Waker;
 pub use worker::{Shift, Worker};
+
+/// A whole PAUSE or PFC frame.
+pub type PauseFrame = [u8; Pause::FRAME_LEN];
 
 /// A way to the wire.
 pub trait Link: Send {
@@ -60,6 +65,11 @@ pub trait Link: Send {
     /// Hands over a bounded batch of what has arrived, without blocking.
     /// Returns whether there was anything.
     fn receive(&mut self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool;
+
+    /// The oldest PAUSE or PFC frame that [`Link::receive`] has come across.
+    fn take_pause(&mut self) -> Option<PauseFrame> {
+        None
+    }
 
     /// One of them becomes readable when packets arrive. There are three at most.
     fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
@@ -94,6 +104,19 @@ pub trait Base {
 
     /// Gives up a claim.
     fn release(&mut self, _service: ServiceId) {}
+
+    /// The interface's speed, if it tells one.
+    fn line_rate(&self) -> Option<Rate>;
+
+    /// Which packets a pause is for.
+    fn priorities(&self) -> Priorities {
+        Priorities::default()
+    }
+
+    /// Asks the far end of the cable to stop, if the link writes whole frames. Returns the frame.
+    fn send_pause(&mut self, _pause: Pause) -> Option<PauseFrame> {
+        None
+    }
 
     /// On a link that writes Ethernet headers, its way to find their addresses.
     fn neighbours(&self) -> Option<Neighbours> {

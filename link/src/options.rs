@@ -65,7 +65,7 @@ pub struct Options {
     pub faults: Faults,
     /// Decides which packets the faults hit.
     pub seed: u64,
-    /// The DSCP of every packet, up to 63, in place of its route's.
+    /// The DSCP of every packet but CNPs, up to 63, in place of its route's.
     pub dscp: Option<u8>,
     /// The two ECN bits of every packet, in place of its route's.
     pub ecn: Option<u8>,

@@ -2,9 +2,12 @@
 
 use softrnic_packet::{Envelope, Ethernet, Grh, Network};
 use softrnic_pcap::made_up_mac;
-use softrnic_qp::{Block, Route};
+use softrnic_qp::{Block, Priorities, Route};
 
 use crate::Options;
+
+/// The bits of a traffic class that are not ECN's.
+const DSCP: u8 = 0xfc;
 
 /// The headers before the BTH.
 #[derive(Clone, Copy, Debug)]
@@ -66,6 +69,13 @@ impl Outer {
         into.extend(datagram);
     }
 
+    /// Does what a congested switch does, which is nothing unless the packet is ECN-capable.
+    pub(crate) fn mark(&mut self) {
+        if self.envelope.traffic_class & !DSCP != 0 {
+            self.envelope.traffic_class |= !DSCP;
+        }
+    }
+
     /// Sets the ID, if there is an IPv4 header.
     pub(crate) fn identify(&mut self, identification: u16) {
         self.envelope.identification = if self.envelope.is_ipv4() { identification } else { 0 };
@@ -104,13 +114,28 @@ impl Stamp {
 
     fn new(mut template: Outer, block: Block, options: &Options) -> Self {
         template.envelope.traffic_class = options.dscp.unwrap_or(0) << 2 | options.ecn.unwrap_or(0);
-        let kept = options.dscp.map_or(0xfc, |_| 0) | options.ecn.map_or(0x03, |_| 0);
+        let kept = options.dscp.map_or(DSCP, |_| 0) | options.ecn.map_or(!DSCP, |_| 0);
         let &Options { hop_limit, priority, .. } = options;
         Self { template, kept, hop_limit, priority, block, next_identification: 0 }
     }
 
     pub(crate) fn network_len(&self) -> usize {
         self.template.network().wire_len()
+    }
+
+    pub(crate) fn priorities(&self) -> Priorities {
+        let is_tagged = self.template.ethernet.is_some_and(|ethernet| ethernet.vlans[0].is_some());
+        let by_dscp = (self.kept & DSCP == 0).then_some(self.template.envelope.traffic_class >> 5);
+        Priorities { is_tagged, fixed: if is_tagged { self.priority } else { by_dscp } }
+    }
+
+    /// A CNP keeps its own class, whatever the link gives to the rest.
+    pub(crate) fn outer_of_cnp(&mut self, route: &Route) -> Outer {
+        let mut outer = self.outer(route);
+        outer.envelope.traffic_class =
+            route.traffic_class & DSCP | outer.envelope.traffic_class & !DSCP;
+        outer.priority = route.priority();
+        outer
     }
 
     /// IDs are given before any fault, so that a loss leaves a gap in them, as on a wire.

@@ -8,6 +8,7 @@ use std::{io, mem, ptr};
 
 use libc::{c_int, ifreq};
 use softrnic_packet::Mac;
+use softrnic_qp::units::Rate;
 
 // SAFETY: `mmsghdr` is plain data, for which zeros are valid.
 pub(crate) const EMPTY_HEADER: libc::mmsghdr = unsafe { mem::zeroed() };
@@ -132,6 +133,7 @@ pub(crate) fn attach_tap(tun: &impl AsFd, name: &str) -> io::Result<()> {
 /// The ethtool commands that are used. Each reads a fixed structure that starts with its number.
 #[derive(Clone, Copy)]
 pub(crate) enum Ethtool {
+    Settings = 0x01,
     DriverInfo = 0x03,
     Flags = 0x25,
     Channels = 0x3c,
@@ -147,6 +149,14 @@ pub(crate) fn ethtool(name: &str, command: Ethtool) -> io::Result<[u32; 63]> {
     })?;
     let [_, answer @ ..] = words;
     Ok(answer)
+}
+
+pub(crate) fn line_rate(name: &str) -> Option<Rate> {
+    let words = ethtool(name, Ethtool::Settings).ok()?;
+    let half =
+        |word: u32| u32::from(u16::from_ne_bytes([word.to_ne_bytes()[0], word.to_ne_bytes()[1]]));
+    let mbps = half(words[6]) << 16 | half(words[2]);
+    (![0, u32::MAX].contains(&mbps)).then(|| Rate::mbps(mbps.into()))
 }
 
 pub(crate) fn receive_queues(name: &str) -> u32 {

@@ -29,6 +29,24 @@ impl Pause {
     /// The length on the wire: Ethernet's least, without the FCS.
     pub const FRAME_LEN: usize = 60;
 
+    /// Each priority that it concerns, with its time. PAUSE concerns them all.
+    pub fn times(self) -> impl Iterator<Item = (usize, u16)> {
+        let (enabled, quanta) = match self {
+            Self::Link { quanta } => (u8::MAX, [quanta; 8]),
+            Self::Priority { enabled, quanta } => (enabled, quanta),
+        };
+        quanta.into_iter().enumerate().filter(move |(priority, _)| enabled >> priority & 1 == 1)
+    }
+
+    /// The whole frame, as `sender` would send it.
+    pub fn to_frame(self, sender: Mac) -> [u8; Self::FRAME_LEN] {
+        let ethernet =
+            Ethernet { destination: Self::DESTINATION, source: sender, ..Ethernet::default() };
+        let mut frame = [0; Self::FRAME_LEN];
+        self.emit(&ethernet, &mut frame).expect("the frame has room");
+        frame
+    }
+
     /// Reads an Ethernet frame.
     pub fn parse(frame: &[u8]) -> Result<(Ethernet, Self), ParseError> {
         let mut reader = Reader::new(frame);

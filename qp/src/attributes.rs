@@ -199,4 +199,6 @@ attributes! {
     retry_cnt: u8,
     /// How often to send again after an RNR NAK. 7 is for ever.
     rnr_retry: u8,
+    /// The most to send, in kbit/s on the wire, or 0 for no limit. Any move to RTS may set it.
+    rate_limit: u32,
 }

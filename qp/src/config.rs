@@ -1,8 +1,11 @@
 //! What an engine is told about its port.
 
+use std::time::Duration;
+
 use softrnic_packet::{Gid, Mtu, Pkey};
 
-use crate::Block;
+use crate::units::Rate;
+use crate::{Block, Congestion, Priorities};
 
 /// The port that an [`Engine`](crate::Engine) serves.
 #[derive(Clone, Debug)]
@@ -16,6 +19,18 @@ pub struct Config {
     pub pkeys: Vec<Pkey>,
     /// How many bytes may be in flight to one peer. Its RC queue pairs share them.
     pub window_bytes: u32,
+    /// The most packets that one queue pair has in flight. Going back costs them all.
+    pub window_packets: u32,
+    /// The most packets from one that asks for an ACK to the next. The window may ask for fewer.
+    pub ack_interval: u32,
+    /// How queue pairs answer congestion.
+    pub congestion: Congestion,
+    /// The rate that a queue pair starts from, and that a pause is counted in.
+    pub line_rate: Rate,
+    /// How much lost time a paced queue pair may make up for, since a driver can be late.
+    pub pacing_slack: Duration,
+    /// Which packets a pause is for.
+    pub priorities: Priorities,
     /// How a READ that is asked for again from its middle is answered.
     pub resumed_read: ResumedRead,
     /// Where its numbers come from. No other device on the address may have the same.
@@ -32,6 +47,12 @@ impl Config {
             mtu: Mtu::B4096,
             pkeys: vec![Pkey::DEFAULT],
             window_bytes: 1 << 20,
+            window_packets: 512,
+            ack_interval: u32::MAX,
+            congestion: Congestion::default(),
+            line_rate: Rate::gbps(40.0),
+            pacing_slack: Duration::from_micros(500),
+            priorities: Priorities::default(),
             resumed_read: ResumedRead::default(),
             block: Block::pick(seed),
             seed,

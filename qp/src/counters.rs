@@ -43,8 +43,14 @@ pub struct Counters {
     pub error_naks_sent: u64,
     /// NAKs received that ended a connection.
     pub error_naks_received: u64,
+    /// Packets received that a switch had marked as having met congestion.
+    pub marks_received: u64,
+    /// Congestion notifications sent.
+    pub cnps_sent: u64,
     /// Congestion notifications received.
     pub cnps_received: u64,
+    /// PAUSE and PFC frames received, those that resume included.
+    pub pauses_received: u64,
     /// Packets dropped or refused, by reason.
     pub drops: Drops,
 }
@@ -86,7 +92,8 @@ impl Counters {
             packets_sent packets_received bytes_sent bytes_received
             retransmits timeouts retries_exceeded rnr_retries_exceeded duplicate_requests
             sequence_naks_sent sequence_naks_received implied_naks
-            rnr_naks_sent rnr_naks_received error_naks_sent error_naks_received cnps_received
+            rnr_naks_sent rnr_naks_received error_naks_sent error_naks_received marks_received cnps_sent
+            cnps_received pauses_received
         )
     }
 

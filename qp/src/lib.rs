@@ -6,7 +6,7 @@
 //! | In | Out |
 //! |---|---|
 //! | verbs calls, such as [`Engine::post_send`] | [`Engine::poll_cq`], [`Engine::poll_event`] |
-//! | [`Engine::handle_packet`] | [`Engine::poll_transmit`] |
+//! | [`Engine::handle_packet`], [`Engine::handle_pause`] | [`Engine::poll_transmit`] |
 //! | [`Engine::handle_timeout`] | [`Engine::next_deadline`] |
 //!
 //! The ICRC is the driver's job, since it covers outer headers that only a link knows.
@@ -18,6 +18,7 @@ mod block;
 mod cm;
 mod completion;
 mod config;
+mod congestion;
 mod counters;
 mod cq;
 mod engine;
@@ -27,10 +28,12 @@ pub mod limits;
 mod memory;
 mod outbox;
 mod pair;
+mod pause;
 mod route;
 mod srq;
 mod time;
 mod transition;
+pub mod units;
 mod window;
 mod work;
 
@@ -39,6 +42,7 @@ pub use block::Block;
 pub use cm::{ByHand, CmOptions, CmPeer, CmState, EPHEMERAL_PORTS, Ending, Terms, service};
 pub use completion::{Completion, CompletionKind, Status};
 pub use config::{Config, ResumedRead};
+pub use congestion::{Congestion, CongestionError};
 pub use counters::{Counters, DropReason, Drops, QpStatus};
 pub use cq::{CqId, Notify};
 pub use engine::Engine;
@@ -46,6 +50,7 @@ pub use error::Error;
 pub use event::Event;
 pub use memory::{Access, Bind, DomainId, Keys, Lender, Lkey, Loan, Memory, WindowType};
 pub use outbox::{MAX_PACKET_LEN, Outbox};
+pub use pause::Priorities;
 pub use route::{AhId, Destination, Route};
 pub use srq::{SrqAttributes, SrqId};
 pub use time::Time;

@@ -28,6 +28,7 @@ pub(crate) struct Turn<'a> {
     outbox: &'a mut dyn Outbox,
     sent: u32,
     bytes: usize,
+    latest: usize,
 }
 
 impl<'a> Turn<'a> {
@@ -35,7 +36,7 @@ impl<'a> Turn<'a> {
     const PACKETS: u32 = 64;
 
     pub(crate) fn new(outbox: &'a mut dyn Outbox) -> Self {
-        Self { outbox, sent: 0, bytes: 0 }
+        Self { outbox, sent: 0, bytes: 0, latest: 0 }
     }
 
     pub(crate) fn sent(&self) -> u32 {
@@ -44,6 +45,11 @@ impl<'a> Turn<'a> {
 
     pub(crate) fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    /// The length of the last packet.
+    pub(crate) fn latest(&self) -> usize {
+        self.latest
     }
 
     pub(crate) fn has_room(&mut self) -> bool {
@@ -70,11 +76,19 @@ impl<'a> Turn<'a> {
                 self.outbox.commit(route, padded_end);
             }
         }
-        (self.sent, self.bytes) = (self.sent + 1, self.bytes + padded_end);
+        (self.sent, self.bytes, self.latest) = (self.sent + 1, self.bytes + padded_end, padded_end);
         Ok(())
     }
 
     pub(crate) fn send_headers(&mut self, route: &Route, headers: &mut Headers) {
         self.send(route, headers, 0, |_| Ok(None)).expect("there is no payload to fail");
+    }
+
+    pub(crate) fn send_bytes(&mut self, route: &Route, headers: &mut Headers, bytes: &[u8]) {
+        let copy = |payload: &mut [u8]| {
+            payload.copy_from_slice(bytes);
+            Ok(None)
+        };
+        self.send(route, headers, bytes.len(), copy).expect("a copy cannot fail");
     }
 }

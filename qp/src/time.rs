@@ -1,6 +1,6 @@
 //! Time, as the driver tells it.
 
-use std::ops::Add;
+use std::ops::{Add, Sub};
 use std::time::Duration;
 
 /// What a timeout code stands for: 4.096 us times 2 to that power.
@@ -22,6 +22,11 @@ impl Time {
     pub const fn since_start(self) -> Duration {
         Duration::from_nanos(self.nanoseconds)
     }
+
+    /// How long after `earlier` this is, or else 0.
+    pub const fn since(self, earlier: Self) -> Duration {
+        Duration::from_nanos(self.nanoseconds.saturating_sub(earlier.nanoseconds))
+    }
 }
 
 impl Add<Duration> for Time {
@@ -30,5 +35,14 @@ impl Add<Duration> for Time {
     fn add(self, duration: Duration) -> Self {
         let more = u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX);
         Self { nanoseconds: self.nanoseconds.saturating_add(more) }
+    }
+}
+
+impl Sub<Duration> for Time {
+    type Output = Self;
+
+    /// It stops at the start.
+    fn sub(self, duration: Duration) -> Self {
+        Self::ZERO + self.since_start().saturating_sub(duration)
     }
 }

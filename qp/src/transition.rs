@@ -88,8 +88,8 @@ pub(crate) fn check(
         list(required.iter().copied().filter(|name| change.names().all(|set| set != *name)));
     require(names.is_empty(), Error::MissingAttributes { qp_type, from, to, names })?;
 
-    let names =
-        list(change.names().filter(|set| !required.contains(set) && !allowed.contains(set)));
+    let is_allowed = |name| allowed.contains(&name) || (name, to) == ("rate_limit", QpState::Rts);
+    let names = list(change.names().filter(|set| !required.contains(set) && !is_allowed(set)));
     require(names.is_empty(), Error::UnexpectedAttributes { qp_type, from, to, names })?;
 
     check_values(change, port)

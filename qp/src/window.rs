@@ -9,15 +9,14 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 use softrnic_packet::{Gid, Mtu, Qpn};
 
-use crate::Block;
+use crate::{Block, Config};
 
 /// What a packet costs a buffer beyond its payload.
 const PACKET_OVERHEAD: u32 = 512;
-/// Going back costs the whole share, so it stays small even when packets are.
-const MAX_SHARE: u32 = 512;
 
 pub(crate) struct Windows {
     bytes: u32,
+    most_packets: u32,
     peers: FxHashMap<Peer, Window>,
 }
 
@@ -50,14 +49,18 @@ fn cost(mtu: Mtu) -> u32 {
 }
 
 impl Windows {
-    pub(crate) fn new(bytes: u32) -> Self {
-        Self { bytes, peers: FxHashMap::default() }
+    pub(crate) fn new(port: &Config) -> Self {
+        Self {
+            bytes: port.window_bytes,
+            most_packets: port.window_packets.max(1),
+            peers: FxHashMap::default(),
+        }
     }
 
     /// How many PSNs one queue pair may have in flight to `peer`.
     pub(crate) fn share(&self, peer: Peer, mtu: Mtu) -> u32 {
         let busy = self.peers.get(&peer).map_or(1, |peer| peer.busy);
-        (self.bytes / (cost(mtu) * busy)).clamp(1, MAX_SHARE)
+        (self.bytes / (cost(mtu) * busy)).clamp(1, self.most_packets)
     }
 
     /// The most responses that one READ request may ask for. Nothing can slow them down, so a

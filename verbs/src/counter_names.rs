@@ -25,6 +25,8 @@ pub const ALL: &[Names] = &[
     names("implied_naks", "", "implied_nak_seq_err"),
     names("rnr_naks_sent", "send_rnr_err", ""),
     names("rnr_naks_received", "rcvd_rnr_err", "rnr_nak_retry_err"),
+    names("marks_received", "", "np_ecn_marked_roce_packets"),
+    names("cnps_sent", "", "np_cnp_sent"),
     names("cnps_received", "", "rp_cnp_handled"),
     names("bad_icrc", "", "rx_icrc_encapsulated"),
     names("no_receive", "", "out_of_buffer"),

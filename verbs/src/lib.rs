@@ -56,10 +56,10 @@ pub use softrnic_link::{
 pub use softrnic_packet::cm::RejectReason;
 pub use softrnic_packet::{Gid, Immediate, Mac, Mtu, Pkey, Psn, Qkey, Qpn, Rkey};
 pub use softrnic_qp::{
-    Access, Bind, CmOptions, CmPeer, Completion, CompletionKind, Counters, CqId, Data, Destination,
-    DropReason, Drops, Ending, Error as Refusal, Event, Lkey, Notify, QpAttributes, QpCapacity,
-    QpState, QpStatus, QpType, RecvRequest, Remote, ResumedRead, Route, SendOp, SendRequest, Sge,
-    SrqAttributes, SrqId, Status, WindowType, limits,
+    Access, Bind, CmOptions, CmPeer, Completion, CompletionKind, Congestion, CongestionError,
+    Counters, CqId, Data, Destination, DropReason, Drops, Ending, Error as Refusal, Event, Lkey,
+    Notify, QpAttributes, QpCapacity, QpState, QpStatus, QpType, RecvRequest, Remote, ResumedRead,
+    Route, SendOp, SendRequest, Sge, SrqAttributes, SrqId, Status, WindowType, limits,
 };
 pub use srq::SharedReceiveQueue;
 pub use window::MemoryWindow;

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use crate::{Faults, LinkKind, LinkOptions, Mtu, Pkey, ResumedRead};
+use crate::{Congestion, Faults, LinkKind, LinkOptions, Mtu, Pkey, ResumedRead};
 
 /// What carries out the verbs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -32,12 +32,14 @@ pub struct DeviceOptions {
     pub pkeys: Vec<Pkey>,
     /// How a READ that is asked for again from its middle is answered.
     pub resumed_read: ResumedRead,
+    /// How its queue pairs answer congestion.
+    pub congestion: Congestion,
 }
 
 impl Default for DeviceOptions {
     fn default() -> Self {
-        let (backend, device, link, resumed_read) = Default::default();
-        Self { backend, device, link, pkeys: vec![Pkey::DEFAULT], resumed_read }
+        let (backend, device, link, resumed_read, congestion) = Default::default();
+        Self { backend, device, link, pkeys: vec![Pkey::DEFAULT], resumed_read, congestion }
     }
 }
 
@@ -69,6 +71,11 @@ impl DeviceOptions {
     pub fn pcap(mut self, path: impl Into<PathBuf>) -> Self {
         self.link.pcap = Some(path.into());
         self
+    }
+
+    /// Sets the congestion control.
+    pub fn congestion(self, congestion: Congestion) -> Self {
+        Self { congestion, ..self }
     }
 
     /// Injects `faults`, into packets that `seed` picks.

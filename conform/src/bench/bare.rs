@@ -175,6 +175,10 @@ impl Bench for Bare {
         self.wire.send(wall_clock(), &packet);
     }
 
+    fn pause(&mut self, pause: softrnic_packet::Pause) {
+        self.wire.pause(wall_clock(), pause);
+    }
+
     fn receive(&mut self, within: Duration) -> Vec<Heard> {
         let heard = self.wire.receive_within(within);
         heard.iter().for_each(|heard| self.follow(heard));

@@ -46,6 +46,10 @@ impl Bench for Live {
         self.wire.send(wall_clock(), &packet);
     }
 
+    fn pause(&mut self, pause: softrnic_packet::Pause) {
+        self.wire.pause(wall_clock(), pause);
+    }
+
     fn receive(&mut self, within: Duration) -> Vec<Heard> {
         self.wire.receive_within(within)
     }

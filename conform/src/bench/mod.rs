@@ -8,8 +8,9 @@ mod wire;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use softrnic_packet::{Envelope, Mtu};
+use softrnic_packet::{Envelope, Mtu, Pause};
 use softrnic_qp::Route;
+use softrnic_qp::units::Rate;
 
 pub use self::bare::{Bare, Responder};
 pub use self::live::Live;
@@ -24,6 +25,8 @@ pub trait Bench: Control {
     fn now(&self) -> Duration;
 
     fn send(&mut self, packet: Outgoing);
+
+    fn pause(&mut self, pause: Pause);
 
     /// What the device has sent. It returns as soon as there is anything.
     fn receive(&mut self, within: Duration) -> Vec<Heard>;
@@ -44,6 +47,8 @@ pub struct About {
     pub cm_port: u16,
     /// The group of `attach`, unless the tester cannot join it.
     pub group: Result<IpAddr, String>,
+    /// What a pause is counted in, unless the tester cannot send one.
+    pub line_rate: Result<Rate, String>,
     /// The largest that both ends take.
     pub most_mtu: Mtu,
     /// For a script that names none.

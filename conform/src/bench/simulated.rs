@@ -52,6 +52,11 @@ impl Bench for Virtual {
         self.simulated.settle();
     }
 
+    fn pause(&mut self, pause: softrnic_packet::Pause) {
+        self.wire.pause(self.now(), pause);
+        self.simulated.settle();
+    }
+
     fn receive(&mut self, within: Duration) -> Vec<Heard> {
         let heard = self.wire.receive(self.now());
         if !heard.is_empty() {

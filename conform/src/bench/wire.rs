@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use softrnic_link::{Batch, Link, Outer, Waker};
 use softrnic_packet::cm::ServiceId;
-use softrnic_packet::{Mtu, icrc};
+use softrnic_packet::{Mtu, Pause, icrc};
 use softrnic_qp::{EPHEMERAL_PORTS, Outbox};
 use softrnic_verbs::LinkError;
 
@@ -30,9 +30,13 @@ struct Capture {
 
 impl Capture {
     fn record(&mut self, time: Duration, outer: &Outer, datagram: &[u8]) {
+        let mut frame = Vec::new();
+        outer.frame(datagram, &mut frame);
+        self.keep(time, frame);
+    }
+
+    fn keep(&mut self, time: Duration, frame: Vec<u8>) {
         if self.bytes < LARGEST_CAPTURE {
-            let mut frame = Vec::new();
-            outer.frame(datagram, &mut frame);
             self.bytes += frame.len();
             self.frames.push((time, frame));
         }
@@ -72,8 +76,15 @@ impl Wire {
         };
         let cm_port = EPHEMERAL_PORTS.take(256).find(|&port| is_free(port)).unwrap_or(u16::MAX);
         let most_mtu = most_mtu.min(port.mtu);
+        let line_rate = match port.mac {
+            None => Err("a PFC frame needs --link raw, xdp or tap".into()),
+            Some(_) => {
+                base.line_rate().ok_or(format!("{} does not tell its speed", port.interface))
+            }
+        };
         About {
             name,
+            line_rate,
             tester: port.gid.ip(),
             device: self.device,
             block: base.block().0,
@@ -113,6 +124,11 @@ impl Wire {
         self.batch
             .packets()
             .for_each(|(outer, datagram)| self.capture.record(time, outer, datagram));
+    }
+
+    pub(super) fn pause(&mut self, time: Duration, pause: Pause) {
+        let frame = self.link.base().send_pause(pause);
+        frame.into_iter().for_each(|frame| self.capture.keep(time, frame.into()));
     }
 
     /// What has come from the device, without waiting.

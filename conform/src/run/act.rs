@@ -50,6 +50,10 @@ impl<'a> Run<'a> {
         let call = match step.verb {
             Verb::Qp => return self.open(step),
             Verb::Inject => return self.inject(step),
+            Verb::Pause => {
+                self.pause(step);
+                return Ok(());
+            }
             Verb::Post => return self.post(step),
             Verb::Listen => {
                 return Self::or_stop(step, self.bench.number(Call::Listen))

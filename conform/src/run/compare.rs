@@ -6,7 +6,8 @@ use super::scene::Scene;
 use crate::script::{Step, Value};
 
 /// These say how to wait, or where to look.
-const NOT_COMPARED: [&str; 6] = [Step::SUBJECT, "count", "within", "after", "answer", "at"];
+const NOT_COMPARED: [&str; 7] =
+    [Step::SUBJECT, "count", "within", "after", "after_pause", "answer", "at"];
 
 pub(super) enum Actual {
     Number(i128),

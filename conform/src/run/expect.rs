@@ -72,6 +72,9 @@ impl Run<'_> {
     }
 
     pub(super) fn gather(&mut self, within: Duration) {
+        if let Some(pause) = self.held_pause {
+            self.bench.pause(pause);
+        }
         for heard in self.bench.receive(within) {
             let seen = Seen::new(&heard, self.bench.now());
             if !seen.concerns(&self.scene, &self.about) {
@@ -182,6 +185,13 @@ impl Run<'_> {
             match self.packet_difference(step, seen) {
                 None if time(step, "after").is_some_and(|least| delay < least) => {
                     return Ok(Look::Wrong(format!("{} after only {delay:.1?}", described())));
+                }
+                None if self.scene.flag(step, "after_pause") && seen.time < self.pause_ends => {
+                    return Ok(Look::Wrong(format!(
+                        "{} {:.1?} before the pause is over",
+                        described(),
+                        self.pause_ends - seen.time
+                    )));
                 }
                 None => return self.take_packet(step, index).map(|()| Look::Met),
                 Some(_) if self.is_allowed(seen) || self.is_earlier_ack(step, seen) => {}

@@ -1,8 +1,9 @@
 //! Building the tester's packets. What a script does not name is as a good peer would have it.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
-use softrnic_packet::{FrameView, Kind, Position, Qpn, icrc};
+use softrnic_packet::{FrameView, Kind, Pause, Position, Qpn, icrc};
 use softrnic_pcap::{FieldType, Seal, craft, hex};
 use softrnic_qp::Route;
 
@@ -32,11 +33,26 @@ impl Run<'_> {
         }
         let to = if self.scene.flag(step, "multicast") { self.group() } else { self.about.device };
         let mut route = Route::to(to.into());
-        route.traffic_class = (self.scene.number(step, "dscp").unwrap_or(0) as u8) << 2;
+        let [dscp, ecn] =
+            ["dscp", "ecn"].map(|name| self.scene.number(step, name).unwrap_or(0) as u8);
+        route.traffic_class = dscp << 2 | ecn & 3;
         route.hop_limit =
             self.scene.number(step, "ttl").map_or(route.hop_limit, |ttl| (ttl as u8).max(1));
         self.bench.send(Outgoing { route, bytes, has_bad_icrc: self.scene.flag(step, "bad_icrc") });
         Ok(())
+    }
+
+    /// Without a priority it is a PAUSE, for the whole link.
+    pub(super) fn pause(&mut self, step: &Step) {
+        let quanta = self.scene.number(step, "quanta").map_or(u16::MAX, |quanta| quanta as u16);
+        let pause = match self.scene.number(step, "priority") {
+            Some(priority) => Pause::Priority { enabled: 1 << (priority & 7), quanta: [quanta; 8] },
+            None => Pause::Link { quanta },
+        };
+        let time = self.about.line_rate.as_ref().map_or(Duration::ZERO, |rate| rate.pause(quanta));
+        self.pause_ends = self.bench.now() + time;
+        self.held_pause = self.scene.flag(step, "hold").then_some(pause);
+        self.bench.pause(pause);
     }
 
     /// Acknowledges a request of the device's.
@@ -148,6 +164,9 @@ impl Run<'_> {
             ("src_qp", scene.tester_qpn.into()),
             ("invalidate_rkey", scene.window.into()),
         ]);
+        if kind.is_cnp() {
+            numbers.remove("psn");
+        }
         if kind.operation().is_some_and(|operation| operation.kind() == Kind::Read) {
             numbers.insert("dma_len", USUAL_LEN.into());
         }

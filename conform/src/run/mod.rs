@@ -11,7 +11,7 @@ mod suits;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use softrnic_packet::{Headers, Kind, Mtu};
+use softrnic_packet::{Headers, Kind, Mtu, Pause};
 
 use self::scene::Scene;
 use self::seen::Seen;
@@ -31,6 +31,8 @@ pub struct Settings {
     pub mtu: Option<Mtu>,
     /// The operations that the user has said not to try.
     pub lacks: Vec<Kind>,
+    /// Whether the user has said that the device is on the tester's own cable, with PFC on.
+    pub has_pfc: bool,
     /// Whether the user wants the run to end.
     pub is_interrupted: fn() -> bool,
 }
@@ -42,6 +44,7 @@ impl Default for Settings {
             quiet: Duration::from_millis(100),
             mtu: None,
             lacks: Vec::new(),
+            has_pfc: true,
             is_interrupted: || false,
         }
     }
@@ -104,6 +107,9 @@ struct Run<'a> {
     /// When the tester last did something, and when it or the device last did.
     acted: Duration,
     stirred: Duration,
+    pause_ends: Duration,
+    /// It is sent again whenever the tester listens.
+    held_pause: Option<Pause>,
     /// A bare responder's memory is read over the connection, so only after this line.
     last_injection: usize,
     checked: usize,
@@ -127,7 +133,10 @@ impl<'a> Tester<'a> {
             .max()
             .unwrap_or(0);
         let (packets, responses, news, allowed) = Default::default();
-        let scene = Scene::new(&about, self.settings.mtu, self.serial);
+        let mut scene = Scene::new(&about, self.settings.mtu, self.serial);
+        scene.hears_cnps = case
+            .all_steps()
+            .any(|step| step.get("ecn").is_some() || step.packets.iter().any(|kind| kind.is_cnp()));
         let (bench, settings) = (&mut *self.bench, &self.settings);
         let mut run = Run {
             bench,
@@ -141,13 +150,14 @@ impl<'a> Tester<'a> {
             start,
             acted: start,
             stirred: start,
+            pause_ends: start,
+            held_pause: None,
             last_injection,
             checked: 0,
             unchecked: 0,
             has_overflowed: false,
         };
-        let ending =
-            suits::check(case, &run.about, &settings.lacks).and_then(|()| run.steps(&case.steps));
+        let ending = suits::check(case, &run.about, settings).and_then(|()| run.steps(&case.steps));
         run.gather(Duration::ZERO);
         let (verdict, line, expected, actual) = match ending {
             Ok(()) if run.checked == 0 && run.unchecked > 0 => (

@@ -16,6 +16,8 @@ const TESTER_RKEY: u32 = 0x0012_3456;
 #[derive(Default)]
 pub(super) struct Scene {
     pub(super) transport: Transport,
+    /// Otherwise they are passed over, since a real network may mark any packet.
+    pub(super) hears_cnps: bool,
     pub(super) index: u64,
     pub(super) mtu: u32,
     pub(super) size: u64,

@@ -39,6 +39,7 @@ impl Seen {
             ("len", packet.payload.len() as u64),
             ("src_port", envelope.source_port.into()),
             ("dscp", (envelope.traffic_class >> 2).into()),
+            ("ecn", (envelope.traffic_class & 3).into()),
             ("ttl", envelope.hop_limit.into()),
             ("multicast", envelope.destination.is_multicast().into()),
         ];
@@ -77,7 +78,7 @@ impl Seen {
         let names_us =
             |name| self.raw(name).is_some_and(|id| id >> 8 == u64::from(scene.cm.tester_id >> 8));
         match self.message() {
-            _ if is("opcode", Opcode::CNP.0.into()) => false,
+            _ if is("opcode", Opcode::CNP.0.into()) && !scene.hears_cnps => false,
             Some("REQ") => is("cm_qp", scene.device.qpn),
             Some("SIDR_REQ") => true,
             Some("SIDR_REP") => names_us("cm_request_id"),

@@ -1,19 +1,17 @@
 //! Whether a case can run on a bench at all.
 
-use softrnic_packet::Kind;
-
-use super::Stop;
+use super::{Settings, Stop};
 use crate::bench::{About, BareLimits};
 use crate::script::{Answer, Case, Step, Symbol, Verb};
 
-pub(super) fn check(case: &Case, about: &About, lacks: &[Kind]) -> Result<(), Stop> {
+pub(super) fn check(case: &Case, about: &About, settings: &Settings) -> Result<(), Stop> {
     for step in case.all_steps() {
         let lacking = step
             .packets
             .iter()
             .filter_map(|kind| kind.operation())
             .map(|operation| operation.kind())
-            .find(|kind| lacks.contains(kind));
+            .find(|kind| settings.lacks.contains(kind));
         let group = about
             .group
             .as_ref()
@@ -21,8 +19,15 @@ pub(super) fn check(case: &Case, about: &About, lacks: &[Kind]) -> Result<(), St
             .filter(|_| step.verb == Verb::Attach || step.get("multicast").is_some());
         let reason =
             lacking.map(|kind| format!("--lacks has {}", format!("{kind:?}").to_lowercase()));
-        if let Some(reason) =
-            reason.or(about.bare.and_then(|limits| beyond_bare(step, limits))).or(group.cloned())
+        let pfc = match &about.line_rate {
+            _ if step.verb != Verb::Pause => None,
+            _ if !settings.has_pfc => Some("it sends PFC frames: give --pfc".into()),
+            rate => rate.clone().err(),
+        };
+        if let Some(reason) = reason
+            .or(pfc)
+            .or(about.bare.and_then(|limits| beyond_bare(step, limits)))
+            .or(group.cloned())
         {
             return Err(Stop::skipped(step, reason));
         }

@@ -4,6 +4,7 @@
 pub enum Verb {
     Qp,
     Inject,
+    Pause,
     Allow,
     Wait,
     At,
@@ -42,6 +43,7 @@ impl Verb {
             self,
             Self::Qp
                 | Self::Inject
+                | Self::Pause
                 | Self::Allow
                 | Self::Wait
                 | Self::At
@@ -195,6 +197,7 @@ const INJECT: Fields = &[
     ("cut", Number(13)),
     ("bad_icrc", FLAG),
     ("dscp", Number(6)),
+    ("ecn", Number(2)),
     ("ttl", Number(8)),
     ("multicast", FLAG),
     COUNT,
@@ -206,9 +209,11 @@ const EXPECT: Fields = &[
     ("pad", Data(3)),
     ("src_port", Number(16)),
     ("dscp", Number(6)),
+    ("ecn", Number(2)),
     ("ttl", Number(8)),
     ("multicast", FLAG),
     ("after", Time),
+    ("after_pause", FLAG),
     ("answer", FLAG),
     COUNT,
     WITHIN,
@@ -223,6 +228,12 @@ pub(super) const FORMS: &[Form] = &[
     form("<", Verb::Inject, Subject::Packet, INJECT),
     form(">", Verb::Expect, Subject::Packet, EXPECT),
     form("allow", Verb::Allow, Subject::Packet, &[("len", Number(16))]),
+    form(
+        "pause",
+        Verb::Pause,
+        Subject::None,
+        &[("priority", Number(3)), ("quanta", Number(16)), ("hold", FLAG)],
+    ),
     form("silence", Verb::Silence, Subject::Optional(Time), &[]),
     form("wait", Verb::Wait, Subject::Required(Time), &[]),
     form("at", Verb::At, Subject::Required(Time), &[]),

@@ -88,6 +88,10 @@ impl PacketKind {
             .filter(|_| self.shape.message().is_none())
     }
 
+    pub fn is_cnp(self) -> bool {
+        self.shape.opcode() == Opcode::CNP
+    }
+
     pub fn is_response(self) -> bool {
         self.operation().is_some_and(|operation| operation.kind().is_response())
     }

@@ -7,7 +7,7 @@ use softrnic_conform::Trouble;
 use softrnic_conform::agent::{Call, Control, News, Opened, Reply};
 use softrnic_conform::bench::{About, Bench, Heard, Outgoing, Virtual};
 use softrnic_packet::cm::{self, Mad};
-use softrnic_packet::{Envelope, Headers, Packet, Qpn};
+use softrnic_packet::{Envelope, Headers, Packet, Pause, Qpn};
 
 use crate::defects::DEFECTS;
 use crate::{engine, failing, suite};
@@ -23,6 +23,8 @@ pub enum Defect {
     Obeys(fn(&mut Call)),
     Reports(fn(&mut News)),
     JoinsUnasked,
+    /// What it makes of a PAUSE or PFC frame.
+    Pauses(fn(Pause) -> Pause),
 }
 
 #[derive(Clone)]
@@ -123,6 +125,14 @@ impl Bench for Broken {
             _ => {}
         }
         (0..copies).for_each(|_| self.engine.send(packet.clone()));
+    }
+
+    fn pause(&mut self, pause: Pause) {
+        self.engine.pause(if let Defect::Pauses(change) = self.defect {
+            change(pause)
+        } else {
+            pause
+        });
     }
 
     fn receive(&mut self, within: Duration) -> Vec<Heard> {

@@ -4,7 +4,7 @@ use softrnic_conform::agent::{Call, Done, News, Operation as Work, Rights, State
 use softrnic_packet::cm::{Message, RejectReason};
 use softrnic_packet::*;
 
-use crate::broken::Defect::{self, Obeys, Reads, Reports, Sends, Takes};
+use crate::broken::Defect::{self, Obeys, Pauses, Reads, Reports, Sends, Takes};
 use crate::broken::{Memory, Parcel};
 
 impl Parcel {
@@ -259,4 +259,11 @@ pub const DEFECTS: &[(&str, Defect)] = &[
     ("ignores a DREQ", Takes(|p, _| when!(p.message(), Some(Message::Dreq(_)) => p.copies = 0))),
     ("names its own QP in a DREQ", Sends(|p, m| when!(p.message(), Some(Message::Dreq(dreq)) => dreq.remote_qp = Qpn::new(m.device.qpn)))),
     ("offers every service", Sends(|p, _| when!(p.message(), Some(Message::SidrRep(rep)) => rep.status = 0))),
+    ("sums the ECN bits", Reads(|p| p.has_bad_icrc |= p.route.traffic_class & 3 == 3)),
+    ("takes ECT for a mark", Reads(|p| when!(p.route.traffic_class & 3, 1 | 2 => p.route.traffic_class |= 3))),
+    ("sees no marks", Reads(|p| p.route.traffic_class &= !3)),
+    ("takes a CNP for a request", Takes(|p, _| when!(p.headers.bth.opcode, Opcode::CNP => p.headers.bth.opcode = Opcode::new(Service::Rc, Operation::SendMiddle)))),
+    ("is not ECN-capable", Sends(|p, _| when!(&mut p.envelope, Some(envelope) => envelope.traffic_class &= !3))),
+    ("ignores PFC", Pauses(|_| Pause::Link { quanta: 0 })),
+    ("stops at any PFC frame", Pauses(|_| Pause::Link { quanta: u16::MAX })),
 ];

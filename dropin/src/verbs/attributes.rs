@@ -39,8 +39,8 @@ pub(crate) fn describe_change(from: QpState, change: &QpAttributes) -> (ibv_qp_a
 fn read_change(qp: &Qp, asked: &ibv_qp_attr, mask: u32) -> Outcome<QpAttributes> {
     let has = |bit| mask & bit != 0;
     require(
-        !has(IBV_QP_ALT_PATH | IBV_QP_CAP | IBV_QP_RATE_LIMIT),
-        unsupported("there is no alternate path, resizing or rate limit"),
+        !has(IBV_QP_ALT_PATH | IBV_QP_CAP),
+        unsupported("there is no alternate path or resizing"),
     )?;
     require(
         !has(IBV_QP_STATE) || asked.qp_state <= IBV_QPS_ERR,
@@ -71,6 +71,7 @@ fn read_change(qp: &Qp, asked: &ibv_qp_attr, mask: u32) -> Outcome<QpAttributes>
     change.timeout = has(IBV_QP_TIMEOUT).then_some(asked.timeout);
     change.retry_cnt = has(IBV_QP_RETRY_CNT).then_some(asked.retry_cnt);
     change.rnr_retry = has(IBV_QP_RNR_RETRY).then_some(asked.rnr_retry);
+    change.rate_limit = has(IBV_QP_RATE_LIMIT).then_some(asked.rate_limit);
     Ok(change)
 }
 

@@ -34,10 +34,17 @@ impl Lane {
         Self { faults, random, held: VecDeque::new(), held_bytes: 0, drops: Drops::default() }
     }
 
+    /// Marks it as having met congestion, or not.
+    pub(super) fn mark(&mut self, outer: &mut Outer) {
+        if self.faults.ce > 0.0 && self.random.f64() < self.faults.ce {
+            outer.mark();
+        }
+    }
+
     /// Whether the packet goes on as it is. If not, it is lost, or held to come out later.
     pub(super) fn passes(&mut self, now: Instant, outer: &Outer, datagram: &[u8]) -> bool {
         // Every packet costs the same throws, so that the seed alone decides the nth one's fate.
-        let Faults { loss, dup, reorder, corrupt, delay } = self.faults;
+        let Faults { loss, dup, reorder, corrupt, delay, .. } = self.faults;
         let [lost, repeated, late, corrupted] =
             [loss, dup, reorder, corrupt].map(|chance| self.random.f64() < chance);
         let bit = self.random.u32(..) as usize % (8 * datagram.len()).max(1);

@@ -1,4 +1,4 @@
-//! A link that loses, repeats, reorders, corrupts and delays packets, in both directions.
+//! A link that loses, repeats, reorders, corrupts, marks and delays packets, in both directions.
 
 mod lane;
 mod spec;
@@ -11,13 +11,15 @@ use softrnic_packet::icrc;
 use self::lane::Lane;
 pub use self::spec::{Faults, FaultsError};
 use crate::batch::{Fate, flip};
-use crate::{Arrival, Base, Batch, Link, Port, Report};
+use crate::{Arrival, Base, Batch, Link, PauseFrame, Port, Report};
 
 pub(crate) struct Faulty {
     inner: Box<dyn Link>,
     outbound: Lane,
     inbound: Lane,
     released: Batch,
+    /// The traffic classes of a batch before any mark, which is how the capture shows them.
+    unmarked: Vec<u8>,
 }
 
 impl Faulty {
@@ -25,7 +27,7 @@ impl Faulty {
         let mut random = fastrand::Rng::with_seed(seed);
         let (outbound, inbound) =
             (Lane::new(faults, random.fork()), Lane::new(faults, random.fork()));
-        Self { released: inner.new_batch(), inner, outbound, inbound }
+        Self { released: inner.new_batch(), inner, outbound, inbound, unmarked: Vec::new() }
     }
 
     fn release_outbound(&mut self, now: Instant) {
@@ -56,12 +58,17 @@ impl Link for Faulty {
     fn transmit(&mut self, batch: &mut Batch) {
         let now = Instant::now();
         batch.fill_holes();
+        self.unmarked.extend(batch.slots.iter().map(|slot| slot.outer.envelope.traffic_class));
         for slot in batch.slots.iter_mut().filter(|slot| !slot.comes_back) {
+            self.outbound.mark(&mut slot.outer);
             if !self.outbound.passes(now, &slot.outer, &batch.bytes[slot.range.clone()]) {
                 slot.fate = Fate::Withhold;
             }
         }
         self.inner.transmit(batch);
+        for (slot, class) in batch.slots.iter_mut().zip(self.unmarked.drain(..)) {
+            slot.outer.envelope.traffic_class = class;
+        }
         self.release_outbound(now);
     }
 
@@ -71,11 +78,17 @@ impl Link for Faulty {
         let released = release_inbound(&mut self.inbound, now, deliver);
         released
             | self.inner.receive(&mut |arrival| {
-                if self.inbound.passes(now, arrival.outer, arrival.datagram) {
-                    deliver(arrival);
+                let mut outer = *arrival.outer;
+                self.inbound.mark(&mut outer);
+                if self.inbound.passes(now, &outer, arrival.datagram) {
+                    deliver(Arrival { outer: &outer, ..arrival });
                 }
                 release_inbound(&mut self.inbound, now, deliver);
             })
+    }
+
+    fn take_pause(&mut self) -> Option<PauseFrame> {
+        self.inner.take_pause()
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 use std::time::Duration;
 
-const MAX_DELAY: Duration = Duration::from_secs(10);
+use softrnic_qp::units;
 
 /// What to do to packets. Parse it from text such as `loss=1%,dup=0.1%,delay=50us`.
 ///
@@ -13,6 +13,7 @@ const MAX_DELAY: Duration = Duration::from_secs(10);
 /// | `dup` | It arrives twice. |
 /// | `reorder` | It is held for 200 us, so that those behind it overtake. |
 /// | `corrupt` | One bit from BTH to ICRC is flipped. |
+/// | `ce` | If it is ECN-capable, it is marked as having met congestion. |
 /// | `delay` | Every packet is held this long, up to 10 s. |
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Faults {
@@ -20,6 +21,7 @@ pub struct Faults {
     pub(super) dup: f64,
     pub(super) reorder: f64,
     pub(super) corrupt: f64,
+    pub(super) ce: f64,
     pub(super) delay: Duration,
 }
 
@@ -36,7 +38,7 @@ impl Faults {
 #[non_exhaustive]
 pub enum FaultsError {
     #[error(
-        "{0:?} is not a fault: write loss, dup, reorder, corrupt or delay, as in loss=1%,delay=50us"
+        "{0:?} is not a fault: write loss, dup, reorder, corrupt, ce or delay, as in loss=1%,delay=50us"
     )]
     Unknown(String),
     #[error("{0} is given twice: keep one")]
@@ -62,6 +64,7 @@ impl FromStr for Faults {
                 "dup" => faults.dup = chance(value)?,
                 "reorder" => faults.reorder = chance(value)?,
                 "corrupt" => faults.corrupt = chance(value)?,
+                "ce" => faults.ce = chance(value)?,
                 "delay" => faults.delay = delay(value)?,
                 _ => return Err(unknown()),
             }
@@ -74,17 +77,12 @@ impl FromStr for Faults {
     }
 }
 
-/// The sign is required: a bare 1 could mean one in a hundred, or all.
 fn chance(text: &str) -> Result<f64, FaultsError> {
-    let number = text.strip_suffix('%').or((text == "0").then_some(text));
-    let percent = number.and_then(|number| number.trim().parse::<f64>().ok());
-    let percent = percent.filter(|percent| (0.0..=100.0).contains(percent));
-    percent.map(|percent| percent / 100.0).ok_or_else(|| FaultsError::Chance(text.into()))
+    units::percentage(text).map_err(|_| FaultsError::Chance(text.into()))
 }
 
 fn delay(text: &str) -> Result<Duration, FaultsError> {
-    let delay = humantime::parse_duration(text).ok().filter(|delay| *delay <= MAX_DELAY);
-    delay.ok_or_else(|| FaultsError::Delay(text.into()))
+    units::time(text).map_err(|_| FaultsError::Delay(text.into()))
 }
 
 #[cfg(test)]

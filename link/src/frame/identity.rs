@@ -36,6 +36,14 @@ pub(super) struct Test {
 }
 
 impl Test {
+    /// What PAUSE and PFC frames pass.
+    pub(super) const PAUSE: Self = Self {
+        offset: NETWORK - 2,
+        width: 2,
+        mask: 0xffff,
+        value: EtherType::MAC_CONTROL.0 as u32,
+    };
+
     fn new(offset: u16, bytes: &[u8]) -> Self {
         let value = bytes.iter().fold(0, |value, &byte| value << 8 | u32::from(byte));
         Self { offset, width: bytes.len(), mask: u32::MAX >> (32 - 8 * bytes.len()), value }

@@ -22,8 +22,9 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
-use softrnic_packet::{Gid, Mac, Vlan};
-use softrnic_qp::{Block, DropReason, Drops};
+use softrnic_packet::{Gid, Mac, Pause, Vlan};
+use softrnic_qp::units::Rate;
+use softrnic_qp::{Block, DropReason, Drops, Priorities};
 
 use self::groups::Groups;
 pub(crate) use self::identity::Identity;
@@ -34,7 +35,8 @@ use crate::batch::{Fate, Slot};
 use crate::host::Forwarder;
 use crate::neighbour::Keeper;
 use crate::outer::Stamp;
-use crate::{Arrival, Base, Batch, Error, Link, Neighbours, Port, Report, Tcp, sys};
+use crate::pauses::Pauses;
+use crate::{Arrival, Base, Batch, Error, Link, Neighbours, PauseFrame, Port, Report, Tcp, sys};
 
 /// Ethernet with a tag, IPv6 and UDP.
 const LONGEST_HEADERS: usize = 18 + 48;
@@ -76,6 +78,7 @@ pub(crate) struct FrameLink {
     forwarder: Option<Forwarder>,
     /// A wire does not return what is sent to its own end.
     looped: VecDeque<Vec<u8>>,
+    pauses: Pauses,
     drops: Drops,
     last_failure: Option<io::Error>,
     _claim: claim::Claim,
@@ -196,6 +199,7 @@ impl Link for FrameLink {
             &self.forwarder,
         ) {
             (Err(Refusal::Bad), _) => self.drops.add(DropReason::BadFrame, 1),
+            (Err(Refusal::Foreign), _) if self.pauses.hear(frame) => {}
             (Err(Refusal::Foreign), Some(forwarder)) => forwarder.forward(frame),
             _ => {}
         };
@@ -206,6 +210,10 @@ impl Link for FrameLink {
             self.follow_the_interface();
         }
         any
+    }
+
+    fn take_pause(&mut self) -> Option<PauseFrame> {
+        self.pauses.take()
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
@@ -234,6 +242,20 @@ impl Link for FrameLink {
 impl Base for FrameLink {
     fn block(&self) -> Block {
         self.stamp.block
+    }
+
+    fn line_rate(&self) -> Option<Rate> {
+        sys::line_rate(&self.port.interface)
+    }
+
+    fn priorities(&self) -> Priorities {
+        self.stamp.priorities()
+    }
+
+    fn send_pause(&mut self, pause: Pause) -> Option<PauseFrame> {
+        let frame = pause.to_frame(self.identity.mac);
+        self.send_frames(&[[&frame, &[], &[], &[]]]);
+        Some(frame)
     }
 
     fn join(&mut self, group: Gid) -> Result<(), Error> {

@@ -59,7 +59,7 @@ impl FrameLink {
             mode: opened.mode,
             ..Port::new(options.kind, identity.gid, name, opened.mtu.unwrap_or(mtu))
         };
-        let (looped, drops, last_failure) = Default::default();
+        let (looped, pauses, drops, last_failure) = Default::default();
         Ok(Self {
             medium: opened.medium,
             port,
@@ -70,6 +70,7 @@ impl FrameLink {
             forwarder,
             groups: Groups::new(attachment.index, announcer),
             looped,
+            pauses,
             drops,
             last_failure,
             _claim: claim,

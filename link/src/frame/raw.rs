@@ -1,9 +1,10 @@
-//! The `raw` medium: a packet socket whose filter takes only our RoCE frames.
+//! The `raw` medium: a packet socket whose filter takes only our RoCE frames, and pauses.
 
 use std::cell::Cell;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
+use super::identity::Test;
 use super::open::Opened;
 use super::{Deliver, Identity, Medium, PacketSocket, Pieces};
 use crate::interface::Attachment;
@@ -20,8 +21,11 @@ pub(super) fn open(
     identity: &Identity,
     options: &Options,
 ) -> Result<Opened, Error> {
-    let socket = PacketSocket::open(attachment.index, &[identity.roce(), identity.multicast()])
-        .map_err(Error::needing(Kind::Raw, "cap_net_raw", "open a packet socket"))?;
+    let socket = PacketSocket::open(
+        attachment.index,
+        &[identity.roce(), identity.multicast(), vec![Test::PAUSE]],
+    )
+    .map_err(Error::needing(Kind::Raw, "cap_net_raw", "open a packet socket"))?;
     let buffer = socket
         .ask_for_buffer(options.socket_buffer)
         .map_err(Error::during("size the socket's buffer"))?;

@@ -18,6 +18,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use socket2::Socket;
 use softrnic_packet::cm::ServiceId;
 use softrnic_packet::{Envelope, Gid};
+use softrnic_qp::units::Rate;
 use softrnic_qp::{Block, DropReason};
 
 use self::groups::Groups;
@@ -137,6 +138,10 @@ impl Link for Udp {
 impl Base for Udp {
     fn block(&self) -> Block {
         self.member.block
+    }
+
+    fn line_rate(&self) -> Option<Rate> {
+        crate::sys::line_rate(&self.port.interface)
     }
 
     fn join(&mut self, group: Gid) -> Result<(), Error> {

@@ -65,10 +65,20 @@ impl Closing<'_> {
         for (direction, sender) in sides.into_iter().flatten() {
             mtu.into_iter()
                 .for_each(|mtu| direction.mtu.judge(mtu, direction.key.source, &mut self.found));
+            self.note_missing_cnps(&direction);
             self.add_direction(&mut connection, direction, sender);
         }
         connection.add_up();
         connection
+    }
+
+    fn note_missing_cnps(&mut self, direction: &Direction) {
+        if let Some(frame) = direction.unanswered_mark.filter(|_| direction.cnps == 0) {
+            let receiver = direction.key.source;
+            self.found.add(Rule::CnpMissing, At::new(frame, receiver), || {
+                format!("packets to {receiver} are marked, and it never sends a CNP, so their sender cannot know")
+            });
+        }
     }
 
     fn note_pairing(&mut self, direction: &Direction) {

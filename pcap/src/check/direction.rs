@@ -3,6 +3,8 @@
 //! A packet names only the queue pair that it is for, so this is all that it tells by itself. A
 //! direction carries the requests of one flow, and the responses of the opposite direction's.
 
+use std::time::Duration;
+
 use softrnic_packet::{Gid, Mtu, Psn, Qpn, Service};
 
 use super::findings::{At, Findings};
@@ -58,7 +60,11 @@ pub(super) struct Direction {
     pub(super) frames: (u64, u64),
     pub(super) packets: u64,
     pub(super) ecn_marks: u64,
+    /// Its frame and its time.
+    pub(super) first_mark: Option<(u64, Duration)>,
     pub(super) cnps: u64,
+    /// The frame of a mark in the opposite direction, long after which this one had no CNP.
+    pub(super) unanswered_mark: Option<u64>,
     pub(super) findings: Findings,
 }
 
@@ -77,7 +83,9 @@ impl Direction {
             frames: (frame, frame),
             packets: 0,
             ecn_marks: 0,
+            first_mark: None,
             cnps: 0,
+            unanswered_mark: None,
             findings: Findings::default(),
         }
     }

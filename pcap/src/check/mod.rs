@@ -12,9 +12,11 @@ mod echo;
 mod findings;
 mod flow;
 mod handshake;
+mod marks;
 mod packet;
 mod pairing;
 mod passage;
+mod pauses;
 mod prose;
 mod report;
 mod rule;
@@ -24,7 +26,7 @@ mod verdict;
 
 use std::time::Duration;
 
-use softrnic_packet::{Headers, Mac, Opcode, ParseError, Pause, cm};
+use softrnic_packet::{Headers, Opcode, ParseError, cm};
 
 pub use findings::Finding;
 pub use report::{Connection, Report};
@@ -38,6 +40,7 @@ use echo::{Echoes, Print};
 use findings::{At, Findings};
 use packet::Inspection;
 use passage::Passage;
+use pauses::Pauses;
 use table::Table;
 
 /// What a packet was to its connection. The page's script has the same list.
@@ -73,7 +76,7 @@ impl Placement {
 pub struct Checker {
     frames: u64,
     packets: u64,
-    pauses: u64,
+    pauses: Pauses,
     /// The first frame's time, and the earliest and latest of all.
     times: Option<[Duration; 3]>,
     echoes: Echoes,
@@ -89,7 +92,7 @@ impl Checker {
         Self {
             frames: 0,
             packets: 0,
-            pauses: 0,
+            pauses: Pauses::default(),
             times: None,
             echoes: Echoes::new(),
             diagnoses: Diagnoser::default(),
@@ -108,7 +111,9 @@ impl Checker {
         let at = At::capture(frame);
         match sighting.content {
             Content::Roce(roce) => return self.roce(sighting, roce),
-            Content::Pause(sender, request, _) => self.pause(at, sender, request),
+            Content::Pause(sender, pause, body) => {
+                self.pauses.hear(sighting, sender, pause, body, &mut self.findings)
+            }
             Content::Broken(error, ..) => self.broken(at, error),
             Content::Unreadable(reason) => {
                 self.findings.add(Rule::Unreadable, at, || reason.to_string())
@@ -116,21 +121,6 @@ impl Checker {
             Content::Foreign(_) => {}
         }
         None
-    }
-
-    fn pause(&mut self, at: At, sender: Mac, request: Pause) {
-        self.pauses += 1;
-        let stopped = match request {
-            Pause::Link { quanta } => (quanta > 0).then(|| "the whole link, by PAUSE".to_string()),
-            Pause::Priority { enabled, quanta } => {
-                let priority = (0..quanta.len())
-                    .find(|&priority| enabled >> priority & 1 == 1 && quanta[priority] > 0);
-                priority.map(|priority| format!("priority {priority}, by PFC"))
-            }
-        };
-        if let Some(stopped) = stopped {
-            self.findings.add(Rule::Pause, at, || format!("{sender} stops {stopped}"));
-        }
     }
 
     fn broken(&mut self, at: At, error: ParseError) {
@@ -174,7 +164,10 @@ impl Checker {
                 .and_then(|headers| self.table.find(&key(roce, &headers)))
                 .map(|index| Placement::along(index, Mark::Corrupt)),
         };
-        self.count_congestion(at, roce, placement);
+        self.pauses.see(sighting, roce, at, &mut self.findings);
+        if let Some(placement) = placement {
+            self.table.note_congestion(at, sighting.time, roce, placement);
+        }
         self.echoes.remember(print, placement.map_or(Mark::Plain, |placement| placement.mark));
         placement
     }
@@ -204,27 +197,6 @@ impl Checker {
             });
         }
         followed.map(|(index, mark)| Placement::along(index, mark))
-    }
-
-    fn count_congestion(&mut self, at: At, roce: &Roce<'_>, placement: Option<Placement>) {
-        let Some(Placement { direction, mark, .. }) =
-            placement.filter(|one| !matches!(one.mark, Mark::Cm | Mark::Corrupt))
-        else {
-            return;
-        };
-        let direction = &mut self.table.directions[direction];
-        let Key { destination, qp, .. } = direction.key;
-        if mark == Mark::Cnp {
-            direction.cnps += 1;
-            direction.findings.add(Rule::Congestion, at, || {
-                format!("a CNP tells QP {qp} of {destination} to slow down")
-            });
-        } else if roce.is_marked() {
-            direction.ecn_marks += 1;
-            direction.findings.add(Rule::Congestion, at, || {
-                format!("a switch marked the packet to {destination} as having met congestion")
-            });
-        }
     }
 }
 

@@ -88,6 +88,7 @@ rules! {
         ReadResume "read-resume" "A READ that is asked for again does not move its address and length on with its PSN."
         AtomicReplay "atomic-replay" "A repeated atomic got another result than the first time, so it ran twice."
         RnrEarly "rnr-early" "The requester tried again well before the wait in the RNR NAK was over."
+        PauseMalformed "pause-malformed" "A PFC frame has a VLAN tag, the wrong destination or reserved bits set, so a port may ignore it."
         CmMalformed "cm-malformed" "A CM message has the wrong length, version, method or Q_Key."
     }
     Warning {
@@ -102,7 +103,11 @@ rules! {
         PayloadChanged "payload-changed" "A packet was sent again with other data: the program wrote to a buffer in flight."
         UcGap "uc-gap" "UC packets are missing. Nothing shows whether the network or the sniffer lost them."
         Congestion "congestion" "Switches marked packets with ECN, or a receiver sent CNPs."
+        CnpMissing "cnp-missing" "Packets are marked, and their receiver goes on for 10 ms or more and sends no CNP. It has ECN off, or is Linux's rxe."
+        CnpFormat "cnp-format" "A CNP does not have BECN set, PSN 0 and 16 bytes of payload, as a ConnectX's has."
         Pause "pause" "A port was told to stop, by PAUSE or PFC."
+        PauseIgnored "pause-ignored" "Packets still go to a port 50 us after it has paused their priority, which is their VLAN tag's or else an eighth of their DSCP. The two ends may disagree on that."
+        PauseStorm "pause-storm" "A port has kept a priority paused for 100 ms, and taken nothing of it."
         CmReject "cm-reject" "A connection was refused."
         CmRetry "cm-retry" "A CM message was sent again, because its answer was lost or late."
         NoRoce "no-roce" "There is no RoCE in the capture."
@@ -150,7 +155,9 @@ impl Rule {
         use Rule::*;
         match self {
             AckUnsent | RnrEarly | NakRepeated => trust.pairing && trust.timing,
-            Mtu | PsnSkip | Msn | ResponseKind | ReadResponse | AtomicReplay => trust.pairing,
+            Mtu | PsnSkip | Msn | ResponseKind | ReadResponse | AtomicReplay | CnpMissing => {
+                trust.pairing
+            }
             _ => true,
         }
     }

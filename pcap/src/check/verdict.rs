@@ -43,7 +43,7 @@ impl Checker {
             self.findings
                 .add(rule, at, || format!("the file is checked as far as this frame: {error}"));
         }
-        if self.packets + self.pauses == 0 {
+        if self.packets + self.pauses.count == 0 {
             self.findings.add(Rule::NoRoce, At::capture(0), || crate::no_roce(self.frames));
         }
     }

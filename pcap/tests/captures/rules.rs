@@ -1,6 +1,8 @@
 //! For each rule a capture that trips it and nothing else, and captures that must trip no error.
 
-use softrnic_packet::{Ethernet, Pause};
+use std::time::Duration;
+
+use softrnic_packet::{Mac, Pause};
 use softrnic_pcap::check::{Rule, Text};
 
 use crate::script::{capture, file, frame, frames, relabelled, train};
@@ -98,6 +100,12 @@ const SCRIPTS: &[(&str, u64, &str)] = &[
     ("uc-gap", 2, "> UC_SEND_FIRST psn=1; > UC_SEND_ONLY psn=3"),
     ("congestion", 3, "HELLO; > SEND_ONLY psn=1 ecn=3"),
     ("congestion", 3, "HELLO; < CNP"),
+    ("congestion cnp-missing", 3, "HELLO; > SEND_ONLY psn=1 ecn=3; +11; < ACK psn=1 msn=2"),
+    ("congestion", 3, "HELLO; > SEND_ONLY psn=1 ecn=3; +9; < ACK psn=1 msn=2"),
+    ("congestion", 3, "HELLO; > SEND_ONLY psn=1 ecn=3; +11; < ACK psn=1 msn=2; < CNP"),
+    ("congestion cnp-format", 3, "HELLO; < CNP becn=0"),
+    ("congestion cnp-format", 3, "HELLO; < CNP psn=5"),
+    ("congestion cnp-format", 3, "HELLO; < CNP payload_len=0"),
     ("cm-reject", 2, "> CM_REQ cm_local_id=1; < CM_REJ cm_remote_id=1 cm_reason=28"),
     ("cm-retry", 2, "> CM_REQ; +1000; > CM_REQ"),
     ("no-roce", 0, "> SEND_ONLY dst_port=53"),
@@ -138,10 +146,28 @@ const SCRIPTS: &[(&str, u64, &str)] = &[
     ("loss", 4, "HELLO; x> SEND_ONLY psn=1; > SEND_ONLY psn=2; < ACK psn=1 syndrome=0x60; x> SEND_ONLY psn=1; > SEND_ONLY psn=2"),
 ];
 
-fn pfc() -> Vec<u8> {
-    let mut bytes = vec![0; Pause::FRAME_LEN];
-    Pause::Priority { enabled: 8, quanta: [9; 8] }.emit(&Ethernet::default(), &mut bytes).unwrap();
-    file([(Default::default(), bytes)])
+const SWITCH: Mac = Mac([2, 0, 0, 0, 0, 9]);
+
+fn pfc(quanta: u16) -> Vec<u8> {
+    Pause::Priority { enabled: 8, quanta: [quanta; 8] }.to_frame(SWITCH).into()
+}
+
+/// Pauses of priority 3 with their quanta, and then a packet with its DSCP. Times are microseconds.
+fn paused(pauses: &[(u64, u16)], packet: Option<(u64, u8)>) -> Vec<u8> {
+    let packet = packet
+        .map(|(time, dscp)| (time, frame(&format!("UD_SEND_ONLY dscp={dscp} dst_mac={SWITCH}"))));
+    let frames = pauses.iter().map(|&(time, quanta)| (time, pfc(quanta))).chain(packet);
+    file(frames.map(|(time, bytes)| (Duration::from_micros(time), bytes)))
+}
+
+fn storm(quanta: fn(u64) -> u16) -> Vec<(u64, u16)> {
+    (0..120).map(|count| (1000 * count, quanta(count))).collect()
+}
+
+fn spoilt_pfc(index: usize) -> Vec<u8> {
+    let mut bytes = pfc(9);
+    bytes[index] = 2;
+    file([(Duration::ZERO, bytes)])
 }
 
 fn mirrored() -> Vec<u8> {
@@ -168,7 +194,18 @@ fn cases() -> Vec<(&'static str, u64, Vec<u8>)> {
     };
     let hello = capture(HELLO);
     let others = [
-        ("pause", 1, pfc()),
+        ("pause", 1, paused(&[(0, 9)], None)),
+        ("pause pause-ignored", 1, paused(&[(0, u16::MAX)], Some((60, 26)))),
+        ("pause pause-ignored", 1, paused(&[(0, 30_000), (30, 30_000)], Some((60, 26)))),
+        ("pause", 1, paused(&[(0, u16::MAX)], Some((40, 26)))),
+        ("pause", 1, paused(&[(0, u16::MAX)], Some((90, 26)))),
+        ("pause", 1, paused(&[(0, u16::MAX)], Some((60, 48)))),
+        ("pause", 1, paused(&[(0, u16::MAX), (55, 0)], Some((60, 26)))),
+        ("pause pause-storm", 1, paused(&storm(|_| u16::MAX), None)),
+        ("pause", 1, paused(&storm(|count| if count == 50 { 0 } else { u16::MAX }), None)),
+        ("pause", 1, paused(&storm(|_| 1000), None)),
+        ("pause-malformed", 1, spoilt_pfc(5)),
+        ("pause-malformed", 1, spoilt_pfc(16)),
         ("file-cut", 2, [&hello[..], &[0; 7]].concat()),
         ("file-damaged", 2, [&hello[..], &[0x7f; 16]].concat()),
         ("icrc-mirrored", 1, mirrored()),

@@ -128,10 +128,18 @@ impl Engine {
         outcome
     }
 
+    pub(super) fn has_management(&self) -> bool {
+        self.manager
+            .unsent
+            .front()
+            .is_some_and(|(way, _)| self.shared.pauses.stopped.holds(&way.route).is_none())
+    }
+
     /// One turn, so that a flood of requests cannot starve the queue pairs.
     pub(super) fn transmit_management(&mut self, outbox: &mut dyn Outbox) {
         let mut turn = Turn::new(outbox);
-        while turn.has_room()
+        while self.has_management()
+            && turn.has_room()
             && let Some((way, mad)) = self.manager.unsent.pop_front()
         {
             let opcode = Opcode::new(Service::Ud, Operation::SendOnly);
@@ -139,11 +147,7 @@ impl Engine {
             let bth = Bth::new(opcode, cm::QPN, psn);
             let mut headers = Headers::new(Bth { pkey: way.partition.pkey, ..bth });
             headers.deth = Some(Deth { qkey: cm::QKEY, reserved: 0, source_qp: cm::QPN });
-            let sent = turn.send(&way.route, &mut headers, Mad::LEN, |payload| {
-                payload.copy_from_slice(&mad.to_bytes());
-                Ok(None)
-            });
-            sent.expect("a copy cannot fail");
+            turn.send_bytes(&way.route, &mut headers, &mad.to_bytes());
         }
         self.shared.counters.count_sent(&turn);
     }

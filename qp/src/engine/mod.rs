@@ -18,10 +18,12 @@ use self::numbers::QueuePairs;
 use self::schedule::Schedule;
 use self::table::Table;
 use crate::cm::Manager;
+use crate::congestion::Notice;
 use crate::cq::CompletionQueue;
 use crate::error::require;
 use crate::memory::Regions;
 use crate::pair::QueuePair;
+use crate::pause::Pauses;
 use crate::srq::SharedReceives;
 use crate::window::{Peer, Windows};
 use crate::{
@@ -48,10 +50,13 @@ pub(crate) struct Shared {
     pub(crate) counters: Counters,
     pub(crate) events: VecDeque<Event>,
     pub(crate) windows: Windows,
+    pub(crate) pauses: Pauses,
+    /// The CNPs to send. They wait behind nothing else.
+    pub(crate) notices: VecDeque<Notice>,
     cqs: Table<CompletionQueue>,
     srqs: Table<SharedReceives>,
-    /// The latest time that the driver has told, for timestamps.
-    now: Time,
+    /// The latest time that the driver has told.
+    pub(crate) now: Time,
     completions: u64,
 }
 
@@ -87,7 +92,9 @@ impl Engine {
             domains: Table::new("protection domain", "protection domains", &mut random),
             address_handles: Table::new("address handle", "address handles", &mut random),
             shared: Shared {
-                windows: Windows::new(config.window_bytes),
+                windows: Windows::new(&config),
+                pauses: Pauses::new(config.priorities),
+                notices: VecDeque::new(),
                 config,
                 regions: Regions::default(),
                 counters: Counters::default(),
@@ -197,7 +204,7 @@ impl Engine {
             domain == self.pairs.get(qpn).ok_or(NO_SUCH_QP)?.pair.init().domain,
             Error::Invalid("the address handle is of another protection domain than the QP"),
         )?;
-        Ok(Some(route))
+        Ok(Some(self.shared.config.congestion.with_ecn(route)))
     }
 
     /// How many requests are in a send queue.
@@ -246,7 +253,8 @@ impl Engine {
 
     fn book(&mut self, qpn: Qpn) {
         if let Some(slot) = self.pairs.get_mut(qpn) {
-            let (ready, deadline) = (slot.pair.has_packets(&self.shared), slot.pair.deadline());
+            let (ready, deadline) =
+                (slot.pair.has_packets(&self.shared), slot.pair.deadline(self.shared.now));
             self.schedule.book(qpn, &mut slot.booking, ready, deadline);
         }
     }

@@ -9,6 +9,8 @@ use crate::Time;
 #[derive(Default)]
 pub(super) struct Schedule {
     ready: VecDeque<Qpn>,
+    /// Those that are ready, and whose priority is paused.
+    parked: [VecDeque<Qpn>; 8],
     alarms: BTreeSet<(Time, u32)>,
 }
 
@@ -45,7 +47,10 @@ impl Schedule {
     pub(super) fn forget(&mut self, qpn: Qpn, booking: &mut Booking) {
         self.cancel_alarm(qpn, booking);
         if booking.ready {
-            self.ready.retain(|ready| *ready != qpn);
+            self.parked
+                .iter_mut()
+                .chain([&mut self.ready])
+                .for_each(|list| list.retain(|ready| *ready != qpn));
         }
     }
 
@@ -61,6 +66,14 @@ impl Schedule {
 
     pub(super) fn pop_ready(&mut self) -> Option<Qpn> {
         self.ready.pop_front()
+    }
+
+    pub(super) fn park(&mut self, qpn: Qpn, priority: usize) {
+        self.parked[priority].push_back(qpn);
+    }
+
+    pub(super) fn unpark(&mut self, priority: usize) {
+        self.ready.extend(self.parked[priority].drain(..));
     }
 
     pub(super) fn next_alarm(&self) -> Option<Time> {

@@ -1,6 +1,6 @@
 //! The engine's side towards the link: packets and time in, packets and deadlines out.
 
-use softrnic_packet::{Network, Opcode, Packet, Qpn, cm};
+use softrnic_packet::{Network, Opcode, Packet, Pause, Qpn, cm};
 
 use super::Engine;
 use crate::error::require;
@@ -29,8 +29,9 @@ impl Engine {
         let bth = &packet.headers.bth;
         require(bth.version == 0 && bytes.len().is_multiple_of(4), DropReason::Malformed)?;
         if bth.opcode == Opcode::CNP {
-            self.shared.counters.cnps_received += 1;
-            return Ok(());
+            let heard =
+                self.with_pair(bth.dest_qp, |pair, shared| pair.receive_cnp(network, bth, shared));
+            return heard.ok_or(DropReason::UnknownQp);
         }
         let (service, operation) = bth.opcode.split().ok_or(DropReason::UnknownOpcode)?;
         let arrival = Arrival { now, network, service, operation, packet, length: bytes.len() };
@@ -53,16 +54,53 @@ impl Engine {
         Ok(())
     }
 
+    /// Takes a PAUSE or PFC frame. What is paused stays in its queue pair, so nothing is lost.
+    pub fn handle_pause(&mut self, now: Time, pause: Pause) {
+        self.set_time(now);
+        self.shared.counters.pauses_received += 1;
+        self.shared.pauses.hear(now, pause, self.shared.config.line_rate);
+        self.resume(now);
+    }
+
+    fn resume(&mut self, now: Time) {
+        while let Some(priority) = self.shared.pauses.release(now) {
+            self.schedule.unpark(priority);
+        }
+    }
+
+    fn has_notice(&self) -> bool {
+        self.shared
+            .notices
+            .front()
+            .is_some_and(|next| !self.shared.pauses.stopped.holds_cnp(&next.route))
+    }
+
+    fn transmit_notices(&mut self, outbox: &mut dyn Outbox) {
+        let mut turn = Turn::new(outbox);
+        while self.has_notice()
+            && turn.has_room()
+            && let Some(notice) = self.shared.notices.pop_front()
+        {
+            let mut cnp = Packet::cnp(notice.qpn, notice.pkey);
+            turn.send_bytes(&notice.route, &mut cnp.headers, cnp.payload);
+        }
+        self.shared.counters.count_sent(&turn);
+    }
+
     /// Fills `outbox`, giving the queue pairs turns, until it is full or none has more to send.
     pub fn poll_transmit(&mut self, now: Time, outbox: &mut dyn Outbox) {
         self.set_time(now);
+        self.transmit_notices(outbox);
         self.transmit_management(outbox);
         while outbox.room().is_some()
             && let Some(qpn) = self.schedule.pop_ready()
         {
-            if let Some(slot) = self.pairs.get_mut(qpn) {
-                slot.booking.ready = false;
+            let Some(slot) = self.pairs.get_mut(qpn) else { continue };
+            if let Some(priority) = self.shared.pauses.stopped.holds(slot.pair.next_route()) {
+                self.schedule.park(qpn, priority);
+                continue;
             }
+            slot.booking.ready = false;
             let mut turn = Turn::new(outbox);
             self.with_pair(qpn, |pair, shared| pair.transmit(now, &mut turn, shared));
             self.shared.counters.count_sent(&turn);
@@ -71,17 +109,21 @@ impl Engine {
 
     /// Whether [`Engine::poll_transmit`] has anything to do.
     pub fn has_packets(&self) -> bool {
-        self.schedule.has_ready() || !self.manager.unsent.is_empty()
+        self.schedule.has_ready() || self.has_notice() || self.has_management()
     }
 
     /// When to call [`Engine::handle_timeout`] next. It may be early, and is never late.
     pub fn next_deadline(&self) -> Option<Time> {
-        self.schedule.next_alarm().into_iter().chain(self.manager.deadline()).min()
+        [self.schedule.next_alarm(), self.manager.deadline(), self.shared.pauses.deadline()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// Runs the timers that have expired by `now`.
     pub fn handle_timeout(&mut self, now: Time) {
         self.set_time(now);
+        self.resume(now);
         self.manager.handle_timeout(now);
         self.obey_manager();
         while let Some(qpn) = self.schedule.pop_due(now) {

@@ -4,9 +4,11 @@ use softrnic_packet::{Bth, Gid, Headers, Mtu, Opcode, Operation, Pkey, Qpn};
 
 use super::queues::{SendQueue, Seq};
 use super::receives::RecvQueue;
+use crate::congestion::{Notifier, Throttle};
 use crate::engine::Shared;
 use crate::error::require;
 use crate::memory::{Gate, Regions};
+use crate::outbox::Turn;
 use crate::window::Peer;
 use crate::{
     Access, Block, Completion, CompletionKind, Config, Counters, CqId, DropReason, Event,
@@ -21,6 +23,8 @@ pub(super) struct Core {
     pub(super) sends: SendQueue,
     pub(super) receives: RecvQueue,
     pub(super) counters: Counters,
+    pub(super) throttle: Throttle,
+    pub(super) notifier: Notifier,
     pub(super) has_bound_a_window: bool,
 }
 
@@ -49,6 +53,8 @@ impl Core {
             sends: SendQueue::default(),
             receives: RecvQueue::default(),
             counters: Counters::default(),
+            throttle: Throttle::default(),
+            notifier: Notifier::default(),
             has_bound_a_window: false,
         }
     }
@@ -63,6 +69,17 @@ impl Core {
         *counter(&mut shared.counters) += 1;
     }
 
+    /// That of the packet to be sent next.
+    pub(super) fn next_route(&self) -> &Route {
+        let addressee = self.sends.oldest().and_then(|wqe| wqe.addressee.as_ref());
+        addressee.map_or(&self.path.route, |to| &to.route)
+    }
+
+    /// The packet that has just been sent counts against the rate.
+    pub(super) fn charge(&mut self, turn: &Turn<'_>, shared: &Shared) {
+        self.throttle.charge(shared.now, turn.latest(), &shared.config);
+    }
+
     pub(super) fn count_drop(&mut self, reason: DropReason, shared: &mut Shared) {
         self.counters.drops.add(reason, 1);
         shared.counters.drops.add(reason, 1);
@@ -74,12 +91,13 @@ impl Core {
         let set = &self.attributes;
         self.path = Path {
             route: set.route.map_or(self.path.route, |route| {
-                route.between(self.qpn, set.dest_qpn.unwrap_or_default())
+                port.congestion.with_ecn(route.between(self.qpn, set.dest_qpn.unwrap_or_default()))
             }),
             dest_qpn: set.dest_qpn.unwrap_or_default(),
             mtu: set.path_mtu.unwrap_or(port.mtu),
             pkey: set.pkey_index.map_or(Pkey::DEFAULT, |index| port.pkeys[usize::from(index)]),
         };
+        self.throttle.set_limit(set.rate_limit, port);
         if let Some(psn) = change.sq_psn {
             self.sends.start_at(Seq::from(psn));
         }

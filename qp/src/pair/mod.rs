@@ -2,6 +2,7 @@
 
 mod assemble;
 mod core;
+mod marks;
 mod post;
 mod queues;
 mod rc;
@@ -10,7 +11,7 @@ mod segment;
 mod ud;
 mod unreliable;
 
-use softrnic_packet::{Network, Operation, Packet, Qpn, Service};
+use softrnic_packet::{Bth, Network, Operation, Packet, Qpn, Service};
 
 use self::core::Core;
 use self::rc::Rc;
@@ -169,9 +170,16 @@ impl QueuePair {
         }
     }
 
+    pub(crate) fn receive_cnp(&mut self, network: &Network, bth: &Bth, shared: &mut Shared) {
+        if let Err(reason) = self.core.hear_cnp(network, bth, shared) {
+            self.core.count_drop(reason, shared);
+        }
+    }
+
     fn take(&mut self, arrival: &Arrival<'_>, shared: &mut Shared) -> Result<(), DropReason> {
         self.admit(arrival, shared)?;
         let core = &mut self.core;
+        core.note_mark(arrival, shared);
         match &mut self.transport {
             Transport::Rc(rc) => rc.receive(arrival, core, shared),
             Transport::Uc(_, receiver) => receiver.receive(arrival, core, shared),
@@ -223,8 +231,14 @@ impl QueuePair {
     pub(crate) fn has_packets(&self, shared: &Shared) -> bool {
         match &self.transport {
             Transport::Rc(rc) => rc.has_packets(&self.core, shared),
-            Transport::Uc(sender, _) | Transport::Ud(sender) => sender.has_packets(&self.core),
+            Transport::Uc(sender, _) | Transport::Ud(sender) => {
+                sender.has_packets(&self.core, shared)
+            }
         }
+    }
+
+    pub(crate) fn next_route(&self) -> &Route {
+        self.core.next_route()
     }
 
     pub(crate) fn transmit(&mut self, now: Time, turn: &mut Turn<'_>, shared: &mut Shared) {
@@ -263,14 +277,19 @@ impl QueuePair {
         self.core.path.peer() == peer && rc.requester.leave_line(&self.core, shared)
     }
 
-    pub(crate) fn deadline(&self) -> Option<Time> {
-        match &self.transport {
+    pub(crate) fn deadline(&self, now: Time) -> Option<Time> {
+        let retry = match &self.transport {
             Transport::Rc(rc) => rc.deadline(&self.core),
             _ => None,
-        }
+        };
+        [retry, self.core.throttle.deadline(now), self.core.notifier.deadline()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub(crate) fn handle_timeout(&mut self, now: Time, shared: &mut Shared) {
+        self.core.notify(shared);
         if let Transport::Rc(rc) = &mut self.transport {
             rc.handle_timeout(now, &mut self.core, shared);
         }

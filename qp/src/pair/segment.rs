@@ -26,10 +26,8 @@ pub(super) fn send(
     headers.bth.ack_request = ack_request;
     let route = wqe.addressee.as_ref().map_or(&core.path.route, |to| &to.route);
     if let SendOp::AtomicWrite { value, .. } = wqe.op {
-        return turn.send(route, &mut headers, value.len(), |payload| {
-            payload.copy_from_slice(&value);
-            Ok(None)
-        });
+        turn.send_bytes(route, &mut headers, &value);
+        return Ok(());
     } else if wqe.op.fetches() {
         gate.check(core.sends.sges(wqe), Access::LOCAL_WRITE)?;
         turn.send_headers(route, &mut headers);

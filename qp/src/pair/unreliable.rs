@@ -22,14 +22,20 @@ impl Sender {
         self.sent > 0
     }
 
-    pub(super) fn has_packets(&self, core: &Core) -> bool {
+    pub(super) fn has_packets(&self, core: &Core, shared: &Shared) -> bool {
         let may_send =
             core.state() == QpState::Rts || core.state() == QpState::Sqd && self.has_begun();
-        may_send && core.sends.oldest().is_some_and(|wqe| !wqe.op.is_local())
+        may_send
+            && core.throttle.is_open(shared.now)
+            && core.sends.oldest().is_some_and(|wqe| !wqe.op.is_local())
     }
 
     pub(super) fn transmit(&mut self, turn: &mut Turn<'_>, core: &mut Core, shared: &mut Shared) {
-        while turn.has_room() && self.has_packets(core) {
+        // Each datagram has a priority of its own.
+        while turn.has_room()
+            && self.has_packets(core, shared)
+            && shared.pauses.stopped.holds(core.next_route()).is_none()
+        {
             let Some(status) = self.send_next(turn, core, shared) else { continue };
             self.sent = 0;
             match status {
@@ -56,8 +62,10 @@ impl Sender {
         if segment::send(core, wqe, seq..seq + 1, false, gate, turn).is_err() {
             return Some(Status::LocalProtection);
         }
+        let is_last = seq + 1 == wqe.seqs.end;
         self.sent += 1;
-        (seq + 1 == wqe.seqs.end).then_some(Status::Success)
+        core.charge(turn, shared);
+        is_last.then_some(Status::Success)
     }
 }
 

@@ -92,6 +92,10 @@ impl Exchange {
         self.node.engine.handle_timeout(self.now);
     }
 
+    pub fn pause(&mut self, pause: Pause) {
+        self.node.engine.handle_pause(self.now, pause);
+    }
+
     pub fn post_send(&mut self, id: u64, length: u32) {
         self.node.post(SendRequest::send(self.sge(0, length)).id(id));
     }

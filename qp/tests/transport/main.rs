@@ -1,6 +1,7 @@
 //! The engine on virtual time: rule by rule against a scripted peer, then as a pair under faults.
 
 mod cm;
+mod congestion;
 mod exchange;
 mod large;
 mod lossy;

@@ -49,6 +49,7 @@ impl Memory for Ram {
 struct Collector {
     room: [u8; MAX_PACKET_LEN],
     packets: Vec<Vec<u8>>,
+    routes: Vec<Route>,
     limit: usize,
 }
 
@@ -57,7 +58,8 @@ impl Outbox for Collector {
         (self.packets.len() < self.limit).then_some(&mut self.room)
     }
 
-    fn commit(&mut self, _: &Route, length: usize) {
+    fn commit(&mut self, route: &Route, length: usize) {
+        self.routes.push(*route);
         self.packets.push(self.room[..length].to_vec());
         // A link's buffer holds old packets, and none of that may leak into the next.
         self.room[..length].fill(0xdd);
@@ -78,6 +80,7 @@ pub struct Setup {
     pub window_bytes: u32,
     pub resumed_read: ResumedRead,
     pub pkey: Pkey,
+    pub congestion: &'static str,
 }
 
 /// Two packets in, the PSN wraps.
@@ -93,6 +96,7 @@ pub const RC: Setup = Setup {
     window_bytes: 1 << 20,
     resumed_read: ResumedRead::Restart,
     pkey: Pkey::DEFAULT,
+    congestion: "",
 };
 pub const UC: Setup = Setup { qp_type: QpType::Uc, ..RC };
 pub const UD: Setup = Setup { qp_type: QpType::Ud, ..RC };
@@ -106,6 +110,8 @@ pub struct Node {
     pub qpn: Qpn,
     pub ram: Ram,
     pub keys: Keys,
+    /// Those of the packets that were last sent.
+    pub routes: Vec<Route>,
 }
 
 impl Node {
@@ -115,12 +121,15 @@ impl Node {
         let mut config = Config::new(gid, host.into());
         (config.mtu, config.window_bytes) = (setup.mtu, setup.window_bytes);
         (config.resumed_read, config.pkeys) = (setup.resumed_read, vec![setup.pkey]);
+        (config.congestion, config.pacing_slack) =
+            (setup.congestion.parse().unwrap(), Default::default());
+        config.line_rate = config.congestion.line_rate().unwrap_or(config.line_rate);
         let mut engine = Engine::new(config);
         let (domain, cq) = (engine.create_domain().unwrap(), engine.create_cq(4096).unwrap());
         let qpn = engine.create_qp(QpInit::new(setup.qp_type, domain, cq, cq)).unwrap();
         let ram = Ram::new(contents);
         let keys = engine.register(domain, BASE, Box::new(ram.clone()), Access::all()).unwrap();
-        Self { engine, setup, gid, domain, cq, qpn, ram, keys }
+        Self { engine, setup, gid, domain, cq, qpn, ram, keys, routes: Vec::new() }
     }
 
     /// The moves to INIT, RTR and RTS.
@@ -185,8 +194,14 @@ impl Node {
     }
 
     pub fn transmit(&mut self, now: Time, limit: usize) -> Vec<Vec<u8>> {
-        let mut outbox = Collector { room: [0xdd; MAX_PACKET_LEN], packets: Vec::new(), limit };
+        let mut outbox = Collector {
+            room: [0xdd; MAX_PACKET_LEN],
+            packets: Vec::new(),
+            routes: Vec::new(),
+            limit,
+        };
         self.engine.poll_transmit(now, &mut outbox);
+        self.routes = outbox.routes;
         outbox.packets
     }
 

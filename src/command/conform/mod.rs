@@ -55,6 +55,9 @@ pub struct Arguments {
     /// Skip the cases that need these
     #[arg(long, value_name = "OPERATION", value_delimiter = ',', ignore_case = true)]
     lacks: Vec<Lack>,
+    /// Run the PFC cases too. The device has to be on the same cable, with PFC on for DSCP 26
+    #[arg(long)]
+    pfc: bool,
     /// How long the device may take over anything that is expected
     #[arg(long, value_name = "TIME", default_value = "2s", value_parser = values::short_duration)]
     patience: Duration,
@@ -167,6 +170,7 @@ fn settings(arguments: &Arguments) -> Settings {
         quiet,
         mtu: arguments.target.device.mtu,
         lacks: arguments.lacks.iter().map(kind).collect(),
+        has_pfc: arguments.pfc || !arguments.target.is_live(),
         is_interrupted: terminal::interrupted,
     }
 }

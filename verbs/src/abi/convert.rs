@@ -93,10 +93,7 @@ pub fn route(route: Route, source: Source) -> ibv_ah_attr {
 /// The attributes and their mask.
 pub fn attributes(from: QpState, change: &QpAttributes, source: Source) -> (ibv_qp_attr, u32) {
     let (mut set, mut mask) = (ibv_qp_attr::default(), IBV_QP_STATE);
-    set.qp_state = STATES
-        .iter()
-        .find(|(state, _)| *state == change.state)
-        .map_or(IBV_QPS_ERR, |&(_, code)| code);
+    set.qp_state = state_code(change.state);
     macro_rules! copy {
         ($($bit:ident $field:ident = $value:expr;)*) => {
             $(if let Some(value) = $value {
@@ -122,6 +119,7 @@ pub fn attributes(from: QpState, change: &QpAttributes, source: Source) -> (ibv_
         IBV_QP_TIMEOUT timeout = change.timeout;
         IBV_QP_RETRY_CNT retry_cnt = change.retry_cnt;
         IBV_QP_RNR_RETRY rnr_retry = change.rnr_retry;
+        IBV_QP_RATE_LIMIT rate_limit = change.rate_limit;
     }
     (set, mask)
 }

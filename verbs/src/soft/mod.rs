@@ -69,6 +69,12 @@ impl Soft {
         (config.mtu, config.window_bytes, config.block) =
             (port.mtu, port.window_bytes, base.block());
         (config.pkeys, config.resumed_read) = (pkeys.clone(), options.resumed_read);
+        // RoCEv1 has no IP header, and so no ECN.
+        config.congestion =
+            if port.roce_v1 { options.congestion.none() } else { options.congestion };
+        config.line_rate =
+            options.congestion.line_rate().or(base.line_rate()).unwrap_or(config.line_rate);
+        config.priorities = base.priorities();
         let notices = Arc::new(Notices::new()?);
         let progress =
             Arc::new(Progress::start(Nic::new(config, link, clock, Arc::clone(&notices)))?);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use softrnic_link::{Base, Batch, Link, Report};
-use softrnic_packet::icrc;
+use softrnic_packet::{Pause, icrc};
 use softrnic_qp::{Config, Engine, Time};
 
 use crate::notices::Notices;
@@ -62,6 +62,11 @@ impl Nic {
             }
             _ => self.bad_icrcs += 1,
         });
+        while let Some(frame) = self.link.take_pause() {
+            if let Ok((_, pause)) = Pause::parse(&frame) {
+                self.engine.handle_pause(self.now(), pause);
+            }
+        }
         self.engine.handle_timeout(now);
         self.transmit() || received
     }

@@ -37,7 +37,7 @@ pub(crate) struct System {
 
 impl System {
     pub(crate) fn open(options: &DeviceOptions) -> Result<Self, Error> {
-        refuse_soft_options(&options.link)?;
+        refuse_soft_options(options)?;
         let (found, gid) = sysfs::choose(&system_ports(), options)?;
         let context = Arc::new(Context::open(
             &found.name,
@@ -77,10 +77,12 @@ impl System {
 }
 
 /// The device sends its own packets, so nothing can be done to them.
-fn refuse_soft_options(link: &LinkOptions) -> Result<(), LinkError> {
+fn refuse_soft_options(options: &DeviceOptions) -> Result<(), LinkError> {
+    let link = &options.link;
     let given = [
         ("--link", link.kind != LinkKind::Udp),
         ("--pcap", link.pcap.is_some()),
+        ("--congestion", options.congestion != crate::Congestion::default()),
         ("--fault", link.faults != Faults::default()),
         ("--udp-port", link.udp_port != LinkOptions::default().udp_port),
         (

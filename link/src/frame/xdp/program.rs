@@ -1,6 +1,7 @@
 //! The XDP program, assembled here so that no BPF compiler is needed.
 //!
 //! ```text
+//! if it is a PAUSE or PFC frame: redirect to this queue's socket
 //! if the frame is too short for any RoCE packet: pass
 //! if we have a MAC address of our own, and it is for another: pass
 //! if it has a VLAN tag: unless that is ours, pass; step over it
@@ -50,6 +51,7 @@ const QUEUE: i16 = 16;
 const XDP_PASS: u32 = 2;
 const REDIRECT_MAP: u32 = 51;
 const IS_MAP_DESCRIPTOR: u8 = 1;
+const ETHERNET_LEN: u32 = 14;
 const TAG_LEN: u16 = 4;
 /// A jump to the end, until it is known where that is.
 const TO_PASS: i16 = i16::MAX;
@@ -82,20 +84,14 @@ pub(super) fn assemble(identity: &Identity, map: RawFd) -> Vec<Instruction> {
         .max()
         .unwrap_or(0);
     let is_our_vlan = Test { offset: 14, width: 2, mask: 0xfff, value: identity.vlan().into() };
-    let mut program = vec![
-        op(LOAD, FRAME, CONTEXT, DATA, 0),
-        op(LOAD, END, CONTEXT, DATA_END, 0),
-        op(COPY, SCRATCH, FRAME, 0, 0),
-        op(ADD, SCRATCH, 0, 0, reach),
-        op(JUMP_IF_ABOVE, SCRATCH, END, TO_PASS, 0),
-    ];
-    program.extend(identity.destination().into_iter().flat_map(|test| check(test, TO_PASS)));
-    let over_the_tag =
-        [&check(is_our_vlan, TO_PASS)[..], &[op(ADD, FRAME, 0, 0, TAG_LEN.into())]].concat();
-    program.extend(check(Test::ether_type(EtherType::VLAN), over_the_tag.len() as i16));
-    program.extend(over_the_tag);
-    program.extend(tests.into_iter().flat_map(|test| check(test, TO_PASS)));
-    program.extend([
+    let needs = |bytes| {
+        [
+            op(COPY, SCRATCH, FRAME, 0, 0),
+            op(ADD, SCRATCH, 0, 0, bytes),
+            op(JUMP_IF_ABOVE, SCRATCH, END, TO_PASS, 0),
+        ]
+    };
+    let redirect = [
         op(LOAD, 2, CONTEXT, QUEUE, 0),
         op(LOAD_WIDE, 1, IS_MAP_DESCRIPTOR, 0, map.cast_unsigned()),
         op(0, 0, 0, 0, 0),
@@ -103,7 +99,20 @@ pub(super) fn assemble(identity: &Identity, map: RawFd) -> Vec<Instruction> {
         op(SET, 3, 0, 0, XDP_PASS),
         op(CALL, 0, 0, 0, REDIRECT_MAP),
         op(EXIT, 0, 0, 0, 0),
-    ]);
+    ];
+
+    let mut program = vec![op(LOAD, FRAME, CONTEXT, DATA, 0), op(LOAD, END, CONTEXT, DATA_END, 0)];
+    program.extend(needs(ETHERNET_LEN));
+    program.extend(check(Test::PAUSE, redirect.len() as i16));
+    program.extend(redirect);
+    program.extend(needs(reach));
+    program.extend(identity.destination().into_iter().flat_map(|test| check(test, TO_PASS)));
+    let over_the_tag =
+        [&check(is_our_vlan, TO_PASS)[..], &[op(ADD, FRAME, 0, 0, TAG_LEN.into())]].concat();
+    program.extend(check(Test::ether_type(EtherType::VLAN), over_the_tag.len() as i16));
+    program.extend(over_the_tag);
+    program.extend(tests.into_iter().flat_map(|test| check(test, TO_PASS)));
+    program.extend(redirect);
     for (distance, instruction) in
         (0..).zip(program.iter_mut().rev()).filter(|(_, one)| one.offset == TO_PASS)
     {

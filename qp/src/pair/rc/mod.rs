@@ -4,6 +4,7 @@ mod replies;
 mod requester;
 mod responder;
 mod responses;
+mod stopwatch;
 
 use self::requester::Requester;
 use self::responder::Responder;
@@ -49,7 +50,7 @@ impl Rc {
     }
 
     pub(super) fn has_packets(&self, core: &Core, shared: &Shared) -> bool {
-        self.responder.has_packets(core) || self.requester.has_packets(core, shared)
+        self.responder.has_packets(core, shared) || self.requester.has_packets(core, shared)
     }
 
     pub(super) fn transmit(
@@ -65,7 +66,7 @@ impl Rc {
         self.requester.transmit(now, turn, core, shared);
         // By default the responder goes last: an ACK is short, and so can end a GSO train.
         self.responder.transmit(turn, core, shared);
-        self.responder_first = !self.responder_first && self.responder.has_packets(core);
+        self.responder_first = !self.responder_first && self.responder.owes_packets(core);
     }
 
     pub(super) fn deadline(&self, core: &Core) -> Option<Time> {

@@ -75,7 +75,11 @@ impl Pending {
 
 impl Replies {
     pub(super) fn has_packets(&self) -> bool {
-        self.ack || self.nak.is_some() || self.unsent < self.fetches.len()
+        self.ack || self.nak.is_some() || self.has_answers()
+    }
+
+    pub(super) fn has_answers(&self) -> bool {
+        self.unsent < self.fetches.len()
     }
 
     pub(super) fn owe_ack(&mut self) {
@@ -162,8 +166,9 @@ impl Replies {
             |fetch: &&mut Fetch| self.nak.is_none_or(|(seq, _)| fetch.seqs.start < seq);
         if let Some(fetch) = self.fetches.get_mut(self.unsent).filter(before_nak) {
             let sent = fetch.send_next(standing, turn, core, shared);
-            if sent.is_err() {
-                self.fetches.truncate(self.unsent);
+            match sent {
+                Ok(()) => core.charge(turn, shared),
+                Err(_) => self.fetches.truncate(self.unsent),
             }
             self.skip_sent();
             return sent;

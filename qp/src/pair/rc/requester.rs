@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use softrnic_packet::{Psn, RnrTimer};
 
+use super::stopwatch::Stopwatch;
 use crate::engine::Shared;
 use crate::outbox::Turn;
 use crate::pair::core::Core;
@@ -46,6 +47,7 @@ pub(in crate::pair) struct Requester {
     retries_spent: u8,
     rnr_retries_spent: u8,
     policy: Policy,
+    stopwatch: Stopwatch,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -101,7 +103,9 @@ impl Requester {
     }
 
     pub(super) fn has_packets(&self, core: &Core, shared: &Shared) -> bool {
-        self.cursor < core.sends.len() && self.sendable(core, window(core, shared)).is_some()
+        self.cursor < core.sends.len()
+            && core.throttle.is_open(shared.now)
+            && self.sendable(core, window(core, shared)).is_some()
     }
 
     /// The request at the cursor, if its next packet may go now.
@@ -115,7 +119,7 @@ impl Requester {
     /// The window can shrink under packets in flight. If none of them asked for an ACK, one more
     /// has to.
     fn window_allows(&self, window: u32) -> bool {
-        self.next.since(self.unacked) < window || self.asked <= self.unacked
+        self.next.since(self.unacked) < window || !self.awaits_response()
     }
 
     fn order_allows(&self, wqe: &SendWqe) -> bool {
@@ -161,7 +165,10 @@ impl Requester {
         if self.can_wait_in_line() && self.sendable(core, window).is_some() {
             self.in_line = shared.windows.must_wait(core.path.peer(), core.qpn);
         }
+        // Ask four times a window, so that ACKs reopen it before it closes.
+        let ack_interval = shared.config.ack_interval.min(window / 4);
         while turn.has_room()
+            && core.throttle.is_open(now)
             && let Some(wqe) = self.sendable(core, window)
         {
             let end = if wqe.op.fetches() {
@@ -169,15 +176,23 @@ impl Requester {
             } else {
                 self.next + 1
             };
-            // Ask four times a window, so that ACKs reopen it before it closes.
-            let ask = wqe.op.fetches()
+            let is_timed = !wqe.op.fetches()
+                && self.next == self.frontier
+                && self.stopwatch.is_due(shared.config.congestion.timing_interval());
+            let ask = is_timed
+                || wqe.op.fetches()
                 || end == wqe.seqs.end
-                || end.since(self.asked.max(self.unacked)) >= window / 4;
+                || end.since(self.asked.max(self.unacked)) >= ack_interval;
             let gate = core.gate(&shared.regions);
             match segment::send(core, wqe, self.next..end, ask, gate, turn) {
                 Ok(()) => {
                     let is_repeat = self.next < self.frontier;
                     self.note_sent(now, wqe, end, ask);
+                    self.stopwatch.count(turn.latest());
+                    if is_timed {
+                        self.stopwatch.start(now, end);
+                    }
+                    core.charge(turn, shared);
                     if is_repeat {
                         core.count(shared, |all| &mut all.retransmits);
                     }
@@ -189,6 +204,10 @@ impl Requester {
     }
 
     fn note_sent(&mut self, now: Time, wqe: &SendWqe, end: Seq, asked: bool) {
+        // A slow sender may take long to reach a packet that asks. The peer's time runs from that one.
+        if matches!(self.timer, Timer::Stopped) || asked && !self.awaits_response() {
+            self.start_timer(now);
+        }
         self.next = end;
         self.frontier = self.frontier.max(end);
         if asked {
@@ -196,9 +215,10 @@ impl Requester {
         }
         self.cursor += usize::from(end == wqe.seqs.end);
         self.fetches += u8::from(wqe.op.fetches());
-        if matches!(self.timer, Timer::Stopped) {
-            self.start_timer(now);
-        }
+    }
+
+    fn awaits_response(&self) -> bool {
+        self.unacked < self.asked
     }
 
     /// Moves `unacked` forward within the oldest request, and completes that if it is all done.
@@ -207,6 +227,9 @@ impl Requester {
         let answered = wqe.op.fetches() && self.fetch_around(wqe, self.unacked).end == to;
         self.fetches -= u8::from(answered && self.has_packets_in_flight());
         self.unacked = to;
+        if let Some(time) = self.stopwatch.stop(now, to) {
+            core.throttle.hear_round_trip(now, time, &shared.config);
+        }
         // An ACK can overtake a retransmission, which then skips ahead.
         self.next = self.next.max(to);
         if wqe.seqs.end == to {
@@ -259,6 +282,7 @@ impl Requester {
 
     fn go_back(&mut self, timer: Timer) {
         (self.next, self.asked) = (self.unacked, self.unacked);
+        self.stopwatch.cancel();
         (self.cursor, self.fetches, self.stalled) = (0, 0, false);
         self.timer = timer;
     }
@@ -276,7 +300,9 @@ impl Requester {
     }
 
     pub(super) fn expire(&mut self, core: &mut Core, shared: &mut Shared) {
-        if let Timer::Ack(_) = std::mem::take(&mut self.timer) {
+        if let Timer::Ack(_) = std::mem::take(&mut self.timer)
+            && self.awaits_response()
+        {
             core.count(shared, |all| &mut all.timeouts);
             self.recovering = false;
             self.retry(core, shared);

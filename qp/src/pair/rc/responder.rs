@@ -207,12 +207,18 @@ impl Responder {
         self.replies.owe_nak(seq, syndrome, self.msn);
     }
 
-    pub(super) fn has_packets(&self, core: &Core) -> bool {
+    /// READ data keeps to the queue pair's rate, and what is behind it waits too.
+    pub(super) fn has_packets(&self, core: &Core, shared: &Shared) -> bool {
+        self.owes_packets(core)
+            && (core.throttle.is_open(shared.now) || !self.replies.has_answers())
+    }
+
+    pub(super) fn owes_packets(&self, core: &Core) -> bool {
         self.replies.has_packets() && (self.failed || core.state() != QpState::Error)
     }
 
     pub(super) fn transmit(&mut self, turn: &mut Turn<'_>, core: &mut Core, shared: &mut Shared) {
-        while self.has_packets(core) && turn.has_room() {
+        while self.has_packets(core, shared) && turn.has_room() {
             let standing = Standing {
                 newest: self.expected.previous(),
                 msn: self.msn,

@@ -42,6 +42,7 @@ fn random_setup(random: &mut Rng, base: Setup) -> Setup {
         timeout: random.u8(8..=10),
         window_bytes: 1 << random.u32(10..=20),
         resumed_read: if random.bool() { ResumedRead::Restart } else { ResumedRead::Continue },
+        congestion: ["", "", "limit=50Mbps", "timely,t_low=0us,segment=1K"][random.usize(..4)],
         ..base
     }
 }

@@ -1,0 +1,61 @@
+//! The rules for ECN: marks, and the CNPs that should answer them.
+
+use std::time::Duration;
+
+use super::direction::Key;
+use super::findings::{At, Findings};
+use super::rule::Rule;
+use super::table::Table;
+use super::{Mark, Placement};
+use crate::dissect::Roce;
+
+/// A receiver that is still talking this long after a mark has had time for its CNP.
+const PATIENCE: Duration = Duration::from_millis(10);
+
+impl Table {
+    pub(super) fn note_congestion(
+        &mut self,
+        at: At,
+        time: Duration,
+        roce: &Roce<'_>,
+        placement: Placement,
+    ) {
+        let direction = &mut self.directions[placement.direction];
+        let Key { destination, qp, .. } = direction.key;
+        match placement.mark {
+            Mark::Cm | Mark::Corrupt => return,
+            Mark::Cnp => {
+                direction.cnps += 1;
+                direction.findings.add(Rule::Congestion, at, || {
+                    format!("a CNP tells QP {qp} of {destination} to slow down")
+                });
+                return judge_format(at, roce, &mut direction.findings);
+            }
+            _ if roce.is_marked() => {
+                direction.ecn_marks += 1;
+                direction.first_mark.get_or_insert((at.frame, time));
+                direction.findings.add(Rule::Congestion, at, || {
+                    format!("a switch marked the packet to {destination} as having met congestion")
+                });
+            }
+            _ => {}
+        }
+        if let (0, Some((peer, _))) = (direction.cnps, direction.peer)
+            && let Some((frame, marked)) = self.directions[peer].first_mark
+            && time.saturating_sub(marked) >= PATIENCE
+        {
+            self.directions[placement.direction].unanswered_mark = Some(frame);
+        }
+    }
+}
+
+fn judge_format(at: At, roce: &Roce<'_>, findings: &mut Findings) {
+    let Ok(headers) = &roce.headers else { return };
+    let flaw = match roce.payload_len().filter(|_| !roce.may_hide_packets()) {
+        Some(length) if length != 16 => format!("carries {length} bytes, not 16"),
+        _ if !headers.bth.becn => "does not have BECN set".into(),
+        _ if headers.bth.psn.get() != 0 => format!("has PSN {}, not 0", headers.bth.psn),
+        _ => return,
+    };
+    findings.add(Rule::CnpFormat, at, || format!("the CNP {flaw}"));
+}

@@ -1,0 +1,135 @@
+//! The rules for PAUSE and PFC: whether the frames are right, obeyed, and ever lifted.
+//!
+//! A pause is counted in bit times, and a capture does not say how fast its link is. So each rule
+//! takes the speed that favours the accused.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use softrnic_packet::{Ethernet, Mac, Pause};
+
+use super::findings::{At, Findings};
+use super::rule::Rule;
+use crate::dissect::{Roce, Sighting};
+use crate::units;
+
+const FASTEST_GBPS: u64 = 400;
+const SLOWEST_GBPS: u64 = 10;
+/// For what is already on the wire, and for the sender to react.
+const GRACE: Duration = Duration::from_micros(50);
+const STORM: Duration = Duration::from_millis(100);
+const MOST_SENDERS: usize = 4096;
+
+#[derive(Default)]
+pub(super) struct Pauses {
+    pub(super) count: u64,
+    stops: HashMap<Mac, [Option<Stop>; 8]>,
+}
+
+/// A priority that its port has stopped, and not yet resumed.
+#[derive(Clone, Copy)]
+struct Stop {
+    frame: u64,
+    /// It has surely been stopped between these times.
+    surely: (Duration, Duration),
+    /// It may have been between these, and nothing has come meanwhile.
+    maybe: (Duration, Duration),
+}
+
+impl Stop {
+    fn after(earlier: Option<Self>, frame: u64, now: Duration, quanta: u16) -> Self {
+        let end = |gbps| now.saturating_add(Duration::from_nanos(512 * u64::from(quanta) / gbps));
+        let start = |(start, end): (Duration, Duration)| (now <= end).then_some(start);
+        let surely = earlier.and_then(|stop| start(stop.surely)).unwrap_or(now);
+        let maybe = earlier.and_then(|stop| start(stop.maybe)).unwrap_or(now);
+        Self { frame, surely: (surely, end(FASTEST_GBPS)), maybe: (maybe, end(SLOWEST_GBPS)) }
+    }
+}
+
+impl Pauses {
+    /// `body` is what follows the Ethernet header.
+    pub(super) fn hear(
+        &mut self,
+        sighting: &Sighting<'_>,
+        sender: Mac,
+        pause: Pause,
+        body: &[u8],
+        findings: &mut Findings,
+    ) {
+        let (frame, now) = (sighting.number.frame, sighting.time);
+        let at = At::capture(frame);
+        self.count += 1;
+        if let Some(flaw) = flaw(sighting.ethernet, pause, body) {
+            return findings
+                .add(Rule::PauseMalformed, at, || format!("a PFC frame from {sender} {flaw}"));
+        }
+        let what = |priority| match pause {
+            Pause::Link { .. } => "the whole link, by PAUSE".into(),
+            Pause::Priority { .. } => format!("priority {priority}, by PFC"),
+        };
+        if let Some((priority, _)) = pause.times().find(|&(_, quanta)| quanta > 0) {
+            findings.add(Rule::Pause, at, || format!("{sender} stops {}", what(priority)));
+        }
+        if self.stops.len() == MOST_SENDERS && !self.stops.contains_key(&sender) {
+            return;
+        }
+        let (stops, mut storm) = (self.stops.entry(sender).or_default(), None);
+        for (priority, quanta) in pause.times() {
+            stops[priority] =
+                (quanta > 0).then(|| Stop::after(stops[priority], frame, now, quanta));
+            storm = storm.or(stops[priority]
+                .filter(|stop| now.saturating_sub(stop.maybe.0) >= STORM)
+                .map(|_| priority));
+        }
+        if let Some(priority) = storm {
+            findings.add(Rule::PauseStorm, at, || {
+                format!(
+                    "for {} without a break, {sender} has stopped {}",
+                    units::time(STORM),
+                    what(priority)
+                )
+            });
+        }
+    }
+
+    pub(super) fn see(
+        &mut self,
+        sighting: &Sighting<'_>,
+        roce: &Roce<'_>,
+        at: At,
+        findings: &mut Findings,
+    ) {
+        if self.stops.is_empty() {
+            return;
+        }
+        let Ok((ethernet, ..)) = Ethernet::parse(sighting.ethernet) else { return };
+        let priority = ethernet.vlans[0].map_or(roce.traffic_class() >> 5, |tag| tag.priority);
+        let Some(Some(stop)) = self
+            .stops
+            .get_mut(&ethernet.destination)
+            .map(|stops| &mut stops[usize::from(priority)])
+        else {
+            return;
+        };
+        let (now, (start, end)) = (sighting.time, stop.surely);
+        stop.maybe.0 = now;
+        if now.saturating_sub(start) > GRACE && now < end {
+            findings.add(Rule::PauseIgnored, at, || {
+                format!("it is sent on priority {priority}, {} after {} stopped that; the last pause is frame {}", units::time(now - start), ethernet.destination, stop.frame)
+            });
+        }
+    }
+}
+
+/// PAUSE may also go to a station's own address.
+fn flaw(ethernet: &[u8], pause: Pause, body: &[u8]) -> Option<&'static str> {
+    match (pause, Ethernet::parse(ethernet)) {
+        (Pause::Link { .. }, _) | (_, Err(_)) => None,
+        (_, Ok((header, ..))) if header.destination != Pause::DESTINATION => {
+            Some("is not addressed to 01:80:c2:00:00:01")
+        }
+        (_, Ok((header, ..))) if header.vlans[0].is_some() => Some("has a VLAN tag"),
+        _ => (body.get(2) > Some(&0))
+            .then_some("has bits set in the reserved half of its enable vector"),
+    }
+}

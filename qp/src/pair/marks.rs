@@ -1,0 +1,64 @@
+//! A queue pair's part in ECN: answering marked packets, and hearing the peer's answers.
+
+use softrnic_packet::{Bth, Network};
+
+use super::Arrival;
+use super::core::Core;
+use crate::congestion::Notice;
+use crate::engine::Shared;
+use crate::error::require;
+use crate::{DropReason, QpState, QpType, Route};
+
+/// Beyond this, CNPs are lost, as when their priority is paused.
+const MOST_UNSENT: usize = 4096;
+
+impl Core {
+    /// For a packet that has been admitted, whatever then becomes of it.
+    pub(super) fn note_mark(&mut self, arrival: &Arrival<'_>, shared: &mut Shared) {
+        if !matches!(arrival.network, Network::Udp(envelope) if envelope.traffic_class & 3 == 3) {
+            return;
+        }
+        self.count(shared, |all| &mut all.marks_received);
+        let (route, qpn) = match arrival.packet.headers.deth {
+            None => (self.path.route, self.path.dest_qpn),
+            Some(deth) => {
+                let back = Route::to(arrival.network.source()).between(self.qpn, deth.source_qp);
+                // A whole group must not answer at once, nor anyone answer a stranger.
+                let is_owed = Some(deth.qkey) == self.attributes.qkey
+                    && !arrival.network.destination().is_multicast()
+                    && back.check(shared.config.gid).is_ok();
+                if !is_owed {
+                    return;
+                }
+                (back, deth.source_qp)
+            }
+        };
+        self.notifier.owe(Notice { route, qpn, pkey: self.path.pkey }, &shared.config.congestion);
+        self.notify(shared);
+    }
+
+    pub(super) fn notify(&mut self, shared: &mut Shared) {
+        if let Some(notice) = self.notifier.take_due(shared.now, &shared.config.congestion)
+            && shared.notices.len() < MOST_UNSENT
+        {
+            shared.notices.push_back(notice);
+            self.count(shared, |all| &mut all.cnps_sent);
+        }
+    }
+
+    pub(super) fn hear_cnp(
+        &mut self,
+        network: &Network,
+        bth: &Bth,
+        shared: &mut Shared,
+    ) -> Result<(), DropReason> {
+        let is_connected = !matches!(self.state(), QpState::Reset | QpState::Init | QpState::Error);
+        require(is_connected, DropReason::WrongState)?;
+        require(self.path.pkey.admits(bth.pkey), DropReason::BadPkey)?;
+        let is_peer = self.init.qp_type == QpType::Ud || network.source() == self.path.route.gid;
+        require(is_peer, DropReason::WrongPeer)?;
+        self.count(shared, |all| &mut all.cnps_received);
+        self.throttle.hear_cnp(shared.now, &shared.config);
+        Ok(())
+    }
+}

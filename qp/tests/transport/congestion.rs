@@ -1,0 +1,190 @@
+//! Marks, CNPs, pacing and pauses.
+
+use std::time::Duration;
+
+use softrnic_packet::Pause;
+use softrnic_qp::*;
+
+use crate::exchange::{Exchange, THERE, TIMEOUT};
+use crate::node::{RC, Setup, UC, UD};
+
+const MICROSECOND: Duration = Duration::from_micros(1);
+
+fn with(congestion: &'static str, base: Setup) -> Exchange {
+    Exchange::new(Setup { congestion, ..base })
+}
+
+/// How many packets leave in so many microseconds.
+fn count_for(t: &mut Exchange, microseconds: u32) -> usize {
+    let each = (0..microseconds).map(|_| (t.discard_output(), t.wait(MICROSECOND)).0);
+    each.sum()
+}
+
+fn pfc(priority: u8, quanta: u16) -> Pause {
+    Pause::Priority { enabled: 1 << priority, quanta: [quanta; 8] }
+}
+
+#[test]
+fn only_a_sender_that_will_answer_marks_asks_for_them() {
+    for (congestion, class) in [("dcqcn", 2), ("timely", 0), ("none", 0)] {
+        let mut t = with(congestion, RC);
+        t.post_send(1, 8);
+        t.expect(&["SEND_ONLY 0"]);
+        assert_eq!(t.routes[0].traffic_class, class);
+    }
+}
+
+#[test]
+fn marks_draw_one_cnp_at_once_and_one_at_the_end_of_the_interval() {
+    let mut t = Exchange::new(RC);
+    t.envelope.traffic_class = 3;
+    t.inject("WRITE_ONLY 0 ackreq");
+    // A CNP has PSN 0, which is 2 from this connection's first.
+    t.expect(&["CNP 2 len=16", "ACK 0"]);
+    assert_eq!((t.routes[0].traffic_class >> 2, t.routes[0].priority()), (48, 6));
+    t.wait(10 * MICROSECOND);
+    ["WRITE_ONLY 1", "WRITE_ONLY 2", "CNP 0 len=16"].into_iter().for_each(|line| t.inject(line));
+    t.wait(39 * MICROSECOND);
+    t.expect(&[]);
+    t.wait(MICROSECOND);
+    t.expect(&["CNP 2"]);
+    assert_eq!(count_for(&mut t, 200), 0);
+    let counters = t.engine.counters();
+    assert_eq!((counters.marks_received, counters.cnps_sent, counters.cnps_received), (3, 2, 1));
+}
+
+#[test]
+fn a_stranger_neither_draws_a_cnp_nor_is_heard() {
+    let mut t = Exchange::new(RC);
+    t.inject("CNP 0 len=16 pkey=0x8001");
+    t.inject("CNP 0 len=16 qp=5");
+    (t.envelope.traffic_class, t.envelope.source) = (3, "10.0.0.3".parse().unwrap());
+    ["WRITE_ONLY 0", "CNP 0 len=16"].into_iter().for_each(|line| t.inject(line));
+    t.expect(&[]);
+    assert_eq!(
+        t.drops(),
+        [(DropReason::UnknownQp, 1), (DropReason::WrongPeer, 2), (DropReason::BadPkey, 1)]
+    );
+
+    let mut t = Exchange::new(UD);
+    t.envelope.traffic_class = 3;
+    t.inject("SEND_ONLY 0 qkey=7");
+    t.expect(&[]);
+    t.inject("SEND_ONLY 0");
+    t.expect(&["CNP 2"]);
+}
+
+/// A packet of 256 bytes takes 338 on the wire, so 2,704 Mbit/s is one each microsecond.
+#[test]
+fn each_cnp_halves_the_rate_of_requests_and_of_read_data() {
+    for (base, is_read) in [(RC, false), (UC, false), (RC, true)] {
+        for (cnps, expected) in [(0, 64), (1, 20), (2, 10)] {
+            let mut t = with("line_rate=2704Mbps", base);
+            (0..cnps).for_each(|_| t.inject("CNP 0 len=16"));
+            if is_read {
+                t.inject("READ_REQUEST 0 total=16384")
+            } else {
+                t.post_send(1, 16384)
+            }
+            let sent = count_for(&mut t, 40);
+            // The first packets of a READ's answer are a little longer.
+            assert!(sent == expected || is_read && sent + 1 == expected, "{sent} after {cnps}");
+        }
+    }
+}
+
+#[test]
+fn a_queue_pair_s_own_limit_slows_only_that_one_and_not_its_acks() {
+    let mut t = Exchange::new(RC);
+    let (slow, limit) = (t.qpn, QpAttributes::new(QpState::Rts).rate_limit(270_400));
+    t.engine.modify_qp(slow, &limit).unwrap();
+    t.post_send(1, 16384);
+    assert_eq!(count_for(&mut t, 95), 10);
+    t.inject("WRITE_ONLY 0 ackreq");
+    t.expect(&["ACK 0"]);
+    t.add_queue_pair(None);
+    t.post_send(2, 16384);
+    assert_eq!(t.discard_output(), 64);
+}
+
+#[test]
+fn a_slow_sender_s_timeout_runs_from_the_packet_that_asks() {
+    // 27 ms a packet, against a timeout of 67.
+    let mut t = with("limit=100kbps", RC);
+    t.post_send(1, 2048);
+    for psn in 0..8 {
+        let position = if psn == 0 {
+            "FIRST"
+        } else if psn < 7 {
+            "MIDDLE"
+        } else {
+            "LAST"
+        };
+        t.expect(&[&format!("SEND_{position} {psn}")]);
+        t.wait(Duration::from_millis(28));
+    }
+    assert_eq!(t.engine.counters().timeouts, 0);
+    t.wait(TIMEOUT - Duration::from_millis(28));
+    t.expect(&["SEND_FIRST 0"]);
+}
+
+#[test]
+fn timely_times_a_packet_and_slows_down_after_a_long_round_trip() {
+    let mut t = with("timely,line_rate=2704Mbps,segment=512,t_high=375us", RC);
+    t.post_send(1, 1024);
+    t.expect(&[
+        "SEND_FIRST 0 !ackreq",
+        "SEND_MIDDLE 1 !ackreq",
+        "SEND_MIDDLE 2 ackreq",
+        "SEND_LAST 3",
+    ]);
+    t.wait(1000 * MICROSECOND);
+    t.inject("ACK 2");
+    t.post_send(2, 16384);
+    assert_eq!(count_for(&mut t, 40), 20);
+}
+
+#[test]
+fn a_pause_holds_its_priority_alone_until_it_ends_or_is_lifted() {
+    let mut t = with("line_rate=512Mbps", RC);
+    t.pause(pfc(3, 100));
+    t.post_send(1, 8);
+    t.expect(&["SEND_ONLY 0"]);
+
+    // A quantum is now a microsecond. The CNP has a priority of its own.
+    t.pause(pfc(0, 100));
+    t.envelope.traffic_class = 3;
+    t.inject("WRITE_ONLY 0 ackreq");
+    t.post(SendRequest::write(Data::EMPTY, THERE));
+    t.expect(&["CNP 2"]);
+    assert!(!t.engine.has_packets());
+    t.wait(60 * MICROSECOND);
+    t.pause(pfc(0, 100));
+    assert_eq!(count_for(&mut t, 100), 0);
+    t.expect(&["WRITE_ONLY 1", "ACK 0"]);
+
+    t.pause(Pause::Link { quanta: u16::MAX });
+    t.inject("WRITE_ONLY 1 ackreq");
+    t.expect(&[]);
+    t.pause(pfc(0, 0));
+    t.expect(&["ACK 1"]);
+    t.pause(pfc(6, 0));
+    t.expect(&["CNP 2"]);
+}
+
+#[test]
+fn each_datagram_has_the_priority_of_its_own_route() {
+    let mut t = Exchange::new(UD);
+    for traffic_class in [0, 26 << 2, 0] {
+        let (mut route, domain) = (Route::to(t.envelope.source), t.domain);
+        route.traffic_class = traffic_class;
+        let ah = t.engine.create_ah(domain, route).unwrap();
+        let mut request = SendRequest::send(Data::EMPTY);
+        request.destination = Some(Destination { ah, qpn: t.qpn, qkey: crate::node::QKEY });
+        t.post(request);
+    }
+    t.pause(pfc(3, 100));
+    t.expect(&["SEND_ONLY 0"]);
+    t.pause(pfc(3, 0));
+    t.expect(&["SEND_ONLY 1", "SEND_ONLY 2"]);
+}
