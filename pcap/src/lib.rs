@@ -21,7 +21,7 @@ mod icrc;
 mod layout;
 mod read;
 mod shape;
-mod units;
+pub mod units;
 mod words;
 mod write;
 
@@ -31,5 +31,5 @@ pub use explain::Explanation;
 pub use icrc::Mistake;
 pub use read::{LinkType, ReadError, Reader, Record};
 pub use shape::{FieldType, Reading, Shape};
-pub use words::parse_number;
+pub use words::{hint, parse_number};
 pub use write::{Writer, append, made_up_mac};

@@ -15,7 +15,8 @@ fn scaled(mut value: f64, step: f64, units: &[&str]) -> String {
     format!("{number} {}", units[unit])
 }
 
-pub(crate) fn time(time: Duration) -> String {
+/// As in `67.1 ms`.
+pub fn time(time: Duration) -> String {
     scaled(time.as_nanos() as f64, 1000.0, &["ns", "us", "ms", "s"])
 }
 
@@ -24,7 +25,8 @@ pub(crate) fn seconds_between(start: Duration, time: Duration) -> f64 {
     time.saturating_sub(start).as_secs_f64() - start.saturating_sub(time).as_secs_f64()
 }
 
-pub(crate) fn bytes(bytes: u64) -> String {
+/// As in `4096 B` and `64 KiB`.
+pub fn bytes(bytes: u64) -> String {
     if bytes < 10_000 {
         return format!("{bytes} B");
     }
@@ -36,7 +38,7 @@ pub(crate) fn rate(gbps: f64) -> String {
 }
 
 /// A count and its noun, which takes an `s` unless there is one.
-pub(crate) fn count(count: u64, noun: &str) -> String {
+pub fn count(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 

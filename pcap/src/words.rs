@@ -22,3 +22,20 @@ pub(crate) fn opcode_name(text: &str) -> String {
     ];
     spellings.iter().fold(name, |name, (long, short)| name.replace(long, short))
 }
+
+/// What to say to someone who has typed a word that is not `known`.
+pub fn hint<S: AsRef<str>>(typed: &str, known: impl IntoIterator<Item = S>) -> String {
+    const MOST_LISTED: usize = 30;
+    let known: Vec<_> = known.into_iter().map(|name| name.as_ref().to_owned()).collect();
+    let typed = String::from_iter(typed.chars().take(40)).to_lowercase();
+    let distance = |name: &&String| strsim::damerau_levenshtein(&typed, &name.to_lowercase());
+    match known.iter().min_by_key(distance).filter(|name| distance(name) <= 2.min(typed.len() / 2))
+    {
+        Some(name) => format!("did you mean {name}?"),
+        None if known.is_empty() => "there is none here".into(),
+        None if known.len() > MOST_LISTED => {
+            format!("write one of {}, ...", known[..MOST_LISTED].join(", "))
+        }
+        None => format!("write one of {}", known.join(", ")),
+    }
+}

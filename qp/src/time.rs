@@ -43,6 +43,6 @@ impl Sub<Duration> for Time {
 
     /// It stops at the start.
     fn sub(self, duration: Duration) -> Self {
-        Self::ZERO + self.since_start().saturating_sub(duration)
+        Self { nanoseconds: self.since_start().saturating_sub(duration).as_nanos() as u64 }
     }
 }

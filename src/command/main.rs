@@ -18,9 +18,11 @@ mod rendezvous;
 mod replay;
 mod results;
 mod run;
+mod sim;
 mod stats;
 mod target;
 mod terminal;
+mod text;
 
 use std::process::ExitCode;
 
@@ -48,6 +50,7 @@ enum Command {
     Conform(conform::Arguments),
     Interop(interop::Arguments),
     Agent(agent::Arguments),
+    Sim(sim::Arguments),
     Devices(devices::Arguments),
     Stats(stats::Arguments),
     Doctor(doctor::Arguments),
@@ -66,6 +69,7 @@ fn main() -> ExitCode {
         Command::Conform(arguments) => conform::run(&arguments),
         Command::Interop(arguments) => interop::run(&arguments),
         Command::Agent(arguments) => agent::run(&arguments),
+        Command::Sim(arguments) => sim::run(&arguments),
         Command::Devices(arguments) => devices::run(&arguments),
         Command::Stats(arguments) => stats::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),

@@ -57,18 +57,23 @@ pub fn table<const N: usize>(
     titles: [&str; N],
     rows: impl Iterator<Item = [String; N]>,
 ) -> String {
-    let head = titles.map(|title| title.trim_start_matches('>').to_owned());
-    let rows: Vec<_> =
-        [head].into_iter().chain(rows.map(|row| row.map(|cell| printable(&cell)))).collect();
-    let widths: [_; N] = std::array::from_fn(|column| {
-        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
-    });
-    let line = |row: &[String; N]| {
+    columns(indent, &titles, rows.map(Vec::from))
+}
+
+/// The same, for any number of columns.
+pub fn columns(indent: &str, titles: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
+    let head = Vec::from_iter(titles.iter().map(|title| title.trim_start_matches('>').to_owned()));
+    let rows = rows.map(|row| row.iter().map(|cell| printable(cell)).collect());
+    let rows = Vec::from_iter([head].into_iter().chain(rows));
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths = Vec::from_iter((0..titles.len()).map(width));
+    let line = |row: &Vec<String>| {
         let cell = |column: usize| match (&row[column], widths[column]) {
             (text, width) if titles[column].starts_with('>') => format!("{text:>width$}"),
             (text, width) => format!("{text:<width$}"),
         };
-        format!("{indent}{}", Vec::from_iter((0..N).map(cell)).join("  ").trim_end())
+        format!("{indent}{}", Vec::from_iter((0..titles.len()).map(cell)).join("  ").trim_end())
     };
     Vec::from_iter(rows.iter().map(line)).join("\n")
 }

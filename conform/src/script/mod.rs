@@ -115,23 +115,10 @@ impl<'a> Word<'a> {
 
     /// It is no `what`. The hint is the nearest of `known`, or else some of them.
     fn unknown<S: AsRef<str>>(self, what: &str, known: impl IntoIterator<Item = S>) -> Mistake {
-        let known: Vec<_> = known.into_iter().map(|name| name.as_ref().to_owned()).collect();
-        let typed = String::from_iter(self.text.chars().take(40)).to_lowercase();
-        let distance = |name: &&String| strsim::damerau_levenshtein(&typed, &name.to_lowercase());
-        let hint = match known
-            .iter()
-            .min_by_key(distance)
-            .filter(|name| distance(name) <= 2.min(typed.len() / 2))
-        {
-            Some(name) => format!("did you mean {name}?"),
-            None if known.is_empty() => "there is none here".into(),
-            None => format!(
-                "write one of {}{}",
-                known[..known.len().min(30)].join(", "),
-                if known.len() > 30 { ", ..." } else { "" }
-            ),
-        };
-        self.mistake(format!("{} is no {what}", self.quoted()), hint)
+        self.mistake(
+            format!("{} is no {what}", self.quoted()),
+            softrnic_pcap::hint(self.text, known),
+        )
     }
 
     fn slice(self, range: std::ops::Range<usize>) -> Self {

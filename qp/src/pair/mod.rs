@@ -53,6 +53,10 @@ enum FirstPacket {
     Reported,
 }
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "RC is the usual one, and a box would cost it a load"
+)]
 enum Transport {
     Rc(Rc),
     Uc(Sender, UcReceiver),

@@ -1,7 +1,6 @@
 //! Which cases run, and which are known to fail.
 
 use std::collections::HashSet;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -9,9 +8,9 @@ use softrnic_conform::script::{self, Case, LONGEST_SCRIPT};
 use softrnic_conform::suite;
 
 use super::Arguments;
-use crate::capture;
 use crate::failure::{Failure, Outcome};
 use crate::terminal::{self, printable};
+use crate::{capture, text};
 
 pub struct Chosen {
     pub file: String,
@@ -23,7 +22,7 @@ pub struct Chosen {
 pub fn cases(scripts: &[PathBuf], only: &[String]) -> Outcome<Vec<Chosen>> {
     let mut files = scripts
         .iter()
-        .map(|path| Ok((capture::name(path), read_text(path)?)))
+        .map(|path| Ok((capture::name(path), text::read(path, LONGEST_SCRIPT)?)))
         .collect::<Outcome<Vec<_>>>()?;
     if scripts.is_empty() {
         files.extend(suite::FILES.iter().map(|&(name, text)| (name.into(), text.into())));
@@ -61,32 +60,13 @@ pub fn cases(scripts: &[PathBuf], only: &[String]) -> Outcome<Vec<Chosen>> {
     Ok(all)
 }
 
-/// Windows' editors and shells also write UTF-16.
-fn read_text(path: &Path) -> Outcome<String> {
-    let mut bytes = Vec::new();
-    capture::open(path)?
-        .0
-        .take(LONGEST_SCRIPT as u64 + 1)
-        .read_to_end(&mut bytes)
-        .map_err(|cause| capture::unreadable(path, cause))?;
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&Vec::from_iter(bytes.as_chunks().0.iter().copied().map(unit)))
-    };
-    match bytes[..] {
-        _ if bytes.len() > LONGEST_SCRIPT => Err(capture::unreadable(path, "it is above 256 MiB")),
-        [0xff, 0xfe, ..] => Ok(utf16(u16::from_le_bytes)),
-        [0xfe, 0xff, ..] => Ok(utf16(u16::from_be_bytes)),
-        _ => Ok(String::from_utf8_lossy(&bytes).into()),
-    }
-}
-
 /// A name is the first word of its line.
 pub fn known_failures(
     path: &Path,
     cases: &[Chosen],
     arguments: &Arguments,
 ) -> Outcome<HashSet<String>> {
-    let text = read_text(path)?.to_lowercase();
+    let text = text::read(path, LONGEST_SCRIPT)?.to_lowercase();
     let words = text
         .trim_start_matches('\u{feff}')
         .lines()

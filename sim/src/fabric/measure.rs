@@ -1,0 +1,300 @@
+//! Sampling a run as it goes, and summing it up.
+
+use hdrhistogram::Histogram;
+use softrnic_qp::Counters;
+
+use super::Fabric;
+use crate::agenda::{NEVER, Ps, ps, seconds};
+use crate::flow::Flow;
+use crate::report::{self, Line, Percentiles, Run, Timeline, Totals};
+use crate::scenario::{Operation, Scenario};
+use crate::series::Series;
+use crate::switch::Queue;
+
+const SAMPLES: usize = 400;
+/// More lines than this make a picture a blur.
+const MOST_LINES: usize = 24;
+const QUEUES_DRAWN: usize = 6;
+
+pub(super) struct Sampler {
+    interval: Ps,
+    count: usize,
+    warm_up: Ps,
+    /// Once the warm-up is over, how long each port had been sending by then.
+    busy_before: Option<Vec<Ps>>,
+    /// Pauses, marks and drops, each a second; and their totals at the last sample.
+    signals: [(Series, u64); 3],
+}
+
+impl Sampler {
+    pub(super) fn new(scenario: &Scenario) -> Self {
+        // A run may end long before its time. It is sampled finely, and more coarsely as it goes on.
+        let may_end_early =
+            scenario.flows.iter().all(|flow| flow.messages.is_some() || flow.stop.is_some());
+        let interval =
+            ps(scenario.duration) / SAMPLES as u64 / if may_end_early { 1024 } else { 1 };
+        Self {
+            interval: interval.max(1),
+            count: 0,
+            warm_up: ps(scenario.warm_up),
+            busy_before: None,
+            signals: Default::default(),
+        }
+    }
+
+    fn next_sample(&self) -> Ps {
+        (self.count as u64 + 1) * self.interval
+    }
+
+    pub(super) fn next(&self) -> Ps {
+        self.next_sample().min(if self.busy_before.is_none() { self.warm_up } else { NEVER })
+    }
+}
+
+fn gbps(bytes: u64, time: Ps) -> f64 {
+    if time == 0 { 0.0 } else { bytes as f64 * 8e3 / time as f64 }
+}
+
+/// 1 if all are equal, and 1/n if one of n has it all.
+fn jain(rates: impl Iterator<Item = f64>) -> Option<f64> {
+    let (count, sum, squares) = rates.fold((0.0, 0.0, 0.0), |(count, sum, squares), rate| {
+        (count + 1.0, sum + rate, squares + rate * rate)
+    });
+    (count > 1.0 && squares > 0.0).then(|| sum * sum / (count * squares))
+}
+
+fn percentiles(times: &Histogram<u64>) -> Option<Percentiles> {
+    let [p50, p90, p99, p999, max] =
+        [0.5, 0.9, 0.99, 0.999, 1.0].map(|quantile| times.value_at_quantile(quantile) as f64 / 1e3);
+    (!times.is_empty()).then_some(Percentiles { p50, p90, p99, p999, max })
+}
+
+impl Fabric {
+    /// With too many to tell apart, each group shows some of its own, and its mean.
+    pub(super) fn choose_flows_to_draw(&mut self) {
+        let each = if self.flows.len() <= MOST_LINES {
+            MOST_LINES
+        } else {
+            MOST_LINES / self.groups.len()
+        };
+        let groups = self.flows.chunk_by_mut(|one, other| one.group == other.group);
+        groups
+            .flat_map(|flows| flows.iter_mut().take(each))
+            .for_each(|flow| flow.series = Some(Series::default()));
+    }
+
+    pub(super) fn sample(&mut self) {
+        let now = self.wires.now();
+        if self.sampler.busy_before.is_none() && now >= self.sampler.warm_up {
+            self.sampler.busy_before =
+                Some((0..self.topology.ports()).map(|port| self.wires.busy(port)).collect());
+            self.flows.iter_mut().for_each(|flow| flow.bytes_at_warm_up = flow.bytes());
+            self.switches.queues().for_each(|(_, queue, _)| queue.forget(now));
+        }
+        if now == self.sampler.next_sample() {
+            self.take_sample(now);
+            self.sampler.count += 1;
+            if self.sampler.count == SAMPLES && now + self.sampler.interval < self.end {
+                self.coarsen();
+            }
+        }
+    }
+
+    fn take_sample(&mut self, now: Ps) {
+        let Sampler { interval, count: index, .. } = self.sampler;
+        for flows in self.flows.chunk_by_mut(|one, other| one.group == other.group) {
+            let mut sum = 0.0;
+            for flow in flows.iter_mut() {
+                let bytes = flow.bytes();
+                let rate =
+                    gbps(bytes - std::mem::replace(&mut flow.bytes_at_sample, bytes), interval);
+                flow.series.iter_mut().for_each(|series| series.set(index, rate as f32));
+                sum += rate;
+            }
+            self.groups[flows[0].group].series.set(index, (sum / flows.len() as f64) as f32);
+        }
+        for (_, queue, _) in self.switches.queues() {
+            queue.account(now);
+            if queue.recent_peak > 0 {
+                queue.series.set(index, std::mem::take(&mut queue.recent_peak) as f32);
+            }
+        }
+        let totals = &self.wires.totals;
+        for ((series, before), total) in self.sampler.signals.iter_mut().zip([
+            totals.pauses,
+            totals.marks,
+            totals.drops_by.sum(),
+        ]) {
+            series.set(
+                index,
+                ((total - std::mem::replace(before, total)) as f64 / seconds(interval)) as f32,
+            );
+        }
+    }
+
+    fn coarsen(&mut self) {
+        let flows = self.flows.iter_mut().filter_map(|flow| flow.series.as_mut());
+        let others = self
+            .groups
+            .iter_mut()
+            .map(|group| &mut group.series)
+            .chain(self.sampler.signals.iter_mut().map(|(series, _)| series));
+        flows.chain(others).for_each(|series| series.coarsen(f32::midpoint));
+        self.switches.queues().for_each(|(_, queue, _)| queue.series.coarsen(f32::max));
+        (self.sampler.interval, self.sampler.count) = (2 * self.sampler.interval, SAMPLES / 2);
+    }
+
+    /// When measuring began. A run that has ended within its warm-up is measured whole.
+    fn measured_from(&self) -> Ps {
+        self.sampler.busy_before.as_ref().map_or(0, |_| self.sampler.warm_up)
+    }
+
+    /// The bytes that count towards a flow's rate, and the time from and to which they do.
+    fn span(&self, flow: &Flow) -> (u64, Ps, Ps) {
+        let (from, end) = (self.measured_from(), flow.end.unwrap_or(self.wires.now()));
+        // A flow that has failed has done nothing since, which is part of its result.
+        let end = if flow.failure.is_some() { self.wires.now() } else { end };
+        match end > from {
+            true => (flow.bytes() - flow.bytes_at_warm_up, from.max(flow.start).min(end), end),
+            false => (flow.bytes(), flow.start.min(end), end),
+        }
+    }
+
+    fn ends(&self, flow: &Flow) -> [String; 2] {
+        let mut ends = [flow.requester, flow.responder].map(|end| format!("h{}", end.host));
+        ends.rotate_left(usize::from(
+            self.groups[flow.group].workload.operation() == Operation::Read,
+        ));
+        ends
+    }
+
+    fn describe_flow(&self, flow: &Flow) -> report::Flow {
+        let counters = [flow.requester, flow.responder].map(|end| {
+            self.hosts[end.host]
+                .engine
+                .queue_pair(end.qpn)
+                .map(|status| status.counters)
+                .unwrap_or_default()
+        });
+        let sum = |counter: fn(&Counters) -> u64| counters.iter().map(counter).sum();
+        let ((bytes, start, end), [from, to]) = (self.span(flow), self.ends(flow));
+        report::Flow {
+            run: self.name.clone(),
+            group: self.groups[flow.group].workload.name.clone(),
+            from,
+            to,
+            gbps: gbps(bytes, end - start),
+            bytes: flow.bytes(),
+            messages_sent: flow.sent,
+            messages: flow.messages,
+            retransmits: sum(|all| all.retransmits),
+            timeouts: sum(|all| all.timeouts),
+            cnps: sum(|all| all.cnps_received),
+            error: flow.failure.map(|status| status.name()),
+            has_started: start < end,
+        }
+    }
+
+    fn describe_group(&self, flows: &[Flow], described: &[report::Flow]) -> report::Group {
+        let group = &self.groups[flows[0].group];
+        let spans = flows.iter().map(|flow| self.span(flow)).filter(|(_, start, end)| start < end);
+        let (bytes, start, end) = spans
+            .reduce(|all, one| (all.0 + one.0, all.1.min(one.1), all.2.max(one.2)))
+            .unwrap_or_default();
+        let sum = |counter: fn(&report::Flow) -> u64| described.iter().map(counter).sum();
+        report::Group {
+            name: group.workload.name.clone(),
+            flows: flows.len(),
+            gbps: gbps(bytes, end - start),
+            jain: jain(described.iter().filter(|flow| flow.has_started).map(|flow| flow.gbps)),
+            messages: sum(|flow| flow.messages),
+            completion_us: group.completion_times.as_ref().and_then(percentiles),
+            retransmits: sum(|flow| flow.retransmits),
+            timeouts: sum(|flow| flow.timeouts),
+            failed: sum(|flow| flow.error.is_some().into()),
+        }
+    }
+
+    /// The deepest first, each with its picture.
+    fn describe_queues(&mut self) -> Vec<(report::Queue, Series)> {
+        let (now, time) =
+            (self.wires.now(), (self.wires.now() - self.measured_from()).max(1) as f64);
+        let describe = |((port, priority), queue, pauses): ((usize, usize), &mut Queue, u64)| {
+            queue.account(now);
+            let (record, before) =
+                (&queue.record, self.sampler.busy_before.as_ref().map_or(0, |busy| busy[port]));
+            let mean_bytes = record.depth / time;
+            let described = report::Queue {
+                port: self.topology.port_name(port),
+                priority,
+                busy: (self.wires.busy(port) - before) as f64 / time,
+                paused: record.paused as f64 / time,
+                mean_bytes,
+                deviation_bytes: (record.squared / time - mean_bytes * mean_bytes).max(0.0).sqrt(),
+                peak_bytes: record.peak,
+                marks: queue.marks,
+                drops: queue.drops,
+                pauses,
+            };
+            (described, std::mem::take(&mut queue.series))
+        };
+        let mut queues = Vec::from_iter(self.switches.queues().map(describe));
+        queues.sort_by(|(one, _), (other, _)| {
+            other.mean_bytes.total_cmp(&one.mean_bytes).then(other.busy.total_cmp(&one.busy))
+        });
+        queues
+    }
+
+    fn timeline(&mut self, queues: &[(report::Queue, Series)]) -> Timeline {
+        let line = |name: String, series: &Series| Line { name, values: series.0.clone() };
+        let flows = self
+            .flows
+            .iter()
+            .filter_map(|flow| Some(line(self.ends(flow).join(" → "), flow.series.as_ref()?)));
+        let means = self.groups.iter().filter(|_| self.flows.len() > MOST_LINES).take(MOST_LINES);
+        let means =
+            means.map(|group| line(format!("mean of {}", group.workload.name), &group.series));
+        let deepest = queues.iter().take(QUEUES_DRAWN).filter(|(queue, _)| {
+            queue.peak_bytes > 0 && queue.mean_bytes >= queues[0].0.mean_bytes / 1000.0
+        });
+        let signals = ["pauses", "marks", "drops"]
+            .into_iter()
+            .zip(&self.sampler.signals)
+            .filter(|(_, (_, total))| *total > 0);
+        Timeline {
+            interval: seconds(self.sampler.interval),
+            samples: self.sampler.count,
+            rates: flows.chain(means).collect(),
+            queues: deepest
+                .map(|(queue, series)| {
+                    line(format!("{}, priority {}", queue.port, queue.priority), series)
+                })
+                .collect(),
+            signals: signals.map(|(name, (series, _))| line(name.into(), series)).collect(),
+        }
+    }
+
+    pub(super) fn report(&mut self) -> Run {
+        let flows = Vec::from_iter(self.flows.iter().map(|flow| self.describe_flow(flow)));
+        let mut rest = &flows[..];
+        let groups = self.flows.chunk_by(|one, other| one.group == other.group);
+        let groups = groups
+            .map(|group| {
+                self.describe_group(group, rest.split_off(..group.len()).unwrap_or_default())
+            })
+            .collect();
+        let queues = self.describe_queues();
+        let cnps = self.hosts.iter().map(|host| host.engine.counters().cnps_sent).sum();
+        Run {
+            name: self.name.clone(),
+            seconds: seconds(self.wires.now()),
+            totals: Totals { cnps, drops: self.wires.totals.drops_by.sum(), ..self.wires.totals },
+            jain: jain(flows.iter().filter(|flow| flow.has_started).map(|flow| flow.gbps)),
+            timeline: self.timeline(&queues),
+            queues: queues.into_iter().map(|(queue, _)| queue).collect(),
+            incidents: std::mem::take(&mut self.switches.incidents),
+            groups,
+            flows,
+        }
+    }
+}

@@ -1,0 +1,245 @@
+//! One run: building its fabric, and turning the agenda.
+
+mod measure;
+
+use std::time::Duration;
+
+use softrnic_packet::Psn;
+use softrnic_qp::Completion;
+
+use self::measure::Sampler;
+use crate::agenda::{Event, NEVER, Ps, ps};
+use crate::flow::{Flow, Group};
+use crate::host::{Bench, Host};
+use crate::report::Run;
+use crate::routes::Routes;
+use crate::scenario::{Mistake, Scenario};
+use crate::switch::Switches;
+use crate::topology::{Node, Topology, peer};
+use crate::wire::Wires;
+
+/// Buffers and cables can be given any size, and memory cannot.
+const MOST_BYTES_ABOUT: usize = 1 << 30;
+const EVENTS_IN_A_STEP: usize = 1 << 16;
+/// Flows that start together are this far apart at most, as no two hosts are in step.
+const START_JITTER: Ps = 100_000;
+
+pub struct Fabric {
+    name: String,
+    topology: Topology,
+    wires: Wires,
+    hosts: Vec<Host>,
+    switches: Switches,
+    groups: Vec<Group>,
+    flows: Vec<Flow>,
+    /// All flows before this one have ended.
+    first_running: usize,
+    end: Ps,
+    sampler: Sampler,
+    bench: Box<Bench>,
+    completions: Vec<Completion>,
+}
+
+fn bug(what: impl std::fmt::Display) -> Mistake {
+    Mistake::plain(format!("{what}: this is a bug in softrnic"))
+}
+
+impl From<softrnic_qp::Error> for Mistake {
+    fn from(refusal: softrnic_qp::Error) -> Self {
+        bug(refusal)
+    }
+}
+
+impl Fabric {
+    pub fn new(scenario: &Scenario) -> Result<Self, Mistake> {
+        let (topology, end) = (Topology::new(scenario)?, ps(scenario.duration));
+        let mut random = fastrand::Rng::with_seed(scenario.seed);
+        let switches = Switches::new(scenario, &topology, Routes::new(&topology, random.u64(..)))?;
+        let hosts =
+            (0..topology.hosts()).map(|host| Host::new(host, scenario, &topology, random.u64(..)));
+        let mut fabric = Self {
+            name: scenario.name.clone(),
+            hosts: hosts.collect::<Result<_, _>>()?,
+            wires: Wires::new(&topology, end, random.fork()),
+            groups: scenario
+                .flows
+                .iter()
+                .map(|workload| Group::new(workload, &scenario.host, ps(scenario.warm_up)))
+                .collect(),
+            sampler: Sampler::new(scenario),
+            flows: Vec::new(),
+            first_running: 0,
+            bench: Box::new([0; _]),
+            completions: Vec::new(),
+            topology,
+            switches,
+            end,
+        };
+        (0..fabric.groups.len())
+            .try_for_each(|group| fabric.open_flows(group, scenario, &mut random))?;
+        fabric.choose_flows_to_draw();
+        fabric.hosts.iter_mut().for_each(|host| host.book(&mut fabric.wires));
+        Ok(fabric)
+    }
+
+    fn open_flows(
+        &mut self,
+        index: usize,
+        scenario: &Scenario,
+        random: &mut fastrand::Rng,
+    ) -> Result<(), Mistake> {
+        let (group, workload) = (&self.groups[index], &scenario.flows[index]);
+        for (place, ends @ [from, to]) in
+            workload.pairs(&self.topology, random)?.into_iter().enumerate()
+        {
+            if !self.switches.routes.joins(from, to) {
+                return Err(workload
+                    .place
+                    .mistake(format!("no path of up to 63 switches leads from h{from} to h{to}")));
+            }
+            let start = ps(workload.start)
+                .saturating_add(ps(workload.stagger).saturating_mul(place as u64))
+                .saturating_add(random.u64(..START_JITTER));
+            let (id, psn) = (self.flows.len(), Psn::new(random.u32(..)));
+            let flow =
+                Flow::open(id, (index, group), ends, start, &mut self.hosts, &scenario.host, psn);
+            let flow = self
+                .flows
+                .push_mut(flow.map_err(|refusal| workload.place.mistake(refusal.to_string()))?);
+            flow.alarms.set(start, Event::Flow, id, &mut self.wires.agenda);
+        }
+        Ok(())
+    }
+
+    /// Shows `tap` each frame that a port sends or receives.
+    pub fn capture(
+        &mut self,
+        port: &str,
+        tap: impl FnMut(Duration, &[u8]) + 'static,
+    ) -> Result<(), String> {
+        self.wires.tap = Some((self.topology.find_port(port)?, Box::new(tap)));
+        Ok(())
+    }
+
+    /// From 0 to 1.
+    pub fn progress(&self) -> f64 {
+        self.wires.now() as f64 / self.end as f64
+    }
+
+    /// Runs for some milliseconds of the machine's time. Returns whether there is more to do.
+    pub fn step(&mut self) -> Result<bool, Mistake> {
+        for _ in 0..EVENTS_IN_A_STEP {
+            match self.wires.agenda.next_before(self.sampler.next().min(self.end)) {
+                Some((event, subject)) => self.handle(event, subject)?,
+                None => {
+                    self.sample();
+                    return Ok(self.wires.now() < self.end);
+                }
+            }
+            if self.wires.frames.bytes_about == 0 && self.have_all_ended() {
+                return Ok(false);
+            }
+        }
+        if self.wires.frames.bytes_about > MOST_BYTES_ABOUT {
+            return Err(Mistake::plain("more than 1 GiB of frames is in buffers and on cables: lower switch.buffer, link.delay or host.window".into()));
+        }
+        Ok(true)
+    }
+
+    fn have_all_ended(&mut self) -> bool {
+        let running = self.flows[self.first_running..].iter().position(|flow| flow.end.is_none());
+        self.first_running += running.unwrap_or(self.flows.len() - self.first_running);
+        running.is_none()
+    }
+
+    /// The results so far.
+    pub fn finish(mut self) -> Result<Run, Mistake> {
+        if self.flows.iter().any(Flow::has_wrong_bytes) {
+            Err(bug("wrong data was delivered"))
+        } else {
+            Ok(self.report())
+        }
+    }
+
+    /// All of it, with no progress to show.
+    pub fn run(mut self) -> Result<Run, Mistake> {
+        while self.step()? {}
+        self.finish()
+    }
+
+    fn handle(&mut self, event: Event, subject: usize) -> Result<(), Mistake> {
+        let wires = &mut self.wires;
+        let port = match event {
+            Event::Flow => return self.wake_flow(subject),
+            Event::Arrival => return self.deliver(subject),
+            Event::Free | Event::Alarm => subject,
+        };
+        match (event, self.topology.owner(port)) {
+            (Event::Alarm, Node::Host(host)) => {
+                wires.ring(port);
+                self.hosts[host].ring(wires);
+                self.serve(host)?;
+            }
+            (Event::Alarm, Node::Switch(_)) => {
+                wires.ring(port);
+                self.switches.ring(port, &self.topology, wires);
+            }
+            (_, owner) => {
+                wires.note_free(port);
+                wires.send_pauses(port);
+                match owner {
+                    Node::Host(host) => self.serve(host)?,
+                    Node::Switch(_) => self.switches.transmit(port, wires),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn deliver(&mut self, sender: usize) -> Result<(), Mistake> {
+        let Some(frame) = self.wires.take_arrival(sender) else { return Ok(()) };
+        match self.topology.owner(peer(sender)) {
+            Node::Switch(_) => self.switches.receive(peer(sender), frame, &mut self.wires),
+            Node::Host(host) => {
+                self.hosts[host]
+                    .receive(frame, &mut self.wires)
+                    .then_some(())
+                    .ok_or_else(|| bug("a frame was damaged"))?;
+                self.serve(host)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn wake_flow(&mut self, id: usize) -> Result<(), Mistake> {
+        let (flow, now) = (&mut self.flows[id], self.wires.now());
+        let (group, host) = (&self.groups[flow.group], flow.requester.host);
+        flow.alarms.ring();
+        if flow.end.is_none() && now >= group.workload.stop.map_or(NEVER, ps) {
+            flow.stop(now, &mut self.hosts)?;
+        }
+        flow.post(id, group, &mut self.hosts[host].engine, &mut self.wires)?;
+        self.serve(host)
+    }
+
+    /// Does what follows from anything that has happened to a host.
+    fn serve(&mut self, host: usize) -> Result<(), Mistake> {
+        self.poll(host)?;
+        self.hosts[host].transmit(&mut self.bench, &mut self.wires);
+        self.poll(host)?;
+        self.hosts[host].book(&mut self.wires);
+        Ok(())
+    }
+
+    fn poll(&mut self, host: usize) -> Result<(), Mistake> {
+        let Host { engine, cq, polled, .. } = &mut self.hosts[host];
+        while std::mem::replace(polled, engine.completions()) != *polled {
+            engine.poll_cq(*cq, &mut self.completions, usize::MAX)?;
+            for done in self.completions.drain(..) {
+                let flow = &mut self.flows[done.id as usize];
+                flow.complete(&done, &mut self.groups[flow.group], engine, &mut self.wires)?;
+            }
+        }
+        Ok(())
+    }
+}

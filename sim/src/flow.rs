@@ -1,0 +1,330 @@
+//! A flow: a queue pair at each end, and a program that keeps them busy. Data goes `from` `to`.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use hdrhistogram::Histogram;
+use softrnic_packet::{Grh, Psn, Qkey, Qpn};
+use softrnic_qp::{
+    Access, Completion, CompletionKind, Destination, Engine, Error, Keys, QpAttributes, QpInit,
+    QpState, QpType, RecvRequest, Remote, Route, SendRequest, Sge, Status,
+};
+
+use crate::agenda::{Alarms, Event, NEVER, Ps, engine_time, ps};
+use crate::frame;
+use crate::host::Host;
+use crate::memory::{MESSAGE, Pattern, Tally};
+use crate::scenario::{Nic, Operation, Workload};
+use crate::series::Series;
+use crate::wire::Wires;
+
+const BASE: u64 = 0x1000_0000;
+const QKEY: Qkey = Qkey(0x1111_1111);
+const READS_IN_FLIGHT: u8 = 16;
+
+/// The flows of one `[[flow]]`.
+pub(crate) struct Group {
+    pub(crate) workload: Workload,
+    /// As given, or those of a stream.
+    sizes: Vec<u32>,
+    depth: u32,
+    /// In nanoseconds. A stream has none.
+    pub(crate) completion_times: Option<Histogram<u64>>,
+    pub(crate) warm_up: Ps,
+    pub(crate) series: Series,
+}
+
+impl Group {
+    pub(crate) fn new(workload: &Workload, nic: &Nic, warm_up: Ps) -> Self {
+        let is_stream = workload.sizes.is_empty();
+        let size = match workload.transport {
+            QpType::Ud => nic.mtu.bytes(),
+            QpType::Uc => 64 << 10,
+            _ => 4 << 20,
+        };
+        let sizes = if is_stream { vec![size] } else { workload.sizes.clone() };
+        let depth =
+            workload.depth.unwrap_or(if is_stream || workload.interval.is_some() { 16 } else { 1 });
+        let completion_times = Histogram::new(3).ok().filter(|_| !is_stream);
+        Self {
+            workload: workload.clone(),
+            sizes,
+            depth,
+            completion_times,
+            warm_up,
+            series: Series::default(),
+        }
+    }
+
+    fn longest(&self) -> u32 {
+        self.sizes.iter().copied().max().unwrap_or(0)
+    }
+
+    fn is_reliable(&self) -> bool {
+        self.workload.transport == QpType::Rc
+    }
+
+    /// Without ACKs only the receiver knows when a message is whole, so it has to get a completion.
+    fn takes_receives(&self) -> bool {
+        !self.is_reliable() || self.workload.operation() == Operation::Send
+    }
+
+    fn record(&mut self, now: Ps, nanoseconds: u64) {
+        if let Some(times) = self.completion_times.as_mut().filter(|_| now >= self.warm_up) {
+            // It grows to take any value.
+            let _ = times.record(nanoseconds);
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct End {
+    pub(crate) host: usize,
+    pub(crate) qpn: Qpn,
+    keys: Keys,
+}
+
+pub(crate) struct Flow {
+    pub(crate) group: usize,
+    pub(crate) requester: End,
+    pub(crate) responder: End,
+    destination: Option<Destination>,
+    tally: Arc<Tally>,
+    /// Without ACKs, only whole messages count.
+    whole_bytes: Option<u64>,
+    pub(crate) start: Ps,
+    /// When it has stopped, failed or sent its last message.
+    pub(crate) end: Option<Ps>,
+    next_message: Ps,
+    messages_left: u64,
+    /// When each message in the send queue was due.
+    outstanding: VecDeque<Ps>,
+    pub(crate) alarms: Alarms,
+    pub(crate) sent: u64,
+    pub(crate) messages: u64,
+    pub(crate) failure: Option<Status>,
+    pub(crate) bytes_at_warm_up: u64,
+    pub(crate) bytes_at_sample: u64,
+    pub(crate) series: Option<Series>,
+}
+
+fn open_end(
+    index: usize,
+    host: &mut Host,
+    group: &Group,
+    tally: &Arc<Tally>,
+) -> Result<End, Error> {
+    let memory =
+        Pattern { size: MESSAGE as usize + group.longest() as usize, tally: Arc::clone(tally) };
+    let keys = host.engine.register(host.domain, BASE, Box::new(memory), rights())?;
+    let mut init = QpInit::new(group.workload.transport, host.domain, host.cq, host.cq);
+    (init.capacity.max_send_wr, init.capacity.max_recv_wr) = (group.depth, group.depth);
+    Ok(End { host: index, qpn: host.engine.create_qp(init)?, keys })
+}
+
+fn rights() -> Access {
+    Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_READ
+}
+
+fn route(workload: &Workload, to: End) -> Route {
+    let mut route = Route::to(frame::address(to.host));
+    (route.traffic_class, route.service_level) = (workload.dscp << 2, workload.pcp());
+    route
+}
+
+fn connect(
+    engine: &mut Engine,
+    [own, peer]: [End; 2],
+    workload: &Workload,
+    nic: &Nic,
+    psn: Psn,
+) -> Result<(), Error> {
+    let (init, rtr) =
+        (QpAttributes::new(QpState::Init).pkey_index(0), QpAttributes::new(QpState::Rtr));
+    let rts = QpAttributes::new(QpState::Rts)
+        .sq_psn(psn)
+        .rate_limit(workload.rate.map_or(0, |rate| (rate.0 / 1e3) as u32));
+    let connected =
+        rtr.route(route(workload, peer)).path_mtu(nic.mtu).dest_qpn(peer.qpn).rq_psn(psn);
+    let moves = match workload.transport {
+        QpType::Ud => [init.qkey(QKEY), rtr, rts],
+        QpType::Uc => [init.access(rights()), connected, rts],
+        _ => [
+            init.access(rights()),
+            connected.max_dest_rd_atomic(READS_IN_FLIGHT).min_rnr_timer(1),
+            rts.max_rd_atomic(READS_IN_FLIGHT)
+                .timeout(nic.timeout)
+                .retry_cnt(nic.retries)
+                .rnr_retry(7),
+        ],
+    };
+    moves.iter().try_for_each(|step| engine.modify_qp(own.qpn, step))
+}
+
+impl Flow {
+    /// `id` is its place among all flows, and `index` that of its group.
+    pub(crate) fn open(
+        id: usize,
+        (index, group): (usize, &Group),
+        mut ends: [usize; 2],
+        start: Ps,
+        hosts: &mut [Host],
+        nic: &Nic,
+        psn: Psn,
+    ) -> Result<Self, Error> {
+        let (workload, tally) = (&group.workload, Arc::default());
+        ends.rotate_left(usize::from(workload.operation() == Operation::Read));
+        let [requester, responder] =
+            ends.map(|host| open_end(host, &mut hosts[host], group, &tally));
+        let (requester, responder) = (requester?, responder?);
+        for ends in [[requester, responder], [responder, requester]] {
+            connect(&mut hosts[ends[0].host].engine, ends, workload, nic, psn)?;
+        }
+        let host = &mut hosts[requester.host];
+        let ah = (workload.transport == QpType::Ud)
+            .then(|| host.engine.create_ah(host.domain, route(workload, responder)));
+        let flow = Self {
+            group: index,
+            requester,
+            responder,
+            destination: ah.transpose()?.map(|ah| Destination {
+                ah,
+                qpn: responder.qpn,
+                qkey: QKEY,
+            }),
+            tally,
+            whole_bytes: (!group.is_reliable()).then_some(0),
+            start,
+            end: None,
+            next_message: start,
+            messages_left: workload.messages.unwrap_or(u64::MAX),
+            outstanding: VecDeque::new(),
+            alarms: Alarms::default(),
+            sent: 0,
+            messages: 0,
+            failure: None,
+            bytes_at_warm_up: 0,
+            bytes_at_sample: 0,
+            series: None,
+        };
+        let receives = if group.takes_receives() { group.depth } else { 0 };
+        (0..receives)
+            .try_for_each(|_| flow.post_receive(id, group, &mut hosts[responder.host].engine))?;
+        Ok(flow)
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.whole_bytes.unwrap_or_else(|| self.tally.right.load(Relaxed))
+    }
+
+    pub(crate) fn has_wrong_bytes(&self) -> bool {
+        self.tally.wrong.load(Relaxed) > 0
+    }
+
+    fn header_len(&self) -> u32 {
+        self.destination.map_or(0, |_| Grh::LEN as u32)
+    }
+
+    fn post_receive(&self, id: usize, group: &Group, engine: &mut Engine) -> Result<(), Error> {
+        let (header, End { qpn, keys, .. }) = (self.header_len(), self.responder);
+        let room = Sge {
+            address: BASE + MESSAGE - u64::from(header),
+            length: header + group.longest(),
+            lkey: keys.lkey,
+        };
+        engine.post_recv(qpn, &RecvRequest::new(room).id(id as u64))
+    }
+
+    fn request(&self, group: &Group, length: u32) -> SendRequest<'static> {
+        let local = Sge { address: BASE + MESSAGE, length, lkey: self.requester.keys.lkey };
+        let remote = Remote { address: BASE + MESSAGE, rkey: self.responder.keys.rkey };
+        let mut request = match group.workload.operation() {
+            Operation::Send => SendRequest::send(local),
+            Operation::Write => SendRequest::write(local, remote),
+            Operation::Read => SendRequest::read(local, remote),
+        };
+        // An unreliable message carries the time at which it was due.
+        request.immediate =
+            (!group.is_reliable()).then(|| ((self.next_message / 1000) as u32).into());
+        request.destination = self.destination;
+        request
+    }
+
+    /// Posts the messages that are due and have room. `engine` is the requester's.
+    pub(crate) fn post(
+        &mut self,
+        id: usize,
+        group: &Group,
+        engine: &mut Engine,
+        wires: &mut Wires,
+    ) -> Result<(), Error> {
+        let now = wires.now();
+        engine.set_time(engine_time(now));
+        while self.end.is_none()
+            && self.next_message <= now
+            && self.messages_left > 0
+            && self.outstanding.len() < group.depth as usize
+        {
+            let interval = group.workload.interval.map(ps);
+            self.next_message = if interval.is_some() { self.next_message } else { now };
+            let length = group.sizes[wires.random.usize(..group.sizes.len())];
+            engine.post_send(self.requester.qpn, &self.request(group, length).id(id as u64))?;
+            self.outstanding.push_back(self.next_message);
+            self.messages_left -= 1;
+            self.next_message +=
+                interval.map_or(0, |mean| (-(1.0 - wires.random.f64()).ln() * mean as f64) as Ps);
+        }
+        let next = Some(self.next_message).filter(|&next| next > now && self.messages_left > 0);
+        let stop = group.workload.stop.map_or(NEVER, ps);
+        if self.end.is_none() {
+            self.alarms.set(next.unwrap_or(NEVER).min(stop), Event::Flow, id, &mut wires.agenda);
+        }
+        Ok(())
+    }
+
+    /// `engine` is the one that the completion is from.
+    pub(crate) fn complete(
+        &mut self,
+        done: &Completion,
+        group: &mut Group,
+        engine: &mut Engine,
+        wires: &mut Wires,
+    ) -> Result<(), Error> {
+        let (id, now) = (done.id as usize, wires.now());
+        if done.status != Status::Success {
+            self.failure.get_or_insert(done.status);
+            self.end.get_or_insert(now);
+            return Ok(());
+        }
+        if matches!(done.kind, CompletionKind::Recv | CompletionKind::RecvWrite) {
+            if let Some(due) = done.immediate {
+                group.record(now, ((now / 1000) as u32).wrapping_sub(due.into()).into());
+                self.whole_bytes = self
+                    .whole_bytes
+                    .map(|bytes| bytes + u64::from(done.length - self.header_len()));
+                self.messages += 1;
+                self.end = self.end.map(|_| now);
+            }
+            return self.post_receive(id, group, engine);
+        }
+        self.sent += 1;
+        if let Some(due) = self.outstanding.pop_front().filter(|_| group.is_reliable()) {
+            group.record(now, (now - due) / 1000);
+            self.messages += 1;
+        }
+        if self.messages_left == 0 && self.outstanding.is_empty() {
+            self.end = Some(now);
+        }
+        self.post(id, group, engine, wires)
+    }
+
+    /// Ends it, in the middle of a message if need be.
+    pub(crate) fn stop(&mut self, now: Ps, hosts: &mut [Host]) -> Result<(), Error> {
+        self.end = Some(now);
+        let reset = |end: End| {
+            hosts[end.host].engine.modify_qp(end.qpn, &QpAttributes::new(QpState::Reset))
+        };
+        [self.requester, self.responder].into_iter().try_for_each(reset)
+    }
+}

@@ -1,0 +1,111 @@
+//! A frame's bytes, and the few fields that a switch reads and changes in them.
+
+use std::net::Ipv4Addr;
+
+use etherparse::checksum::Sum16BitWords;
+use softrnic_packet::{EtherType, Gid, Mac, Mtu};
+
+/// The FCS, the preamble and the gap, which take time on a wire and no room in a buffer.
+pub(crate) const WIRE_OVERHEAD: u32 = 4 + 8 + 12;
+const FIRST_HOST: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
+
+/// Ethernet with a tag, IPv4, UDP, BTH, RETH, immediate data and the ICRC, round one MTU.
+pub(crate) const fn longest(mtu: Mtu) -> u32 {
+    18 + 20 + 8 + 12 + 16 + 4 + 4 + mtu.bytes()
+}
+
+pub(crate) fn address(host: usize) -> Gid {
+    Ipv4Addr::from_bits(FIRST_HOST.to_bits() + host as u32).into()
+}
+
+pub(crate) fn mac(port: usize) -> Mac {
+    let [a, b, c, d] = (port as u32).to_be_bytes();
+    Mac([2, 0, a, b, c, d])
+}
+
+/// RoCEv2 on IPv4, or PFC.
+pub(crate) struct Frame(pub(crate) Vec<u8>);
+
+impl Frame {
+    pub(crate) fn len(&self) -> u32 {
+        self.0.len() as u32
+    }
+
+    fn is(&self, ether_type: EtherType) -> bool {
+        self.0[12..14] == ether_type.0.to_be_bytes()
+    }
+
+    pub(crate) fn is_pause(&self) -> bool {
+        self.is(EtherType::MAC_CONTROL)
+    }
+
+    fn ip_offset(&self) -> usize {
+        if self.is(EtherType::VLAN) { 18 } else { 14 }
+    }
+
+    fn ip_word(&self, offset: usize) -> u32 {
+        self.0[self.ip_offset() + offset..]
+            .first_chunk()
+            .map_or(0, |word| u32::from_be_bytes(*word))
+    }
+
+    /// The tag's, or else an eighth of the DSCP.
+    pub(crate) fn priority(&self) -> usize {
+        usize::from(self.0[if self.is(EtherType::VLAN) { 14 } else { 15 }] >> 5)
+    }
+
+    pub(crate) fn destination_host(&self) -> usize {
+        (self.ip_word(16) - FIRST_HOST.to_bits()) as usize
+    }
+
+    /// The addresses and ports, which choose among equal paths.
+    pub(crate) fn flow(&self) -> [u32; 3] {
+        [12, 16, 20].map(|offset| self.ip_word(offset))
+    }
+
+    /// Returns whether it is ECN-capable, and was not marked before.
+    pub(crate) fn mark(&mut self) -> bool {
+        let offset = self.ip_offset();
+        let class = &mut self.0[offset + 1];
+        let is_new = matches!(*class & 3, 1 | 2);
+        *class |= if is_new { 3 } else { 0 };
+        is_new
+    }
+
+    /// What a router does last, to send it from one port to another.
+    pub(crate) fn forward(&mut self, from: usize, to: usize) {
+        self.0[..6].copy_from_slice(&mac(to).0);
+        self.0[6..12].copy_from_slice(&mac(from).0);
+        let offset = self.ip_offset();
+        let header = &mut self.0[offset..][..20];
+        (header[8], header[10], header[11]) = (header[8] - 1, 0, 0);
+        let checksum = Sum16BitWords::new().add_slice(header).ones_complement();
+        header[10..12].copy_from_slice(&checksum.to_ne_bytes());
+    }
+}
+
+/// Makes frames and takes them back, and so knows how many are about.
+#[derive(Default)]
+pub(crate) struct Frames {
+    /// Short ones and long ones.
+    spare: [Vec<Vec<u8>>; 2],
+    pub(crate) bytes_about: usize,
+}
+
+impl Frames {
+    const SHORT: usize = 128;
+
+    pub(crate) fn make(&mut self, bytes: &[u8]) -> Frame {
+        let mut room = self.spare[usize::from(bytes.len() > Self::SHORT)].pop().unwrap_or_default();
+        room.reserve_exact(bytes.len().next_multiple_of(Self::SHORT));
+        room.extend_from_slice(bytes);
+        self.bytes_about += room.capacity();
+        Frame(room)
+    }
+
+    pub(crate) fn retire(&mut self, Frame(mut room): Frame) {
+        self.bytes_about -= room.capacity();
+        room.clear();
+        self.spare[usize::from(room.capacity() > Self::SHORT)].push(room);
+    }
+}

@@ -1,0 +1,156 @@
+//! A host: the transport engine behind one port, which takes a frame whenever the wire is free.
+
+use std::time::Duration;
+
+use softrnic_packet::{Envelope, EtherType, Ethernet, FrameView, Network, Vlan, icrc};
+use softrnic_qp::{
+    Config, CqId, DomainId, Engine, Error, MAX_PACKET_LEN, Outbox, Priorities, Route, limits,
+};
+
+use crate::agenda::{NEVER, Ps, engine_time, ps};
+use crate::frame::{self, Frame, WIRE_OVERHEAD};
+use crate::scenario::{Scenario, Storm, Trust};
+use crate::topology::{Topology, peer};
+use crate::wire::Wires;
+
+const LONGEST_HEADERS: usize = 18 + 20 + 8;
+/// Where the frame that is being sent is put together.
+pub(crate) type Bench = [u8; LONGEST_HEADERS + MAX_PACKET_LEN + icrc::LEN];
+
+pub(crate) struct Host {
+    pub(crate) engine: Engine,
+    pub(crate) domain: DomainId,
+    pub(crate) cq: CqId,
+    pub(crate) port: usize,
+    /// How many of the engine's completions have been taken.
+    pub(crate) polled: u64,
+    ethernet: Ethernet,
+    envelope: Envelope,
+    /// Each with when its next frame is due.
+    storms: Vec<(Ps, Storm)>,
+}
+
+impl Host {
+    pub(crate) fn new(
+        index: usize,
+        scenario: &Scenario,
+        topology: &Topology,
+        seed: u64,
+    ) -> Result<Self, Error> {
+        let (gid, port, nic) =
+            (frame::address(index), topology.port_of_host(index), &scenario.host);
+        let (rate, is_tagged) = (topology.link(port).rate, scenario.switch.trust == Trust::Pcp);
+        let mut config = Config::new(gid, seed);
+        (config.mtu, config.congestion, config.line_rate) = (nic.mtu, scenario.congestion, rate);
+        // A card has no socket buffer to spare, and keeps sending until its window or a pause stops it.
+        (config.window_bytes, config.window_packets, config.ack_interval) =
+            (u32::MAX, nic.window, nic.ack_interval);
+        // A queue pair that has had to wait for another's frame does not lose by it.
+        let one_frame = rate.nanoseconds_for((frame::longest(nic.mtu) + WIRE_OVERHEAD).into());
+        config.pacing_slack = Duration::from_nanos(one_frame as u64 + 1);
+        config.priorities = Priorities { is_tagged, fixed: None };
+
+        let mut engine = Engine::new(config);
+        let (domain, cq) = (engine.create_domain()?, engine.create_cq(limits::CQ_DEPTH)?);
+        let tag = Vlan { tpid: EtherType::VLAN, priority: 0, drop_eligible: false, id: 1 };
+        let ethernet = Ethernet {
+            destination: frame::mac(peer(port)),
+            source: frame::mac(port),
+            vlans: [is_tagged.then_some(tag), None],
+        };
+        let storms = scenario.storms.iter().filter(|storm| storm.host == Some(index));
+        let storms = storms.map(|&storm| (ps(storm.start), storm)).collect();
+        Ok(Self {
+            engine,
+            domain,
+            cq,
+            port,
+            polled: 0,
+            ethernet,
+            envelope: Envelope::new(gid, gid),
+            storms,
+        })
+    }
+
+    /// Returns whether the frame was intact, as all are unless the simulator is at fault.
+    pub(crate) fn receive(&mut self, frame: Frame, wires: &mut Wires) -> bool {
+        let view = FrameView::parse(&frame.0)
+            .ok()
+            .filter(|view| icrc::verify(&view.network, view.datagram));
+        if let Some(FrameView { network, datagram, .. }) = &view {
+            self.engine.handle_packet(
+                engine_time(wires.now()),
+                network,
+                &datagram[..datagram.len() - icrc::LEN],
+            );
+        }
+        let is_intact = view.is_some();
+        wires.frames.retire(frame);
+        is_intact
+    }
+
+    pub(crate) fn ring(&mut self, wires: &mut Wires) {
+        let now = wires.now();
+        while let Some(pause) = wires.take_pause(self.port) {
+            self.engine.handle_pause(engine_time(now), pause);
+        }
+        self.engine.handle_timeout(engine_time(now));
+        for (due, storm) in self.storms.iter_mut().filter(|(due, _)| *due <= now) {
+            let stop = storm.stop.map_or(NEVER, ps);
+            wires.ask_to_pause(self.port, storm.priority, now < stop);
+            *due = if now < stop { wires.renewal(self.port).min(stop) } else { NEVER };
+        }
+    }
+
+    /// Sends a frame, if there is one and the wire is free.
+    pub(crate) fn transmit(&mut self, bench: &mut Bench, wires: &mut Wires) {
+        if self.engine.has_packets() && wires.is_free(self.port) {
+            let (ethernet, envelope) = (self.ethernet, &mut self.envelope);
+            let mut outbox = OneFrame { bench, ethernet, envelope, frame: None };
+            self.engine.poll_transmit(engine_time(wires.now()), &mut outbox);
+            if let Some(place) = outbox.frame {
+                let frame = wires.frames.make(&bench[place]);
+                wires.send(self.port, frame);
+            }
+        }
+    }
+
+    /// Makes sure of being called when there is next something to do.
+    pub(crate) fn book(&mut self, wires: &mut Wires) {
+        if self.engine.has_packets() && wires.is_free(self.port) {
+            wires.set_alarm(self.port, wires.now());
+        }
+        let timer = self.engine.next_deadline().map_or(NEVER, |time| ps(time.since_start()));
+        wires.set_alarm(self.port, self.storms.iter().map(|&(due, _)| due).fold(timer, Ps::min));
+    }
+}
+
+struct OneFrame<'a> {
+    bench: &'a mut Bench,
+    ethernet: Ethernet,
+    envelope: &'a mut Envelope,
+    /// Where it is on the bench.
+    frame: Option<std::ops::Range<usize>>,
+}
+
+impl Outbox for OneFrame<'_> {
+    fn room(&mut self) -> Option<&mut [u8; MAX_PACKET_LEN]> {
+        self.bench[LONGEST_HEADERS..].first_chunk_mut().filter(|_| self.frame.is_none())
+    }
+
+    fn commit(&mut self, route: &Route, length: usize) {
+        let envelope = &mut *self.envelope;
+        (envelope.destination, envelope.source_port) = (route.gid, route.source_port());
+        (envelope.traffic_class, envelope.hop_limit) = (route.traffic_class, route.hop_limit);
+        envelope.identification = envelope.identification.wrapping_add(1);
+        self.ethernet.vlans[0].iter_mut().for_each(|tag| tag.priority = route.priority());
+
+        let (network, length) = (Network::Udp(*envelope), length + icrc::LEN);
+        let start = LONGEST_HEADERS - self.ethernet.wire_len() - network.wire_len();
+        network
+            .emit(&self.ethernet, length, &mut self.bench[start..])
+            .expect("the bench holds any frame");
+        icrc::seal(&network, &mut self.bench[LONGEST_HEADERS..][..length]);
+        self.frame = Some(start..LONGEST_HEADERS + length);
+    }
+}

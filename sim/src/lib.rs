@@ -1,0 +1,29 @@
+//! A fabric on virtual time. Its hosts run the real transport, and its switches read real frames.
+//!
+//! ```text
+//! text ── Plan ── Scenario ── Fabric ─┬─ flow ── host ── wire ── switch ─┐
+//!         sweeps  one run     events  └──────────── agenda <─────────────┘── Run ── Report
+//! ```
+//!
+//! The same scenario and seed give the same bytes.
+
+#![forbid(unsafe_code)]
+#![allow(missing_docs, reason = "internal to the command")]
+
+mod agenda;
+mod fabric;
+mod flow;
+mod frame;
+mod host;
+pub mod lessons;
+mod memory;
+pub mod report;
+mod routes;
+mod scenario;
+mod series;
+mod switch;
+mod topology;
+mod wire;
+
+pub use fabric::Fabric;
+pub use scenario::{Mistake, Plan, Scenario};

@@ -1,0 +1,53 @@
+//! Regions that take no memory. They hold an endless pattern, and check whatever is written to them.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use softrnic_qp::Memory;
+
+/// Where each message starts. A datagram's network header lands before it.
+pub(crate) const MESSAGE: u64 = 64;
+/// A prime, so that a packet in the wrong place shows.
+const PERIOD: usize = 251;
+static PATTERN: [u8; PERIOD + 4096] = {
+    let (mut bytes, mut index) = ([0; _], 0);
+    while index < bytes.len() {
+        bytes[index] = (index % PERIOD) as u8;
+        index += 1;
+    }
+    bytes
+};
+
+/// The bytes that a region has taken.
+#[derive(Default)]
+pub(crate) struct Tally {
+    pub(crate) right: AtomicU64,
+    pub(crate) wrong: AtomicU64,
+}
+
+pub(crate) struct Pattern {
+    pub(crate) size: usize,
+    pub(crate) tally: Arc<Tally>,
+}
+
+impl Memory for Pattern {
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn read(&self, offset: usize, into: &mut [u8]) {
+        into.copy_from_slice(&PATTERN[offset % PERIOD..][..into.len()]);
+    }
+
+    fn write(&self, offset: usize, bytes: &[u8]) {
+        if offset >= MESSAGE as usize {
+            let is_right = PATTERN[offset % PERIOD..].starts_with(bytes);
+            let count = if is_right { &self.tally.right } else { &self.tally.wrong };
+            count.store(count.load(Relaxed) + bytes.len() as u64, Relaxed);
+        }
+    }
+
+    fn update(&self, _: usize, _: &dyn Fn(u64) -> u64) -> u64 {
+        unreachable!("no region allows atomics")
+    }
+}

@@ -1,0 +1,102 @@
+//! The geometry of a chart over time. The page's template draws it.
+
+use std::fmt::Write;
+
+use super::{Line, Timeline};
+
+/// The plot's own size, within the picture.
+pub(super) const WIDTH: f64 = 400.0;
+pub(super) const HEIGHT: f64 = 200.0;
+
+pub(super) struct Chart<'a> {
+    pub(super) title: String,
+    pub(super) time_unit: &'static str,
+    /// Each with its place along its axis.
+    pub(super) times: Vec<(f64, String)>,
+    pub(super) levels: Vec<(f64, String)>,
+    /// Each name with its points.
+    pub(super) lines: Vec<(&'a str, String)>,
+}
+
+/// A round step that cuts `range` into about five.
+fn step(range: f64) -> f64 {
+    let power = 10_f64.powf((range / 5.0).log10().floor());
+    [1.0, 2.0, 5.0, 10.0]
+        .map(|times| times * power)
+        .into_iter()
+        .find(|step| range / step <= 6.0)
+        .unwrap_or(range)
+}
+
+fn ticks(range: f64, place: impl Fn(f64) -> f64) -> Vec<(f64, String)> {
+    let (step, decimals) = (step(range), (-step(range).log10().floor()).max(0.0) as usize);
+    let values = (0..=(range / step + 1e-6) as usize).map(|count| count as f64 * step);
+    values.map(|value| (place(value / range).round(), format!("{value:.decimals$}"))).collect()
+}
+
+/// The largest of `units`, which ascend, that `value` fills.
+fn unit(value: f64, units: &[(f64, &'static str)]) -> (f64, &'static str) {
+    units.iter().copied().rfind(|&(size, _)| value >= 2.0 * size).unwrap_or(units[0])
+}
+
+impl<'a> Chart<'a> {
+    fn new(
+        what: &str,
+        units: &[(f64, &'static str)],
+        lines: &'a [Line],
+        timeline: &Timeline,
+    ) -> Option<Self> {
+        let peak =
+            f64::from(lines.iter().flat_map(|line| &line.values).copied().fold(0.0, f32::max));
+        (peak > 0.0).then_some(())?;
+        let (scale, name) = unit(peak, units);
+        let top = (peak / scale / step(peak / scale)).ceil() * step(peak / scale);
+        let length = timeline.interval * timeline.samples as f64;
+        let (second, time_unit) = unit(length, &[(1e-6, "us"), (1e-3, "ms"), (1.0, "s")]);
+        let points = |line: &Line| {
+            (0..timeline.samples).fold(String::new(), |mut points, index| {
+                let value = f64::from(line.values.get(index).copied().unwrap_or(0.0)) / scale;
+                let _ = write!(
+                    points,
+                    "{:.1},{:.1} ",
+                    WIDTH * (index as f64 + 0.5) / timeline.samples as f64,
+                    HEIGHT * (1.0 - value / top)
+                );
+                points
+            })
+        };
+        Some(Self {
+            title: format!("{what}, {name}"),
+            time_unit,
+            times: ticks(length / second, |share| WIDTH * share),
+            levels: ticks(top, |share| HEIGHT * (1.0 - share)),
+            lines: lines.iter().map(|line| (line.name.as_str(), points(line))).collect(),
+        })
+    }
+}
+
+impl Timeline {
+    pub(super) fn charts(&self) -> Vec<Chart<'_>> {
+        let charts = [
+            Chart::new(
+                "Rate of each flow",
+                &[(1e-3, "Mbit/s"), (1.0, "Gbit/s")],
+                &self.rates,
+                self,
+            ),
+            Chart::new(
+                "Deepest queues",
+                &[(1024.0, "KiB"), (1_048_576.0, "MiB")],
+                &self.queues,
+                self,
+            ),
+            Chart::new(
+                "In the whole fabric",
+                &[(1e3, "per ms"), (1e6, "per us")],
+                &self.signals,
+                self,
+            ),
+        ];
+        charts.into_iter().flatten().collect()
+    }
+}

@@ -1,0 +1,191 @@
+//! What runs have shown. The names of these fields are those of the JSON.
+
+mod chart;
+mod page;
+mod tables;
+
+use serde::Serialize;
+
+pub use self::tables::Table;
+
+#[derive(Serialize)]
+pub struct Report {
+    pub title: String,
+    #[serde(skip)]
+    about: String,
+    /// Of all runs, as are the totals.
+    pub flows: Vec<Flow>,
+    #[serde(flatten)]
+    pub totals: Totals,
+    pub runs: Vec<Run>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct Run {
+    pub name: String,
+    pub seconds: f64,
+    #[serde(flatten)]
+    pub totals: Totals,
+    pub jain: Option<f64>,
+    pub groups: Vec<Group>,
+    /// The deepest first.
+    pub queues: Vec<Queue>,
+    pub incidents: Vec<Incident>,
+    #[serde(skip)]
+    pub flows: Vec<Flow>,
+    #[serde(skip)]
+    pub(crate) timeline: Timeline,
+}
+
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Totals {
+    pub drops: u64,
+    pub drops_by: Drops,
+    /// PFC frames that stop a priority.
+    pub pauses: u64,
+    pub marks: u64,
+    pub cnps: u64,
+    /// How often a watchdog has tripped.
+    pub watchdog: u64,
+    pub packet_hops: u64,
+}
+
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Drops {
+    pub link: u64,
+    pub buffer: u64,
+    pub headroom: u64,
+    pub watchdog: u64,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Flow {
+    pub run: String,
+    pub group: String,
+    pub from: String,
+    pub to: String,
+    /// Of payload.
+    pub gbps: f64,
+    pub bytes: u64,
+    pub messages_sent: u64,
+    pub messages: u64,
+    pub retransmits: u64,
+    pub timeouts: u64,
+    pub cnps: u64,
+    pub error: Option<&'static str>,
+    #[serde(skip)]
+    pub(crate) has_started: bool,
+}
+
+#[derive(Serialize)]
+pub struct Group {
+    pub name: String,
+    pub flows: usize,
+    pub gbps: f64,
+    pub jain: Option<f64>,
+    pub messages: u64,
+    pub completion_us: Option<Percentiles>,
+    pub retransmits: u64,
+    pub timeouts: u64,
+    pub failed: u64,
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub struct Percentiles {
+    pub p50: f64,
+    pub p90: f64,
+    pub p99: f64,
+    pub p999: f64,
+    pub max: f64,
+}
+
+#[derive(Serialize)]
+pub struct Queue {
+    pub port: String,
+    pub priority: usize,
+    /// The share of the time in which the port was sending, on any priority.
+    pub busy: f64,
+    pub paused: f64,
+    pub mean_bytes: f64,
+    pub deviation_bytes: f64,
+    pub peak_bytes: u32,
+    pub marks: u64,
+    pub drops: u64,
+    /// That the port has sent for this priority.
+    pub pauses: u64,
+}
+
+/// A watchdog has tripped.
+#[derive(Serialize)]
+pub struct Incident {
+    pub seconds: f64,
+    pub port: String,
+    pub priority: usize,
+    pub diagnosis: Diagnosis,
+    /// Paused ports, each of which waits for the next.
+    pub path: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Diagnosis {
+    /// The path ends at a host.
+    Storm,
+    /// It comes back to itself.
+    Deadlock,
+    /// It ends at a queue that is still moving.
+    Congestion,
+}
+
+pub(crate) struct Timeline {
+    /// In seconds.
+    pub(crate) interval: f64,
+    pub(crate) samples: usize,
+    pub(crate) rates: Vec<Line>,
+    pub(crate) queues: Vec<Line>,
+    pub(crate) signals: Vec<Line>,
+}
+
+pub(crate) struct Line {
+    pub(crate) name: String,
+    /// What it lacks at the end is 0.
+    pub(crate) values: Vec<f32>,
+}
+
+impl Drops {
+    pub(crate) fn sum(&self) -> u64 {
+        self.link + self.buffer + self.headroom + self.watchdog
+    }
+}
+
+impl Report {
+    pub fn new(title: String, about: String, runs: Vec<Run>, warnings: Vec<String>) -> Self {
+        macro_rules! sum {
+            ($($field:ident).+) => { runs.iter().map(|run| run.totals.$($field).+).sum() };
+        }
+        let drops_by = Drops {
+            link: sum!(drops_by.link),
+            buffer: sum!(drops_by.buffer),
+            headroom: sum!(drops_by.headroom),
+            watchdog: sum!(drops_by.watchdog),
+        };
+        let totals = Totals {
+            drops: sum!(drops),
+            drops_by,
+            pauses: sum!(pauses),
+            marks: sum!(marks),
+            cnps: sum!(cnps),
+            watchdog: sum!(watchdog),
+            packet_hops: sum!(packet_hops),
+        };
+        Self {
+            title,
+            about,
+            flows: runs.iter().flat_map(|run| run.flows.clone()).collect(),
+            totals,
+            runs,
+            warnings,
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! From TOML to plain settings, each with its line. What they mean is left to `keys.rs`.
+
+use std::fmt;
+
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+/// The tables that come in lists.
+pub(super) const KINDS: [&str; 4] = ["flow", "cable", "storm", "variant"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Place {
+    Line(usize),
+    CommandLine,
+    Nowhere,
+}
+
+impl Place {
+    pub(crate) fn mistake(self, message: String) -> Mistake {
+        Mistake { place: self, message }
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Line(line) => write!(f, "line {line}: "),
+            Self::CommandLine => f.write_str("--set: "),
+            Self::Nowhere => Ok(()),
+        }
+    }
+}
+
+/// What is wrong with a scenario, or doubtful.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{place}{message}")]
+pub struct Mistake {
+    place: Place,
+    message: String,
+}
+
+impl Mistake {
+    pub(crate) fn plain(message: String) -> Self {
+        Place::Nowhere.mistake(message)
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Setting {
+    /// With dots, in lower case.
+    pub(super) key: String,
+    /// One, unless it is a list.
+    pub(super) values: Vec<String>,
+    pub(super) place: Place,
+}
+
+/// One of a list of tables.
+pub(super) struct Item {
+    pub(super) kind: &'static str,
+    pub(super) settings: Vec<Setting>,
+    pub(super) place: Place,
+}
+
+#[derive(Default)]
+pub(super) struct Document {
+    pub(super) settings: Vec<Setting>,
+    pub(super) items: Vec<Item>,
+}
+
+pub(super) fn normal(word: &str) -> String {
+    word.trim().to_lowercase().replace('-', "_")
+}
+
+impl Setting {
+    /// From `KEY=VALUE`, with commas between the values of a list.
+    pub(super) fn parse(text: &str) -> Result<Self, Mistake> {
+        let place = Place::CommandLine;
+        let (key, values) = text
+            .split_once('=')
+            .ok_or_else(|| place.mistake(format!("write KEY=VALUE, not {text:?}")))?;
+        let values = values.trim().trim_matches(['[', ']']).split_terminator(',');
+        Ok(Self {
+            key: normal(key),
+            values: values.map(|value| value.trim().trim_matches('"').into()).collect(),
+            place,
+        })
+    }
+}
+
+struct Reader {
+    /// Where each line ends.
+    ends: Vec<usize>,
+}
+
+impl Document {
+    pub(super) fn parse(text: &str) -> Result<Self, Mistake> {
+        let reader = Reader { ends: text.match_indices('\n').map(|(end, _)| end).collect() };
+        let root = DeTable::parse(text).map_err(|error| {
+            let span = error.span().unwrap_or_default();
+            // The commonest slip is a unit without quotes.
+            let line = text
+                .lines()
+                .nth(reader.ends.partition_point(|&end| end < span.start))
+                .unwrap_or_default();
+            let is_bare = line.split_once('=').is_some_and(|(_, value)| {
+                !value.contains(['"', '\''])
+                    && value.contains(|c: char| c.is_alphabetic() || c == '%')
+            });
+            let hint = if is_bare && !error.message().contains("duplicate") {
+                "; a word, or a number with a unit, goes in quotes, as in \"100Gbps\""
+            } else {
+                ""
+            };
+            reader.place(span.start).mistake(format!("this is not TOML: {}{hint}", error.message()))
+        })?;
+        let mut document = Self::default();
+        for (key, value) in root.get_ref() {
+            let name = normal(key.get_ref());
+            match (KINDS.into_iter().find(|&kind| kind == name), value.get_ref()) {
+                (Some(kind), DeValue::Array(tables)) => tables.iter().try_for_each(|table| {
+                    reader.item(kind, table).map(|item| document.items.push(item))
+                })?,
+                (Some(kind), _) => document.items.push(reader.item(kind, value)?),
+                (None, _) => reader.flatten(
+                    name,
+                    reader.place(key.span().start),
+                    value,
+                    &mut document.settings,
+                )?,
+            }
+        }
+        check_repeats(&document.settings).map(|()| document)
+    }
+}
+
+/// TOML itself lets by two keys that differ only in case.
+fn check_repeats(settings: &[Setting]) -> Result<(), Mistake> {
+    let mut seen = std::collections::HashSet::new();
+    let repeat = settings.iter().find(|setting| !seen.insert(&setting.key));
+    repeat.map_or(Ok(()), |Setting { key, place, .. }| {
+        Err(place.mistake(format!("{key} is given twice: keep one")))
+    })
+}
+
+impl Reader {
+    fn place(&self, offset: usize) -> Place {
+        Place::Line(self.ends.partition_point(|&end| end < offset) + 1)
+    }
+
+    fn item(&self, kind: &'static str, table: &Spanned<DeValue<'_>>) -> Result<Item, Mistake> {
+        let (place, mut settings) = (self.place(table.span().start), Vec::new());
+        if !table.get_ref().is_table() {
+            return Err(place.mistake(format!("a {kind} is a table: begin it with [[{kind}]]")));
+        }
+        self.flatten(String::new(), place, table, &mut settings)?;
+        check_repeats(&settings).map(|()| Item { kind, settings, place })
+    }
+
+    fn flatten(
+        &self,
+        key: String,
+        place: Place,
+        value: &Spanned<DeValue<'_>>,
+        into: &mut Vec<Setting>,
+    ) -> Result<(), Mistake> {
+        let values = match value.get_ref() {
+            DeValue::Table(table) => {
+                return table.iter().try_for_each(|(name, value)| {
+                    let whole = format!(
+                        "{key}{}{}",
+                        if key.is_empty() { "" } else { "." },
+                        normal(name.get_ref())
+                    );
+                    self.flatten(whole, self.place(name.span().start), value, into)
+                });
+            }
+            DeValue::Array(values) => values.iter().map(|value| text(value.get_ref())).collect(),
+            value => text(value).map(|text| vec![text]),
+        };
+        let values = values.ok_or_else(|| {
+            place.mistake(format!(
+                "{key} cannot be a list of tables or of lists: only {} are",
+                KINDS.map(|kind| format!("[[{kind}]]")).join(", ")
+            ))
+        })?;
+        into.push(Setting { key, values, place });
+        Ok(())
+    }
+}
+
+fn text(value: &DeValue<'_>) -> Option<String> {
+    Some(match value {
+        DeValue::String(text) => text.to_string(),
+        DeValue::Integer(number) => i128::from_str_radix(number.as_str(), number.radix())
+            .map_or(number.as_str().into(), |number| number.to_string()),
+        DeValue::Float(number) => number.as_str().into(),
+        DeValue::Boolean(truth) => truth.to_string(),
+        DeValue::Datetime(time) => time.to_string(),
+        DeValue::Array(_) | DeValue::Table(_) => return None,
+    })
+}

@@ -1,0 +1,155 @@
+//! What is wrong, or doubtful, only when settings are taken together.
+
+use softrnic_pcap::units;
+use softrnic_qp::QpType;
+
+use super::{Mistake, Operation, Scenario, Shape, Threshold, Trust, Workload};
+use crate::switch::headroom_needed;
+use crate::topology::{Node, Topology};
+
+pub(super) const MOST_FLOWS: usize = crate::agenda::MOST_SUBJECTS / 2;
+/// In all flows together, each of which takes memory.
+const MOST_POSTED: u64 = 1 << 22;
+
+fn is_above(one: Threshold, other: Threshold) -> bool {
+    match (one, other) {
+        (Threshold::Fixed(one), Threshold::Fixed(other)) => one > other,
+        (Threshold::Share(one), Threshold::Share(other)) => one > other,
+        _ => false,
+    }
+}
+
+impl Scenario {
+    /// Returns the warnings.
+    pub fn judge(&self) -> Result<Vec<Mistake>, Mistake> {
+        self.check_settings()?;
+        let topology = Topology::new(self)?;
+        self.check_flows(&topology)?;
+        for storm in &self.storms {
+            let fault = match storm.host {
+                None => "a storm needs a host, as in host = \"h0\"".into(),
+                Some(host) if host >= topology.hosts() => {
+                    topology.no_such_host(&format!("h{host}"))
+                }
+                _ if storm.stop.is_some_and(|stop| stop <= storm.start) => {
+                    "the storm stops before it starts".into()
+                }
+                _ => continue,
+            };
+            return Err(storm.place.mistake(fault));
+        }
+        let flows = self
+            .flows
+            .iter()
+            .filter_map(|flow| self.doubt(flow).map(|doubt| flow.place.mistake(doubt)));
+        Ok(self.doubt_headroom(&topology).into_iter().chain(flows).collect())
+    }
+
+    fn check_settings(&self) -> Result<(), Mistake> {
+        let shape = self.topology.shape;
+        let is_idle = |key, is_used: bool| !is_used && self.places.contains_key(key);
+        let faults = [
+            ("warm_up", self.warm_up >= self.duration, "warm_up has to be shorter than duration"),
+            ("ecn.k", is_above(self.ecn.kmin, self.ecn.kmax), "ecn.kmin cannot be above ecn.kmax"),
+            (
+                "pfc.xon",
+                self.pfc.xon.is_some_and(|xon| is_above(xon, self.pfc.xoff)),
+                "pfc.xon cannot be above pfc.xoff",
+            ),
+            (
+                "topology.leaves",
+                is_idle("topology.leaves", shape == Shape::LeafSpine),
+                "topology.leaves needs shape = \"leaf-spine\"",
+            ),
+            (
+                "topology.spines",
+                is_idle("topology.spines", shape == Shape::LeafSpine),
+                "topology.spines needs shape = \"leaf-spine\"",
+            ),
+            (
+                "topology.switches",
+                is_idle("topology.switches", shape == Shape::Ring),
+                "topology.switches needs shape = \"ring\"",
+            ),
+            (
+                "topology.hosts",
+                is_idle("topology.hosts", shape != Shape::Custom),
+                "a custom shape has the hosts that its cables name: leave out topology.hosts",
+            ),
+            (
+                "topology.uplink_rate",
+                is_idle("topology.uplink_rate", matches!(shape, Shape::LeafSpine | Shape::Ring)),
+                "only a leaf-spine or a ring has uplinks",
+            ),
+            (
+                "flow",
+                self.flows.is_empty(),
+                "there is nothing to send: add a [[flow]] with from and to",
+            ),
+        ];
+        let fault = faults.into_iter().find(|&(_, is_wrong, _)| is_wrong);
+        fault.map_or(Ok(()), |(key, _, message)| Err(self.mistake_in(key, message.into())))
+    }
+
+    fn check_flows(&self, topology: &Topology) -> Result<(), Mistake> {
+        let (mut flows, mut posted) = (0_usize, 0_u64);
+        for flow in &self.flows {
+            let count = flow.count(topology)?;
+            flows = flows.saturating_add(count);
+            posted = posted
+                .saturating_add((count as u64).saturating_mul(flow.depth.unwrap_or(16).into()));
+            let (mtu, operation) = (self.host.mtu.bytes(), flow.operation());
+            let fault = match flow.transport {
+                _ if flows > MOST_FLOWS => format!("a run has {MOST_FLOWS} flows at most"),
+                _ if posted > MOST_POSTED => {
+                    format!("the depths of all flows may add up to {MOST_POSTED}")
+                }
+                QpType::Ud if operation != Operation::Send => "UD has only send".into(),
+                QpType::Ud if flow.sizes.iter().any(|&size| size > mtu) => {
+                    format!("a UD message has to fit host.mtu, which is {mtu}")
+                }
+                QpType::Uc if operation == Operation::Read => "UC has only send and write".into(),
+                _ if flow.sizes.is_empty()
+                    && (flow.messages.is_some() || flow.interval.is_some()) =>
+                {
+                    "messages and interval need a size".into()
+                }
+                _ if flow.stop.is_some_and(|stop| stop <= flow.start) => {
+                    "the flow stops before it starts".into()
+                }
+                _ => continue,
+            };
+            return Err(flow.place.mistake(fault));
+        }
+        Ok(())
+    }
+
+    fn doubt(&self, flow: &Workload) -> Option<String> {
+        if flow.start >= self.duration {
+            Some(format!("{} starts after the run has ended", flow.name))
+        } else {
+            (flow.pcp.is_some() && self.switch.trust == Trust::Dscp)
+                .then(|| "pcp has no effect unless switch.trust is \"pcp\"".into())
+        }
+    }
+
+    fn doubt_headroom(&self, topology: &Topology) -> Option<Mistake> {
+        let given = self.pfc.headroom.filter(|_| self.pfc.enabled)?;
+        let ports = (0..topology.ports())
+            .rev()
+            .filter(|&port| matches!(topology.owner(port), Node::Switch(_)));
+        let needs = ports.map(|port| (headroom_needed(topology.link(port), self.host.mtu), port));
+        let (needed, port) =
+            needs.max_by_key(|&(needed, _)| needed).filter(|&(needed, _)| needed > given)?;
+        let link = topology.link(port);
+        let message = format!(
+            "a headroom of {} can overflow: {} needs {needed} bytes, at {} with a delay of {} and a response of {}",
+            units::bytes(given.into()),
+            topology.port_name(port),
+            link.rate,
+            units::time(link.delay),
+            units::time(link.response),
+        );
+        Some(self.mistake_in("pfc.headroom", message))
+    }
+}

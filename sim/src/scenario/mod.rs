@@ -1,0 +1,270 @@
+//! What one run is told, with the defaults. `keys.rs` says how each is written.
+
+mod document;
+mod judge;
+mod keys;
+mod plan;
+mod workload;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use softrnic_packet::Mtu;
+use softrnic_qp::Congestion;
+use softrnic_qp::units::Rate;
+
+pub use self::document::Mistake;
+use self::document::{Place, Setting};
+pub use self::plan::Plan;
+pub(crate) use self::workload::{Operation, Workload, host_number};
+
+#[derive(Clone)]
+pub struct Scenario {
+    /// That of its variant, with its values in the sweep.
+    pub name: String,
+    pub title: String,
+    pub about: String,
+    pub(crate) seed: u64,
+    pub(crate) duration: Duration,
+    pub(crate) warm_up: Duration,
+    pub(crate) topology: Layout,
+    pub(crate) link: Link,
+    pub(crate) host: Nic,
+    pub(crate) congestion: Congestion,
+    pub(crate) switch: SwitchSettings,
+    pub(crate) ecn: Ecn,
+    pub(crate) pfc: Pfc,
+    pub(crate) watchdog: Watchdog,
+    pub(crate) cables: Vec<Cable>,
+    pub(crate) flows: Vec<Workload>,
+    pub(crate) storms: Vec<Storm>,
+    /// Where each key was last set.
+    places: BTreeMap<String, Place>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Shape {
+    Star,
+    LeafSpine,
+    Ring,
+    Custom,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Layout {
+    pub(crate) shape: Shape,
+    /// On each switch that has any.
+    pub(crate) hosts: usize,
+    pub(crate) leaves: usize,
+    pub(crate) spines: usize,
+    pub(crate) switches: usize,
+    pub(crate) uplink_rate: Option<Rate>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Link {
+    pub(crate) rate: Rate,
+    pub(crate) delay: Duration,
+    pub(crate) jitter: Duration,
+    pub(crate) loss: f64,
+    /// From a PFC frame's arrival until the port obeys it.
+    pub(crate) response: Duration,
+}
+
+/// A new cable, or a change to one of the shape's.
+#[derive(Clone)]
+pub(crate) struct Cable {
+    pub(crate) between: [String; 2],
+    /// What a new one starts from.
+    pub(crate) usual: Link,
+    settings: Vec<Setting>,
+    pub(crate) place: Place,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Nic {
+    pub(crate) mtu: Mtu,
+    /// As a code.
+    pub(crate) timeout: u8,
+    pub(crate) retries: u8,
+    pub(crate) window: u32,
+    pub(crate) ack_interval: u32,
+}
+
+/// A size that is fixed, or that follows what is free of the shared buffer.
+#[derive(Clone, Copy)]
+pub(crate) enum Threshold {
+    Fixed(u32),
+    Share(f64),
+}
+
+impl Threshold {
+    pub(crate) fn bytes(self, free: u32) -> u32 {
+        match self {
+            Self::Fixed(bytes) => bytes,
+            Self::Share(share) => (share * f64::from(free)) as u32,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Trust {
+    Dscp,
+    Pcp,
+}
+
+/// Here and below, a set of priorities has a bit for each.
+#[derive(Clone, Copy)]
+pub(crate) struct SwitchSettings {
+    pub(crate) buffer: u32,
+    pub(crate) queue_limit: Threshold,
+    pub(crate) trust: Trust,
+    pub(crate) strict: u8,
+    pub(crate) weights: [u32; 8],
+}
+
+/// The chance of a mark between Kmin and Kmax.
+#[derive(Clone, Copy)]
+pub(crate) enum Marking {
+    /// It follows the queue, from 0 to Pmax.
+    Ramp,
+    /// It is Pmax.
+    Fixed,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Ecn {
+    enabled: bool,
+    priorities: u8,
+    pub(crate) kmin: Threshold,
+    pub(crate) kmax: Threshold,
+    pub(crate) pmax: f64,
+    pub(crate) marking: Marking,
+}
+
+impl Ecn {
+    pub(crate) fn covers(&self, priority: usize) -> bool {
+        self.enabled && self.priorities >> priority & 1 == 1
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Pfc {
+    enabled: bool,
+    priorities: u8,
+    pub(crate) xoff: Threshold,
+    pub(crate) xon: Option<Threshold>,
+    pub(crate) headroom: Option<u32>,
+}
+
+impl Pfc {
+    pub(crate) fn covers(&self, priority: usize) -> bool {
+        self.enabled && self.priorities >> priority & 1 == 1
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Action {
+    Drop,
+    Report,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Watchdog {
+    pub(crate) enabled: bool,
+    pub(crate) detect: Duration,
+    pub(crate) restore: Duration,
+    pub(crate) action: Action,
+}
+
+/// A host that pauses its port without a break.
+#[derive(Clone, Copy)]
+pub(crate) struct Storm {
+    pub(crate) host: Option<usize>,
+    pub(crate) priority: usize,
+    pub(crate) start: Duration,
+    pub(crate) stop: Option<Duration>,
+    place: Place,
+}
+
+/// That of DSCP 26, which is RoCE's by custom.
+const ROCE_PRIORITY: usize = 3;
+const CNP_PRIORITY: usize = 6;
+
+impl Default for Scenario {
+    fn default() -> Self {
+        let (name, title, about, congestion, cables, flows, storms, places) = Default::default();
+        let (microsecond, millisecond) = (Duration::from_micros(1), Duration::from_millis(1));
+        Self {
+            seed: 1,
+            duration: 10 * millisecond,
+            warm_up: Duration::ZERO,
+            topology: Layout {
+                shape: Shape::Star,
+                hosts: 2,
+                leaves: 2,
+                spines: 2,
+                switches: 5,
+                uplink_rate: None,
+            },
+            link: Link {
+                rate: Rate::gbps(100.0),
+                delay: microsecond,
+                jitter: Duration::ZERO,
+                loss: 0.0,
+                response: microsecond,
+            },
+            host: Nic {
+                mtu: Mtu::B1024,
+                timeout: 14,
+                retries: 7,
+                window: 1 << 16,
+                ack_interval: 16,
+            },
+            switch: SwitchSettings {
+                buffer: 12 << 20,
+                queue_limit: Threshold::Share(1.0),
+                trust: Trust::Dscp,
+                strict: 1 << CNP_PRIORITY,
+                weights: [1; 8],
+            },
+            ecn: Ecn {
+                enabled: true,
+                priorities: !(1 << CNP_PRIORITY),
+                kmin: Threshold::Fixed(5 << 10),
+                kmax: Threshold::Fixed(200 << 10),
+                pmax: 0.01,
+                marking: Marking::Ramp,
+            },
+            pfc: Pfc {
+                enabled: true,
+                priorities: 1 << ROCE_PRIORITY,
+                xoff: Threshold::Share(0.125),
+                xon: None,
+                headroom: None,
+            },
+            watchdog: Watchdog {
+                enabled: false,
+                detect: 100 * millisecond,
+                restore: 100 * millisecond,
+                action: Action::Drop,
+            },
+            name,
+            title,
+            about,
+            congestion,
+            cables,
+            flows,
+            storms,
+            places,
+        }
+    }
+}
+
+impl Scenario {
+    /// It is placed where that key, or one of that table, was set.
+    pub(crate) fn mistake_in(&self, key: &str, message: String) -> Mistake {
+        let place = self.places.iter().find(|(set, _)| set.starts_with(key));
+        place.map_or(Place::Nowhere, |(_, &place)| place).mistake(message)
+    }
+}

@@ -1,0 +1,193 @@
+//! From a document to its runs: each variant, at each point of the sweep.
+
+use std::time::Duration;
+
+use super::document::{Document, Item, KINDS, Place, Setting, normal};
+use super::keys::{FLOW, STORM};
+use super::{Cable, Mistake, ROCE_PRIORITY, Scenario, Storm, Workload};
+
+const VERSION_KEY: &str = "softrnic_scenario";
+const MOST_RUNS: usize = 256;
+const MOST_GROUPS: usize = 4096;
+
+/// A scenario file.
+pub struct Plan {
+    document: Document,
+    /// Each run's name, and what it changes.
+    runs: Vec<(String, Vec<Setting>)>,
+}
+
+impl Plan {
+    pub const LARGEST: usize = 4 << 20;
+
+    /// `changes` are `KEY=VALUE`. They have the last word, and take their key out of any sweep.
+    pub fn parse(text: &str, changes: &[String]) -> Result<Self, Mistake> {
+        let mut document = Document::parse(text)?;
+        check_version(
+            document.settings.extract_if(.., |setting| setting.key == VERSION_KEY).next(),
+        )?;
+        let mut changes =
+            changes.iter().map(|change| Setting::parse(change)).collect::<Result<Vec<_>, _>>()?;
+        let mut axes = take_axes(&mut document.settings);
+        let more = take_axes(&mut changes);
+        axes.retain(|axis| !changes.iter().chain(&more).any(|change| change.key == axis.key));
+
+        let variants = document.items.extract_if(.., |item| item.kind == "variant").zip(1..);
+        let mut runs = Vec::from_iter(variants.map(|(mut variant, number)| {
+            let name = variant.name().unwrap_or_else(|| format!("variant {number}"));
+            variant.settings.retain(|setting| setting.key != "name");
+            (name, variant.settings)
+        }));
+        runs.resize_with(runs.len().max(1), Default::default);
+        for axis in axes.iter().chain(&more) {
+            runs = cross(&runs, axis)?;
+        }
+        if runs.len() > MOST_RUNS {
+            return Err(Mistake::plain(too_many_runs()));
+        }
+        runs.iter_mut().for_each(|(_, settings)| settings.extend(changes.iter().cloned()));
+        Ok(Self { document, runs })
+    }
+
+    pub fn names(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.runs.iter().map(|(name, _)| name.as_str())
+    }
+
+    pub fn scenario(&self, run: usize) -> Result<Scenario, Mistake> {
+        let (name, changes) = &self.runs[run];
+        let mut scenario = Scenario { name: name.clone(), ..Scenario::default() };
+        let is_of_items = |change: &&Setting| {
+            change.key.split_once('.').is_some_and(|(table, _)| KINDS.contains(&table))
+        };
+        let (of_items, others): (Vec<_>, Vec<_>) = changes.iter().partition(is_of_items);
+        self.document
+            .settings
+            .iter()
+            .chain(others)
+            .try_for_each(|setting| scenario.set(setting))?;
+        if let Some(stray) = of_items
+            .iter()
+            .find(|change| self.document.items.iter().all(|item| item.own(change).is_none()))
+        {
+            return Err(stray.place.mistake(format!(
+                "{} names nothing: write flow.KEY for all flows, or flow.NAME.KEY for one",
+                stray.key
+            )));
+        }
+        for item in &self.document.items {
+            let changes = of_items.iter().filter_map(|change| item.own(change));
+            scenario.add(item, item.settings.iter().cloned().chain(changes))?;
+        }
+        Ok(scenario)
+    }
+}
+
+fn check_version(version: Option<Setting>) -> Result<(), Mistake> {
+    match version {
+        Some(Setting { values, .. }) if values == ["1"] => Ok(()),
+        Some(Setting { values, place, .. }) => Err(place.mistake(format!(
+            "this softrnic reads scenarios of version 1, not {}",
+            values.join(", ")
+        ))),
+        None => Err(Place::Line(1)
+            .mistake("a scenario begins with its version: softrnic-scenario = 1".into())),
+    }
+}
+
+fn take_axes(settings: &mut Vec<Setting>) -> Vec<Setting> {
+    const TABLE: &str = "sweep.";
+    let axes = settings.extract_if(.., |setting| setting.key.starts_with(TABLE));
+    axes.map(|axis| Setting { key: axis.key[TABLE.len()..].into(), ..axis }).collect()
+}
+
+fn too_many_runs() -> String {
+    format!("the variants and the sweep may make {MOST_RUNS} runs at most")
+}
+
+fn cross(
+    runs: &[(String, Vec<Setting>)],
+    axis: &Setting,
+) -> Result<Vec<(String, Vec<Setting>)>, Mistake> {
+    if axis.values.is_empty() {
+        return Err(axis.place.mistake(format!("the sweep has no value for {}", axis.key)));
+    } else if runs.len() * axis.values.len() > MOST_RUNS {
+        return Err(axis.place.mistake(too_many_runs()));
+    }
+    let label = axis.key.rsplit('.').next().filter(|&name| name != "enabled").unwrap_or(&axis.key);
+    let point = |(name, settings): &(String, Vec<Setting>), value: &String| {
+        let setting =
+            Setting { key: axis.key.clone(), values: vec![value.clone()], place: axis.place };
+        (
+            format!("{name}{}{label}={value}", if name.is_empty() { "" } else { ", " }),
+            [&settings[..], &[setting]].concat(),
+        )
+    };
+    Ok(runs.iter().flat_map(|run| axis.values.iter().map(move |value| point(run, value))).collect())
+}
+
+impl Item {
+    fn name(&self) -> Option<String> {
+        self.settings
+            .iter()
+            .find(|setting| setting.key == "name")
+            .map(|setting| setting.values.join(", "))
+    }
+
+    /// The change as this item would have it, if it is for all of its kind or for it by name.
+    fn own(&self, change: &Setting) -> Option<Setting> {
+        let rest = change.key.strip_prefix(self.kind)?.strip_prefix('.')?;
+        let key = match rest.rsplit_once('.') {
+            Some((name, key)) => {
+                Some(key).filter(|_| self.name().is_some_and(|own| normal(&own) == name))?
+            }
+            None => rest,
+        };
+        Some(Setting { key: key.into(), ..change.clone() })
+    }
+}
+
+impl Scenario {
+    fn add(
+        &mut self,
+        item: &Item,
+        mut settings: impl Iterator<Item = Setting>,
+    ) -> Result<(), Mistake> {
+        let (kind, place) = (item.kind, item.place);
+        match kind {
+            "flow" if self.flows.len() == MOST_GROUPS => {
+                Err(place.mistake(format!("a scenario has {MOST_GROUPS} [[flow]] tables at most")))
+            }
+            "flow" => {
+                let flow = self
+                    .flows
+                    .push_mut(Workload::new(format!("flow {}", self.flows.len() + 1), place));
+                settings.try_for_each(|setting| setting.apply(kind, FLOW, flow))
+            }
+            "storm" => {
+                let storm = self.storms.push_mut(Storm {
+                    host: None,
+                    priority: ROCE_PRIORITY,
+                    start: Duration::ZERO,
+                    stop: None,
+                    place,
+                });
+                settings.try_for_each(|setting| setting.apply(kind, STORM, storm))
+            }
+            _ => {
+                let cable = self.cables.push_mut(Cable {
+                    between: Default::default(),
+                    usual: self.link,
+                    settings: Vec::new(),
+                    place,
+                });
+                settings.try_for_each(|setting| cable.set(&setting))?;
+                if cable.between[0].is_empty() {
+                    Err(place
+                        .mistake("a cable needs its ends, as in between = [\"h0\", \"s0\"]".into()))
+                } else {
+                    Ok(())
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! A `[[flow]]`: what is sent, and between which hosts.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use softrnic_qp::QpType;
+use softrnic_qp::units::Rate;
+
+use super::Mistake;
+use super::document::Place;
+use crate::topology::Topology;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Operation {
+    Write,
+    Send,
+    Read,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Pairing {
+    All,
+    InOrder,
+    Permutation,
+}
+
+/// No range stands for all hosts.
+type Hosts = Option<Vec<RangeInclusive<usize>>>;
+
+#[derive(Clone)]
+pub(crate) struct Workload {
+    pub(crate) name: String,
+    pub(super) from: Hosts,
+    pub(super) to: Hosts,
+    pub(super) pairing: Pairing,
+    pub(super) qps: usize,
+    pub(crate) transport: QpType,
+    pub(super) operation: Option<Operation>,
+    /// Each message has one of these. With none, it is a stream.
+    pub(crate) sizes: Vec<u32>,
+    pub(crate) messages: Option<u64>,
+    pub(crate) depth: Option<u32>,
+    /// The mean time from one message to the next, if they come by themselves.
+    pub(crate) interval: Option<Duration>,
+    pub(crate) rate: Option<Rate>,
+    pub(crate) start: Duration,
+    pub(crate) stagger: Duration,
+    pub(crate) stop: Option<Duration>,
+    pub(crate) dscp: u8,
+    pub(super) pcp: Option<u8>,
+    pub(crate) place: Place,
+}
+
+pub(crate) fn host_number(name: &str) -> Option<usize> {
+    name.trim()
+        .strip_prefix(['h', 'H'])
+        .filter(|digits| digits.bytes().all(|byte| byte.is_ascii_digit()))?
+        .parse()
+        .ok()
+}
+
+pub(super) fn hosts(values: &[String]) -> Result<Hosts, String> {
+    if matches!(values, [all] if all.trim().eq_ignore_ascii_case("all")) {
+        return Ok(Some(Vec::new()));
+    }
+    let range = |text: &str| {
+        let (first, last) = text.split_once("..").or(text.split_once('-')).unwrap_or((text, text));
+        Some(host_number(first)?..=host_number(last).or(last.trim().parse().ok())?)
+            .filter(|range| !range.is_empty())
+    };
+    let ranges: Option<Vec<_>> =
+        values.iter().flat_map(|value| value.split(',')).map(range).collect();
+    ranges
+        .filter(|ranges| !ranges.is_empty())
+        .map(Some)
+        .ok_or("write hosts, as in h0, h1..h8 or all".into())
+}
+
+impl Workload {
+    pub(super) fn new(name: String, place: Place) -> Self {
+        let (from, to, operation, sizes, messages, depth) = Default::default();
+        let (interval, rate, start, stagger, stop, pcp) = Default::default();
+        Self {
+            name,
+            from,
+            to,
+            pairing: Pairing::All,
+            qps: 1,
+            transport: QpType::Rc,
+            operation,
+            sizes,
+            messages,
+            depth,
+            interval,
+            rate,
+            start,
+            stagger,
+            stop,
+            dscp: 26,
+            pcp,
+            place,
+        }
+    }
+
+    pub(crate) fn operation(&self) -> Operation {
+        self.operation.unwrap_or(if self.transport == QpType::Ud {
+            Operation::Send
+        } else {
+            Operation::Write
+        })
+    }
+
+    pub(crate) fn pcp(&self) -> u8 {
+        self.pcp.unwrap_or(self.dscp >> 3)
+    }
+
+    /// The hosts that send, and those that receive.
+    fn ends(&self, topology: &Topology) -> Result<[Vec<usize>; 2], Mistake> {
+        let list = |hosts: &Hosts| {
+            let ranges =
+                hosts.as_ref().ok_or("a flow needs from and to, as in from = \"h1..h8\"")?;
+            match ranges.iter().map(|range| *range.end()).max() {
+                None => Ok((0..topology.hosts()).collect()),
+                Some(last) if last >= topology.hosts() => {
+                    Err(topology.no_such_host(&format!("h{last}")))
+                }
+                Some(_) => Ok(ranges
+                    .iter()
+                    .cloned()
+                    .flatten()
+                    .take(super::judge::MOST_FLOWS + 1)
+                    .collect()),
+            }
+        };
+        list(&self.from)
+            .and_then(|from| Ok([from, list(&self.to)?]))
+            .map_err(|message| self.place.mistake(message))
+    }
+
+    /// At most how many flows it makes.
+    pub(super) fn count(&self, topology: &Topology) -> Result<usize, Mistake> {
+        let [from, to] = self.ends(topology)?.map(|hosts| hosts.len());
+        match self.pairing {
+            Pairing::All => Ok((from * to).saturating_mul(self.qps)),
+            _ if from == to => Ok(from * self.qps),
+            _ => Err(self.place.mistake(format!(
+                "this pattern needs as many hosts in from as in to, not {from} and {to}"
+            ))),
+        }
+    }
+
+    pub(crate) fn pairs(
+        &self,
+        topology: &Topology,
+        random: &mut fastrand::Rng,
+    ) -> Result<Vec<[usize; 2]>, Mistake> {
+        let [from, mut to] = self.ends(topology)?;
+        if self.pairing == Pairing::Permutation {
+            random.shuffle(&mut to);
+            // A host that has drawn itself swaps with the next.
+            (0..to.len()).for_each(|index| {
+                if from[index] == to[index] {
+                    to.swap(index, (index + 1) % from.len());
+                }
+            });
+        }
+        let pairs: Vec<[usize; 2]> = match self.pairing {
+            Pairing::All => {
+                from.iter().flat_map(|&from| to.iter().map(move |&to| [from, to])).collect()
+            }
+            _ => from.into_iter().zip(to).map(Into::into).collect(),
+        };
+        let pairs = pairs.into_iter().filter(|[from, to]| from != to);
+        let pairs = Vec::from_iter(pairs.flat_map(|pair| std::iter::repeat_n(pair, self.qps)));
+        if pairs.is_empty() {
+            Err(self.place.mistake("a flow needs two different hosts".into()))
+        } else {
+            Ok(pairs)
+        }
+    }
+}

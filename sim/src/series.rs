@@ -1,0 +1,17 @@
+//! A quantity over time, with a value for each interval.
+
+#[derive(Clone, Default)]
+pub(crate) struct Series(pub(crate) Vec<f32>);
+
+impl Series {
+    /// One that began late was 0 until then.
+    pub(crate) fn set(&mut self, index: usize, value: f32) {
+        self.0.resize(index, 0.0);
+        self.0.push(value);
+    }
+
+    /// Makes its intervals twice as long.
+    pub(crate) fn coarsen(&mut self, combine: fn(f32, f32) -> f32) {
+        self.0 = self.0.chunks(2).map(|pair| combine(pair[0], pair[pair.len() - 1])).collect();
+    }
+}

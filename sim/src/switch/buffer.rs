@@ -1,0 +1,142 @@
+//! The shared buffer: who gets into it, and when PFC tells a sender to stop.
+//!
+//! A lossy priority is limited where it leaves, and drops. A lossless one is counted where it comes
+//! in. Above XOFF its frames go to the port's headroom, which has to hold all that is still coming.
+
+use softrnic_packet::{Mtu, Pause};
+use softrnic_pcap::units;
+
+use super::{Place, Switches};
+use crate::agenda::{NEVER, Ps};
+use crate::frame::{self, WIRE_OVERHEAD};
+use crate::report::Drops;
+use crate::scenario::{Link, Mistake, Scenario};
+use crate::topology::Topology;
+use crate::wire::Wires;
+
+type Cause = fn(&mut Drops) -> &mut u64;
+
+/// What a port has let in on one lossless priority, and that has not left.
+#[derive(Default)]
+pub(super) struct Account {
+    shared: u32,
+    headroom: u32,
+    /// While the far end is stopped: when to tell it again.
+    renewal: Option<Ps>,
+    pub(super) stops: u64,
+}
+
+/// What can still come after XOFF. That is the link's bytes for a round trip and the response time;
+/// the frame that crosses XOFF; one each way that has just begun; and the PFC frame's own time.
+pub(crate) fn headroom_needed(link: &Link, mtu: Mtu) -> u32 {
+    let time = 2 * (link.delay + link.jitter) + link.response;
+    let frames =
+        3 * (frame::longest(mtu) + WIRE_OVERHEAD) + Pause::FRAME_LEN as u32 + WIRE_OVERHEAD;
+    ((link.rate.0 / 8.0 * time.as_secs_f64()).ceil() as u32).saturating_add(frames)
+}
+
+pub(super) fn headroom(scenario: &Scenario, link: &Link) -> u32 {
+    scenario.pfc.headroom.unwrap_or_else(|| headroom_needed(link, scenario.host.mtu))
+}
+
+/// For each switch, what is left of its buffer when each port has its headroom.
+pub(super) fn shared_sizes(scenario: &Scenario, topology: &Topology) -> Result<Vec<u32>, Mistake> {
+    let (buffer, priorities) =
+        (scenario.switch.buffer, (0..8).filter(|&priority| scenario.pfc.covers(priority)).count());
+    let shared = |switch: &crate::topology::Switch| {
+        let each =
+            switch.ports.iter().map(|&port| u64::from(headroom(scenario, topology.link(port))));
+        let reserved = each.sum::<u64>() * priorities as u64;
+        let left = u64::from(buffer)
+            .checked_sub(reserved)
+            .filter(|&left| left >= frame::longest(scenario.host.mtu).into());
+        left.map(|left| left as u32).ok_or_else(|| {
+            let (name, reserved, buffer) = (&switch.name, units::bytes(reserved), units::bytes(buffer.into()));
+            scenario.mistake_in("switch.buffer", format!("{name} needs {reserved} for headroom and room for a frame besides, but switch.buffer is {buffer}"))
+        })
+    };
+    topology.switches.iter().map(shared).collect()
+}
+
+impl Switches {
+    pub(super) fn admit(
+        &mut self,
+        ingress: usize,
+        egress @ (_, priority): Place,
+        length: u32,
+        wires: &mut Wires,
+    ) -> Result<(), Cause> {
+        let (switch, room) = (self.ports[ingress].switch, self.ports[ingress].headroom);
+        let (free, xoff, queue_limit) =
+            (self.free[switch], self.pfc.xoff, self.settings.queue_limit);
+        let is_lossless = self.pfc.covers(priority);
+        let queue = &self.lane(egress).queue;
+        if wires.now() < queue.shut_until {
+            return Err(|drops| &mut drops.watchdog);
+        } else if is_lossless {
+            let account = &mut self.lane((ingress, priority)).account;
+            if length > free || account.shared + length > xoff.bytes(free) {
+                let fits = account.headroom + length <= room;
+                account.headroom += if fits { length } else { 0 };
+                // With nothing of this port's left to leave, nothing would ever lift the stop.
+                if account.shared + account.headroom > 0 {
+                    self.stop((ingress, priority), wires);
+                }
+                return if fits { Ok(()) } else { Err(|drops| &mut drops.headroom) };
+            }
+            account.shared += length;
+        } else if length > free || queue.bytes + length > queue_limit.bytes(free) {
+            return Err(|drops| &mut drops.buffer);
+        }
+        self.free[switch] -= length;
+        Ok(())
+    }
+
+    /// The headroom is emptied first, so that it is whole again before the sender resumes.
+    pub(super) fn release(
+        &mut self,
+        ingress @ (id, priority): Place,
+        length: u32,
+        wires: &mut Wires,
+    ) {
+        let switch = self.ports[id].switch;
+        if !self.pfc.covers(priority) {
+            return self.free[switch] += length;
+        }
+        let account = &mut self.lane(ingress).account;
+        let of_headroom = length.min(account.headroom);
+        (account.headroom, account.shared) =
+            (account.headroom - of_headroom, account.shared - (length - of_headroom));
+        let (held, may_resume) =
+            (account.shared, account.headroom == 0 && account.renewal.is_some());
+        self.free[switch] += length - of_headroom;
+        if may_resume && held <= self.xon(self.free[switch]) {
+            self.lane(ingress).account.renewal = None;
+            wires.ask_to_pause(id, priority, false);
+        }
+    }
+
+    fn xon(&self, free: u32) -> u32 {
+        self.pfc.xon.map_or(self.pfc.xoff.bytes(free).saturating_sub(self.hysteresis), |xon| {
+            xon.bytes(free)
+        })
+    }
+
+    fn stop(&mut self, ingress: Place, wires: &mut Wires) {
+        if self.lane(ingress).account.renewal.is_none() {
+            self.lane(ingress).account.renewal = Some(wires.now());
+            let next = self.renew(ingress, wires);
+            wires.set_alarm(ingress.0, next);
+        }
+    }
+
+    /// Sends a stop, if one is due. Returns when the next is.
+    pub(super) fn renew(&mut self, ingress @ (id, priority): Place, wires: &mut Wires) -> Ps {
+        let account = &mut self.lane(ingress).account;
+        if account.renewal.is_some_and(|due| due <= wires.now()) {
+            (account.renewal, account.stops) = (Some(wires.renewal(id)), account.stops + 1);
+            wires.ask_to_pause(id, priority, true);
+        }
+        account.renewal.unwrap_or(NEVER)
+    }
+}

@@ -1,0 +1,201 @@
+//! Switches: store and forward, from one shared buffer, with a queue for each port and priority.
+//!
+//! ```text
+//! frame ── route ── buffer.rs ──────── queue.rs ──────────── wire
+//!                   shared, headroom   by priority, paused
+//!                   or drop; XOFF      or not; ECN; XON
+//! ```
+
+mod buffer;
+mod queue;
+mod watchdog;
+
+use self::buffer::Account;
+pub(crate) use self::buffer::headroom_needed;
+pub(crate) use self::queue::Queue;
+use crate::agenda::{NEVER, Ps};
+use crate::frame::Frame;
+use crate::report::Incident;
+use crate::routes::Routes;
+use crate::scenario::{Ecn, Marking, Mistake, Pfc, Scenario, SwitchSettings, Watchdog};
+use crate::topology::{Node, Topology};
+use crate::wire::Wires;
+
+/// All switches of a fabric.
+pub(crate) struct Switches {
+    pub(crate) routes: Routes,
+    settings: SwitchSettings,
+    ecn: Ecn,
+    pfc: Pfc,
+    watchdog: Watchdog,
+    /// How far below XOFF the usual XON lies.
+    hysteresis: u32,
+    /// By the fabric's port numbers. Those of hosts stay unused.
+    ports: Vec<Port>,
+    /// By switch: what is free of the buffer, apart from the headroom.
+    free: Vec<u32>,
+    pub(crate) incidents: Vec<Incident>,
+}
+
+#[derive(Default)]
+struct Port {
+    switch: usize,
+    headroom: u32,
+    /// A bit for each priority that has frames, and for each that the far end has paused.
+    waiting: u8,
+    paused: u8,
+    /// The weighted bytes of the queue that was last served.
+    round: u64,
+    lanes: [Option<Box<Lane>>; 8],
+}
+
+/// One priority of a port: what it has let in, and what it has to send.
+#[derive(Default)]
+struct Lane {
+    account: Account,
+    queue: Queue,
+}
+
+/// A port and a priority.
+type Place = (usize, usize);
+
+fn members(set: u8) -> impl Iterator<Item = usize> {
+    let rests = std::iter::successors(Some(set), |rest| Some(rest & rest.wrapping_sub(1)));
+    rests.take_while(|&rest| rest != 0).map(|rest| rest.trailing_zeros() as usize)
+}
+
+impl Switches {
+    pub(crate) fn new(
+        scenario: &Scenario,
+        topology: &Topology,
+        routes: Routes,
+    ) -> Result<Self, Mistake> {
+        let port = |port| match topology.owner(port) {
+            Node::Switch(switch) => Port {
+                switch,
+                headroom: buffer::headroom(scenario, topology.link(port)),
+                ..Port::default()
+            },
+            Node::Host(_) => Port::default(),
+        };
+        Ok(Self {
+            routes,
+            settings: scenario.switch,
+            ecn: scenario.ecn,
+            pfc: scenario.pfc,
+            watchdog: scenario.watchdog,
+            hysteresis: 2 * crate::frame::longest(scenario.host.mtu),
+            ports: (0..topology.ports()).map(port).collect(),
+            free: buffer::shared_sizes(scenario, topology)?,
+            incidents: Vec::new(),
+        })
+    }
+
+    fn lane(&mut self, (port, priority): Place) -> &mut Lane {
+        self.ports[port].lanes[priority].get_or_insert_default()
+    }
+
+    /// Each queue that has been used, with its port and priority, and the stops sent for that.
+    pub(crate) fn queues(&mut self) -> impl Iterator<Item = (Place, &mut Queue, u64)> {
+        self.ports.iter_mut().enumerate().flat_map(|(id, port)| {
+            let lanes = port.lanes.iter_mut().enumerate();
+            lanes.filter_map(move |(priority, lane)| {
+                lane.as_deref_mut()
+                    .map(|lane| ((id, priority), &mut lane.queue, lane.account.stops))
+            })
+        })
+    }
+
+    pub(crate) fn receive(&mut self, ingress: usize, frame: Frame, wires: &mut Wires) {
+        let (priority, now) = (frame.priority(), wires.now());
+        let egress = self.routes.egress(self.ports[ingress].switch, &frame);
+        if let Err(cause) = self.admit(ingress, (egress, priority), frame.len(), wires) {
+            *cause(&mut wires.totals.drops_by) += 1;
+            self.lane((egress, priority)).queue.drops += 1;
+            return wires.frames.retire(frame);
+        }
+        let round = self.ports[egress].round;
+        self.lane((egress, priority)).queue.push(now, frame, ingress, round);
+        self.ports[egress].waiting |= 1 << priority;
+        self.transmit(egress, wires);
+    }
+
+    /// Sends a frame, if one may go and the wire is free.
+    pub(crate) fn transmit(&mut self, id: usize, wires: &mut Wires) {
+        while let Some(priority) = self.choose(id)
+            && wires.is_free(id)
+        {
+            let Some(mut frame) = self.take((id, priority), wires) else { return };
+            if self.is_congested((id, priority), &mut wires.random) && frame.mark() {
+                wires.totals.marks += 1;
+                self.lane((id, priority)).queue.marks += 1;
+            }
+            frame.forward(id, crate::topology::peer(id));
+            wires.send(id, frame);
+        }
+    }
+
+    /// Strict priorities go first, from the top. The others share what is left by weight.
+    fn choose(&self, id: usize) -> Option<usize> {
+        let port = &self.ports[id];
+        let ready = port.waiting & !port.paused;
+        let served =
+            |&priority: &usize| port.lanes[priority].as_ref().map(|lane| lane.queue.served);
+        match ready & self.settings.strict {
+            0 if ready.is_power_of_two() => members(ready).next(),
+            0 => members(ready).min_by_key(served),
+            strict => members(strict).last(),
+        }
+    }
+
+    fn take(&mut self, place @ (id, priority): Place, wires: &mut Wires) -> Option<Frame> {
+        let (weight, is_strict) =
+            (self.settings.weights[priority], self.settings.strict >> priority & 1 == 1);
+        let queue = &mut self.lane(place).queue;
+        let (round, (frame, ingress)) = (queue.served, queue.pop(wires.now(), weight)?);
+        let is_empty = queue.bytes == 0;
+        let port = &mut self.ports[id];
+        port.waiting &= !(u8::from(is_empty) << priority);
+        port.round = if is_strict { port.round } else { round };
+        self.release((ingress, priority), frame.len(), wires);
+        Some(frame)
+    }
+
+    /// It goes by what the leaving frame leaves behind, so the news is as fresh as can be.
+    fn is_congested(&mut self, place @ (id, priority): Place, random: &mut fastrand::Rng) -> bool {
+        let (Ecn { kmin, kmax, pmax, marking, .. }, free) =
+            (self.ecn, self.free[self.ports[id].switch]);
+        let (depth, kmin, kmax) =
+            (self.lane(place).queue.bytes, kmin.bytes(free), kmax.bytes(free));
+        match marking {
+            _ if !self.ecn.covers(priority) || depth <= kmin => false,
+            _ if depth > kmax => true,
+            Marking::Fixed => random.f64() < pmax,
+            Marking::Ramp => random.f64() < pmax * f64::from(depth - kmin) / f64::from(kmax - kmin),
+        }
+    }
+
+    /// Runs a port's timers: the pauses that it hears and sends, and its watchdog.
+    pub(crate) fn ring(&mut self, id: usize, topology: &Topology, wires: &mut Wires) {
+        let now = wires.now();
+        while let Some(pause) = wires.take_pause(id) {
+            for (priority, quanta) in pause.times() {
+                self.lane((id, priority)).queue.pause(now, now + wires.pause_time(id, quanta));
+            }
+        }
+        let mut next: Ps = NEVER;
+        for priority in 0..8 {
+            if self.ports[id].lanes[priority].is_some() {
+                let until = self.lane((id, priority)).queue.follow_pause(now);
+                let paused = &mut self.ports[id].paused;
+                *paused = *paused & !(1 << priority) | u8::from(until != NEVER) << priority;
+                next = next
+                    .min(until)
+                    .min(self.watch((id, priority), topology, wires))
+                    .min(self.renew((id, priority), wires));
+            }
+        }
+        wires.set_alarm(id, next);
+        self.transmit(id, wires);
+    }
+}

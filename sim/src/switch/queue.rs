@@ -1,0 +1,91 @@
+//! The frames that wait at one port and priority, and the record of how many have.
+
+use std::collections::VecDeque;
+
+use crate::agenda::{NEVER, Ps};
+use crate::frame::Frame;
+use crate::series::Series;
+
+#[derive(Default)]
+pub(crate) struct Queue {
+    /// Each with the port that it came in by.
+    pub(super) frames: VecDeque<(Frame, usize)>,
+    pub(super) bytes: u32,
+    /// The bytes that it has sent, over its weight.
+    pub(super) served: u64,
+    pub(crate) record: Record,
+    /// The watchdog drops all that comes until then.
+    pub(super) shut_until: Ps,
+    paused_until: Option<Ps>,
+    /// When the pause began, or the watchdog last looked.
+    pub(super) watched_since: Ps,
+    pub(super) is_reported: bool,
+    pub(crate) marks: u64,
+    pub(crate) drops: u64,
+    /// The peak of each interval.
+    pub(crate) series: Series,
+    pub(crate) recent_peak: u32,
+}
+
+/// Sums over time, for the mean and the deviation.
+#[derive(Default)]
+pub(crate) struct Record {
+    until: Ps,
+    pub(crate) depth: f64,
+    pub(crate) squared: f64,
+    pub(crate) paused: Ps,
+    pub(crate) peak: u32,
+}
+
+impl Queue {
+    /// Brings the record up to date, before any change.
+    pub(crate) fn account(&mut self, now: Ps) {
+        let time = now - std::mem::replace(&mut self.record.until, now);
+        if time > 0 {
+            let (record, depth) = (&mut self.record, f64::from(self.bytes));
+            record.depth += depth * time as f64;
+            record.squared += depth * depth * time as f64;
+            record.paused += self.paused_until.map_or(0, |_| time);
+            (record.peak, self.recent_peak) =
+                (record.peak.max(self.bytes), self.recent_peak.max(self.bytes));
+        }
+    }
+
+    pub(crate) fn forget(&mut self, now: Ps) {
+        self.account(now);
+        self.record = Record { until: now, ..Record::default() };
+    }
+
+    /// A queue that has been idle joins the current `round`, and has no claim on the past.
+    pub(super) fn push(&mut self, now: Ps, frame: Frame, ingress: usize, round: u64) {
+        self.account(now);
+        (self.bytes, self.served) = (self.bytes + frame.len(), self.served.max(round));
+        self.frames.push_back((frame, ingress));
+    }
+
+    pub(super) fn pop(&mut self, now: Ps, weight: u32) -> Option<(Frame, usize)> {
+        self.account(now);
+        let (frame, ingress) = self.frames.pop_front()?;
+        self.bytes -= frame.len();
+        self.served += u64::from((frame.len() << 10) / weight);
+        Some((frame, ingress))
+    }
+
+    pub(super) fn is_paused(&self) -> bool {
+        self.paused_until.is_some()
+    }
+
+    pub(super) fn pause(&mut self, now: Ps, until: Ps) {
+        self.account(now);
+        if self.paused_until.replace(until).is_none() {
+            (self.watched_since, self.is_reported) = (now, false);
+        }
+    }
+
+    /// Ends a pause that is over. Returns when it will be, if it is not.
+    pub(super) fn follow_pause(&mut self, now: Ps) -> Ps {
+        self.account(now);
+        self.paused_until.take_if(|until| *until <= now);
+        self.paused_until.unwrap_or(NEVER)
+    }
+}

@@ -1,0 +1,86 @@
+//! The PFC watchdog: a queue that has been paused for too long is reported, and emptied.
+
+use super::{Place, Switches, members};
+use crate::agenda::{NEVER, Ps, ps, seconds};
+use crate::report::{Diagnosis, Incident};
+use crate::scenario::Action;
+use crate::topology::{Node, Topology, peer};
+use crate::wire::Wires;
+
+/// Later ones are only counted.
+const MOST_LISTED: usize = 100;
+
+impl Switches {
+    /// Returns when to look again.
+    pub(super) fn watch(
+        &mut self,
+        place @ (id, priority): Place,
+        topology: &Topology,
+        wires: &mut Wires,
+    ) -> Ps {
+        let (now, settings) = (wires.now(), self.watchdog);
+        let queue = &mut self.lane(place).queue;
+        if !settings.enabled || !queue.is_paused() || queue.is_reported {
+            return NEVER;
+        } else if now < queue.watched_since + ps(settings.detect) {
+            return queue.watched_since + ps(settings.detect);
+        }
+        queue.watched_since = now;
+        if queue.bytes > 0 {
+            queue.is_reported = settings.action == Action::Report;
+            wires.totals.watchdog += 1;
+            if self.incidents.len() < MOST_LISTED {
+                let (diagnosis, path) = self.diagnose(place, topology);
+                let path = path.into_iter().map(|port| topology.port_name(port)).collect();
+                self.incidents.push(Incident {
+                    seconds: seconds(now),
+                    port: topology.port_name(id),
+                    priority,
+                    diagnosis,
+                    path,
+                });
+            }
+            if settings.action == Action::Drop {
+                self.shut(place, now + ps(settings.restore), wires);
+            }
+        }
+        now + ps(settings.detect)
+    }
+
+    fn shut(&mut self, place: Place, until: Ps, wires: &mut Wires) {
+        self.lane(place).queue.shut_until = until;
+        while let Some(frame) = self.take(place, wires) {
+            wires.totals.drops_by.watchdog += 1;
+            self.lane(place).queue.drops += 1;
+            wires.frames.retire(frame);
+        }
+    }
+
+    /// Follows who waits for whom. A real switch sees only its own queue, and cannot tell these apart.
+    fn diagnose(&self, (start, priority): Place, topology: &Topology) -> (Diagnosis, Vec<usize>) {
+        let mut path = vec![start];
+        loop {
+            let ingress = peer(path[path.len() - 1]);
+            let Node::Switch(switch) = topology.owner(ingress) else {
+                return (Diagnosis::Storm, path);
+            };
+            let paused =
+                topology.switches[switch].ports.iter().copied().filter(|&port| {
+                    members(self.ports[port].paused).any(|paused| paused == priority)
+                });
+            let held = paused.map(|port| (self.frames_from(ingress, (port, priority)), port));
+            match held.filter(|&(frames, _)| frames > 0).max() {
+                None => return (Diagnosis::Congestion, path),
+                Some((_, next)) if path.contains(&next) => {
+                    return (Diagnosis::Deadlock, [path, vec![next]].concat());
+                }
+                Some((_, next)) => path.push(next),
+            }
+        }
+    }
+
+    fn frames_from(&self, ingress: usize, (id, priority): Place) -> usize {
+        let frames = self.ports[id].lanes[priority].iter().flat_map(|lane| &lane.queue.frames);
+        frames.filter(|&&(_, from)| from == ingress).count()
+    }
+}

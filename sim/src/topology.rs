@@ -1,0 +1,209 @@
+//! Hosts, switches and the cables between them. Cable n has the ports 2n and 2n + 1.
+
+use std::collections::HashMap;
+
+use crate::scenario::{Cable, Link, Mistake, Scenario, Shape, host_number};
+
+pub(crate) const MOST_HOSTS: usize = 16_384;
+pub(crate) const MOST_SWITCHES: usize = 1024;
+const MOST_CABLES: usize = 65_536;
+
+pub(crate) const fn peer(port: usize) -> usize {
+    port ^ 1
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) enum Node {
+    Host(usize),
+    Switch(usize),
+}
+
+#[derive(Default)]
+pub(crate) struct Topology {
+    /// By port.
+    owners: Vec<Node>,
+    links: Vec<Link>,
+    host_ports: Vec<Option<usize>>,
+    pub(crate) switches: Vec<Switch>,
+}
+
+pub(crate) struct Switch {
+    pub(crate) name: String,
+    pub(crate) ports: Vec<usize>,
+}
+
+impl Topology {
+    pub(crate) fn new(scenario: &Scenario) -> Result<Self, Mistake> {
+        let mut all = Self::default();
+        all.lay_out(scenario).map_err(|message| scenario.mistake_in("topology", message))?;
+        let mut cables =
+            HashMap::from_iter((0..all.links.len()).map(|cable| (all.ends(cable), cable)));
+        for cable in &scenario.cables {
+            let is_custom = scenario.topology.shape == Shape::Custom;
+            all.add_or_change(cable, &mut cables, is_custom)
+                .map_err(|message| cable.place.mistake(message))?;
+        }
+        match all.host_ports.iter().position(Option::is_none) {
+            Some(host) => Err(scenario.mistake_in(
+                "topology",
+                format!("h{host} has no cable: number the hosts from h0 without a gap"),
+            )),
+            None => Ok(all),
+        }
+    }
+
+    fn lay_out(&mut self, scenario: &Scenario) -> Result<(), String> {
+        let (layout, link) = (&scenario.topology, scenario.link);
+        let (prefix, edges, spines) = match layout.shape {
+            Shape::Custom => return Ok(()),
+            Shape::Star => ("s", 1, 0),
+            Shape::Ring => ("s", layout.switches, 0),
+            Shape::LeafSpine => ("leaf", layout.leaves, layout.spines),
+        };
+        for edge in 0..edges {
+            let switch = self.add_switch(format!("{prefix}{edge}"))?;
+            (0..layout.hosts).try_for_each(|host| {
+                self.join([Node::Host(edge * layout.hosts + host), switch], link)
+            })?;
+        }
+        let uplink = Link { rate: layout.uplink_rate.unwrap_or(link.rate), ..link };
+        for spine in 0..spines {
+            let spine = self.add_switch(format!("spine{spine}"))?;
+            (0..edges).try_for_each(|leaf| self.join([Node::Switch(leaf), spine], uplink))?;
+        }
+        let ring = if layout.shape == Shape::Ring { edges } else { 0 };
+        (0..ring).try_for_each(|switch| {
+            self.join([switch, (switch + 1) % ring].map(Node::Switch), uplink)
+        })
+    }
+
+    fn add_switch(&mut self, name: String) -> Result<Node, String> {
+        if self.switches.len() == MOST_SWITCHES {
+            return Err(format!("a fabric has {MOST_SWITCHES} switches at most"));
+        }
+        self.switches.push(Switch { name, ports: Vec::new() });
+        Ok(Node::Switch(self.switches.len() - 1))
+    }
+
+    fn join(&mut self, ends: [Node; 2], link: Link) -> Result<(), String> {
+        if self.links.len() == MOST_CABLES {
+            return Err(format!("a fabric has {MOST_CABLES} cables at most"));
+        } else if ends[0] == ends[1] {
+            return Err("a cable needs two different ends".into());
+        }
+        for node in ends {
+            let port = self.owners.len();
+            match node {
+                Node::Switch(switch) => self.switches[switch].ports.push(port),
+                Node::Host(MOST_HOSTS..) => {
+                    return Err(format!("a fabric has {MOST_HOSTS} hosts at most"));
+                }
+                Node::Host(host) => {
+                    self.host_ports.resize(self.hosts().max(host + 1), None);
+                    if self.host_ports[host].replace(port).is_some() {
+                        return Err(format!(
+                            "h{host} has a cable already, and a host has one port"
+                        ));
+                    }
+                }
+            }
+            self.owners.push(node);
+        }
+        self.links.push(link);
+        Ok(())
+    }
+
+    fn ends(&self, cable: usize) -> [Node; 2] {
+        let [one, other] = [self.owner(2 * cable), self.owner(2 * cable + 1)];
+        [one.min(other), one.max(other)]
+    }
+
+    /// Only a custom shape takes a new name for a new node. In another, that is a slip.
+    fn add_or_change(
+        &mut self,
+        cable: &Cable,
+        cables: &mut HashMap<[Node; 2], usize>,
+        is_custom: bool,
+    ) -> Result<(), String> {
+        let mut node = |name: &String| match (self.find(name), host_number(name)) {
+            (Some(node), _) => Ok(node),
+            _ if !is_custom => Err(self.no_such_node(name)),
+            (_, Some(host)) => Ok(Node::Host(host)),
+            _ => self.add_switch(name.clone()),
+        };
+        let [one, other] = [node(&cable.between[0])?, node(&cable.between[1])?];
+        match *cables.entry([one.min(other), one.max(other)]).or_insert(self.links.len()) {
+            index if index < self.links.len() => {
+                self.links[index] = cable.link_over(self.links[index])
+            }
+            _ => self.join([one, other], cable.link_over(cable.usual))?,
+        }
+        Ok(())
+    }
+
+    fn find(&self, name: &str) -> Option<Node> {
+        let switch =
+            || self.switches.iter().position(|switch| switch.name == name).map(Node::Switch);
+        host_number(name).filter(|&host| host < self.hosts()).map(Node::Host).or_else(switch)
+    }
+
+    fn no_such_node(&self, name: &str) -> String {
+        match host_number(name) {
+            Some(_) => self.no_such_host(name),
+            None => format!(
+                "there is no switch {name:?}: {}",
+                softrnic_pcap::hint(name, self.switches.iter().map(|switch| &switch.name))
+            ),
+        }
+    }
+
+    pub(crate) fn no_such_host(&self, name: &str) -> String {
+        format!("there is no {name}: the fabric has {} hosts, from h0", self.hosts())
+    }
+
+    /// `h3`, or a node and its neighbour, as in `s0:h3`.
+    pub(crate) fn find_port(&self, name: &str) -> Result<usize, String> {
+        let name = name.to_lowercase();
+        let nodes = name
+            .split(':')
+            .map(|name| self.find(name.trim()).ok_or_else(|| self.no_such_node(name)));
+        match nodes.collect::<Result<Vec<_>, _>>()?[..] {
+            [Node::Host(host)] => Ok(self.port_of_host(host)),
+            [own, far] => (0..self.ports())
+                .find(|&port| (self.owner(port), self.owner(peer(port))) == (own, far))
+                .ok_or_else(|| format!("no cable joins {} and {}", self.name(own), self.name(far))),
+            _ => Err("name a host, or a switch and its neighbour, as in h0 or s0:h0".into()),
+        }
+    }
+
+    pub(crate) fn name(&self, node: Node) -> String {
+        match node {
+            Node::Host(host) => format!("h{host}"),
+            Node::Switch(switch) => self.switches[switch].name.clone(),
+        }
+    }
+
+    pub(crate) fn port_name(&self, port: usize) -> String {
+        format!("{}:{}", self.name(self.owner(port)), self.name(self.owner(peer(port))))
+    }
+
+    pub(crate) fn hosts(&self) -> usize {
+        self.host_ports.len()
+    }
+
+    pub(crate) fn ports(&self) -> usize {
+        self.owners.len()
+    }
+
+    pub(crate) fn owner(&self, port: usize) -> Node {
+        self.owners[port]
+    }
+
+    pub(crate) fn link(&self, port: usize) -> &Link {
+        &self.links[port / 2]
+    }
+
+    pub(crate) fn port_of_host(&self, host: usize) -> usize {
+        self.host_ports[host].expect("each host has a cable")
+    }
+}

@@ -1,0 +1,196 @@
+//! Ports and the cables between them: a frame's time on the wire, its loss, and PFC's delays.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use softrnic_packet::Pause;
+
+use crate::agenda::{Agenda, Alarms, Event, NEVER, Ps, duration, ps};
+use crate::frame::{self, Frame, Frames, WIRE_OVERHEAD};
+use crate::report::Totals;
+use crate::scenario::Link;
+use crate::topology::{Topology, peer};
+
+pub(crate) type Tap = Box<dyn FnMut(Duration, &[u8])>;
+
+/// One end of a cable, as a sender.
+struct Port {
+    ps_per_byte: f64,
+    delay: Ps,
+    jitter: Ps,
+    response: Ps,
+    loss: f64,
+    free_at: Ps,
+    awaits_free: bool,
+    /// Each with when it arrives.
+    on_the_wire: VecDeque<(Ps, Frame)>,
+    /// The time that it has spent sending.
+    busy: Ps,
+    /// The quanta to send for each priority. They go before any other frame.
+    pauses_to_send: (u8, [u16; 8]),
+    /// Each with when the port acts on it.
+    pauses_heard: VecDeque<(Ps, Pause)>,
+    alarms: Alarms,
+}
+
+impl Port {
+    fn new(link: &Link) -> Self {
+        let (on_the_wire, pauses_to_send, pauses_heard, alarms) = Default::default();
+        Self {
+            ps_per_byte: link.rate.nanoseconds_for(1000.0),
+            delay: ps(link.delay),
+            jitter: ps(link.jitter),
+            response: ps(link.response),
+            loss: link.loss,
+            free_at: 0,
+            awaits_free: false,
+            busy: 0,
+            on_the_wire,
+            pauses_to_send,
+            pauses_heard,
+            alarms,
+        }
+    }
+}
+
+/// What hosts and switches share.
+pub(crate) struct Wires {
+    pub(crate) agenda: Agenda,
+    pub(crate) frames: Frames,
+    pub(crate) random: fastrand::Rng,
+    pub(crate) totals: Totals,
+    pub(crate) tap: Option<(usize, Tap)>,
+    ports: Vec<Port>,
+}
+
+impl Wires {
+    pub(crate) fn new(topology: &Topology, end: Ps, random: fastrand::Rng) -> Self {
+        let ports = (0..topology.ports()).map(|port| Port::new(topology.link(port))).collect();
+        Self {
+            agenda: Agenda::new(end),
+            frames: Frames::default(),
+            random,
+            totals: Totals::default(),
+            tap: None,
+            ports,
+        }
+    }
+
+    pub(crate) fn now(&self) -> Ps {
+        self.agenda.now
+    }
+
+    /// For a port that has a frame: whether that can go now. If not, [`Event::Free`] will say when.
+    /// A pause that waits goes first.
+    pub(crate) fn is_free(&mut self, id: usize) -> bool {
+        self.is_idle(id) && self.ports[id].pauses_to_send.0 == 0
+    }
+
+    fn is_idle(&mut self, id: usize) -> bool {
+        let port = &mut self.ports[id];
+        let is_free = port.free_at <= self.agenda.now;
+        if !is_free && !std::mem::replace(&mut port.awaits_free, true) {
+            self.agenda.add(port.free_at, Event::Free, id);
+        }
+        is_free
+    }
+
+    pub(crate) fn note_free(&mut self, id: usize) {
+        self.ports[id].awaits_free = false;
+    }
+
+    pub(crate) fn send(&mut self, id: usize, frame: Frame) {
+        self.show(id, &frame);
+        let port = &mut self.ports[id];
+        let time = (f64::from(frame.len() + WIRE_OVERHEAD) * port.ps_per_byte) as Ps;
+        (port.free_at, port.busy) = (self.agenda.now + time, port.busy + time);
+        self.totals.packet_hops += 1;
+        if port.loss > 0.0 && self.random.f64() < port.loss {
+            self.totals.drops_by.link += 1;
+            return self.frames.retire(frame);
+        }
+        let late = if port.jitter == 0 { 0 } else { self.random.u64(..port.jitter) };
+        let arrival = port.free_at + port.delay + late;
+        if port.on_the_wire.is_empty() {
+            self.agenda.add(arrival, Event::Arrival, id);
+        }
+        port.on_the_wire.push_back((arrival, frame));
+    }
+
+    /// The frame of an [`Event::Arrival`], unless it is a pause, which the far port keeps.
+    pub(crate) fn take_arrival(&mut self, sender: usize) -> Option<Frame> {
+        let on_the_wire = &mut self.ports[sender].on_the_wire;
+        let (_, frame) = on_the_wire.pop_front()?;
+        if let Some(&(next, _)) = on_the_wire.front() {
+            self.agenda.add(next, Event::Arrival, sender);
+        }
+        let receiver = peer(sender);
+        self.show(receiver, &frame);
+        if !frame.is_pause() {
+            return Some(frame);
+        }
+        let due = self.now() + self.ports[receiver].response;
+        self.ports[receiver]
+            .pauses_heard
+            .extend(Pause::parse(&frame.0).map(|(_, pause)| (due, pause)));
+        self.set_alarm(receiver, due);
+        self.frames.retire(frame);
+        None
+    }
+
+    fn show(&mut self, port: usize, frame: &Frame) {
+        if let Some((_, tap)) = self.tap.as_mut().filter(|(tapped, _)| *tapped == port) {
+            tap(duration(self.agenda.now), &frame.0);
+        }
+    }
+
+    /// Tells the far end to stop a priority for as long as a frame can, or to resume.
+    pub(crate) fn ask_to_pause(&mut self, id: usize, priority: usize, is_stop: bool) {
+        let (enabled, quanta) = &mut self.ports[id].pauses_to_send;
+        (*enabled, quanta[priority]) =
+            (*enabled | 1 << priority, if is_stop { u16::MAX } else { 0 });
+        self.send_pauses(id);
+    }
+
+    pub(crate) fn send_pauses(&mut self, id: usize) {
+        if self.ports[id].pauses_to_send.0 != 0 && self.is_idle(id) {
+            let (enabled, quanta) = std::mem::take(&mut self.ports[id].pauses_to_send);
+            self.totals.pauses += u64::from(quanta != [0; 8]);
+            let frame =
+                self.frames.make(&Pause::Priority { enabled, quanta }.to_frame(frame::mac(id)));
+            self.send(id, frame);
+        }
+    }
+
+    /// One that the port has had its time to react to.
+    pub(crate) fn take_pause(&mut self, id: usize) -> Option<Pause> {
+        let now = self.now();
+        self.ports[id].pauses_heard.pop_front_if(|(due, _)| *due <= now).map(|(_, pause)| pause)
+    }
+
+    pub(crate) fn pause_time(&self, id: usize, quanta: u16) -> Ps {
+        (64.0 * f64::from(quanta) * self.ports[id].ps_per_byte) as Ps
+    }
+
+    /// When a stop is to be sent again, well before it runs out.
+    pub(crate) fn renewal(&self, id: usize) -> Ps {
+        self.now() + self.pause_time(id, u16::MAX / 2)
+    }
+
+    pub(crate) fn set_alarm(&mut self, id: usize, time: Ps) {
+        self.ports[id].alarms.set(time, Event::Alarm, id, &mut self.agenda);
+    }
+
+    pub(crate) fn ring(&mut self, id: usize) {
+        let now = self.now();
+        let port = &mut self.ports[id];
+        port.alarms.ring();
+        let next = port.pauses_heard.iter().map(|&(due, _)| due).find(|&due| due > now);
+        self.set_alarm(id, next.unwrap_or(NEVER));
+    }
+
+    /// How long the port has been sending, up to now.
+    pub(crate) fn busy(&self, id: usize) -> Ps {
+        self.ports[id].busy - self.ports[id].free_at.saturating_sub(self.now())
+    }
+}

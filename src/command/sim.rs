@@ -1,0 +1,259 @@
+//! `softrnic sim`: a fabric on virtual time.
+
+use std::cell::RefCell;
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::Instant;
+
+use softrnic_pcap::Writer;
+use softrnic_sim::report::{Report, Run, Table};
+use softrnic_sim::{Fabric, Mistake, Plan, Scenario, lessons};
+
+use crate::capture::{self, unwritable};
+use crate::failure::{Failure, Outcome};
+use crate::terminal::{self, Progress};
+
+const EXAMPLES: &str = "\
+Examples:
+  softrnic sim                                     list the lessons that are built in
+  softrnic sim incast --html incast.html
+  softrnic sim incast --show > mine.toml           a start for a scenario of your own
+  softrnic sim incast --run 3 --set ecn.kmax=1MB --pcap s0.pcap --port s0:h0";
+const USUAL_ROWS: usize = 10;
+
+/// Simulate a fabric with ECN and PFC, whose hosts run the real transport
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    /// A TOML file, or the name of a lesson; - for standard input
+    scenario: Option<PathBuf>,
+    /// Change a key, as in link.loss=1% or sweep.ecn.kmax=100KB,1MB
+    #[arg(long, value_name = "KEY=VALUE", requires = "scenario")]
+    set: Vec<String>,
+    /// Decides losses, marks, paths and arrivals [default: the scenario's]
+    #[arg(long, value_name = "N", requires = "scenario")]
+    seed: Option<u64>,
+    /// Only this run, by its number or name, and in more detail
+    #[arg(long, value_name = "RUN", requires = "scenario")]
+    run: Option<String>,
+    /// Also write a page with charts of rates, queues, pauses, marks and drops
+    #[arg(long, value_name = "OUT", requires = "scenario")]
+    html: Option<PathBuf>,
+    /// Write what one port sends and receives to a capture file
+    #[arg(long, value_name = "FILE", requires = "scenario")]
+    pcap: Option<PathBuf>,
+    /// That port: a host's, or a switch's towards a neighbour, as in s0:h0
+    #[arg(long, default_value = "h0", requires = "pcap")]
+    port: String,
+    /// Print one JSON object
+    #[arg(long, requires = "scenario")]
+    json: bool,
+    /// List every flow and queue of every run
+    #[arg(long, requires = "scenario")]
+    all: bool,
+    /// Print the scenario's text, and run nothing
+    #[arg(long, requires = "scenario", conflicts_with_all = ["set", "seed", "run", "html", "pcap", "json", "all"])]
+    show: bool,
+}
+
+pub fn run(arguments: &Arguments) -> Outcome {
+    let Some(path) = &arguments.scenario else { return list_lessons() };
+    let (name, text) = (capture::name(path), read(path)?);
+    if arguments.show {
+        return terminal::print(text.trim_end());
+    }
+    let refuse =
+        |mistake: Mistake| Failure::Usage(terminal::printable(&format!("{name}: {mistake}")));
+    let changes = Vec::from_iter(
+        arguments.set.iter().cloned().chain(arguments.seed.map(|seed| format!("seed={seed}"))),
+    );
+    let plan = Plan::parse(&text, &changes).map_err(refuse)?;
+    let chosen = choose(&plan, arguments)?;
+    let warnings = judge(&plan, &chosen).map_err(refuse)?;
+    terminal::warn(
+        warnings.iter().map(|warning| terminal::printable(&format!("{name}: {warning}"))),
+    );
+    // The file is made first, so that a wrong path does not cost a long run.
+    let page = arguments
+        .html
+        .as_deref()
+        .map(|out| create(out, path).map(|file| (out, file)))
+        .transpose()?;
+
+    terminal::catch_interrupts();
+    let mut runs = Vec::new();
+    for (place, &index) in chosen.iter().enumerate().take_while(|_| !terminal::interrupted()) {
+        let mut fabric =
+            plan.scenario(index).and_then(|scenario| Fabric::new(&scenario)).map_err(refuse)?;
+        let tap = arguments
+            .pcap
+            .as_deref()
+            .map(|out| Tap::start(&mut fabric, &arguments.port, out, path))
+            .transpose()?;
+        runs.push(simulate(fabric, place, chosen.len()).map_err(refuse)?);
+        tap.map(Tap::finish).transpose()?;
+    }
+    let Scenario { title, about, .. } = plan.scenario(chosen[0]).map_err(refuse)?;
+    let report =
+        Report::new(if title.is_empty() { name.clone() } else { title }, about, runs, warnings);
+    if arguments.json {
+        terminal::print_json(&report)
+    } else {
+        terminal::print(describe(&report, arguments.all))
+    }?;
+    if let Some((out, mut file)) = page {
+        report
+            .write_page(&mut file)
+            .and_then(|()| file.flush())
+            .map_err(|cause| unwritable(out, cause))?;
+    }
+    if terminal::interrupted() {
+        Err(Failure::Found("it was interrupted, and the results are of what had run".into()))
+    } else {
+        Ok(())
+    }
+}
+
+fn list_lessons() -> Outcome {
+    let title = |text| {
+        Plan::parse(text, &[])
+            .and_then(|plan| plan.scenario(0))
+            .map_or_else(|mistake| mistake.to_string(), |scenario| scenario.title)
+    };
+    let rows = lessons::ALL.iter().map(|&(name, text)| [name.into(), title(text)]);
+    terminal::print(terminal::table("", ["lesson", "about"], rows))?;
+    terminal::print(
+        "\nRun one, as in `softrnic sim incast --html incast.html`, or read it with --show.",
+    )
+}
+
+/// A file comes before a lesson of the same name.
+fn read(path: &Path) -> Outcome<String> {
+    let name = path.to_string_lossy();
+    match lessons::ALL
+        .iter()
+        .find(|(lesson, _)| lesson.eq_ignore_ascii_case(name.trim_end_matches(".toml")))
+    {
+        Some((_, text)) if !path.is_file() => Ok((*text).into()),
+        None if !path.exists() && !name.contains(['/', '.']) && !capture::is_standard(path) => {
+            let hint = softrnic_pcap::hint(&name, lessons::ALL.iter().map(|(lesson, _)| lesson));
+            Err(Failure::Usage(format!("there is no file or lesson {name:?}: {hint}")))
+        }
+        _ => crate::text::read(path, Plan::LARGEST),
+    }
+}
+
+fn choose(plan: &Plan, arguments: &Arguments) -> Outcome<Vec<usize>> {
+    let is_wanted = |&(index, name): &(usize, &str)| {
+        arguments.run.as_deref().is_none_or(|wanted| {
+            wanted.parse() == Ok(index + 1) || wanted.eq_ignore_ascii_case(name)
+        })
+    };
+    let chosen = Vec::from_iter(plan.names().enumerate().filter(is_wanted).map(|(index, _)| index));
+    let fault = match chosen.len() {
+        0 => "there is no such run",
+        2.. if arguments.pcap.is_some() => "a capture is of one run",
+        _ => return Ok(chosen),
+    };
+    let runs = plan.names().zip(1..).map(|(name, number)| [number.to_string(), name.into()]);
+    Err(Failure::Usage(format!(
+        "{fault}: choose one with --run\n{}",
+        terminal::table("  ", [">", "run"], runs)
+    )))
+}
+
+/// All runs are judged before any starts. Returns their warnings, each once.
+fn judge(plan: &Plan, chosen: &[usize]) -> Result<Vec<String>, Mistake> {
+    let mut warnings = Vec::new();
+    for &index in chosen {
+        for warning in plan.scenario(index)?.judge()?.iter().map(Mistake::to_string) {
+            if !warnings.contains(&warning) && warnings.len() < 100 {
+                warnings.push(warning);
+            }
+        }
+    }
+    Ok(warnings)
+}
+
+fn simulate(mut fabric: Fabric, place: usize, runs: usize) -> Result<Run, Mistake> {
+    let mut progress = Progress::start();
+    while fabric.step()? && !terminal::interrupted() {
+        let fraction = (place as f64 + fabric.progress()) / runs as f64;
+        progress
+            .update(Instant::now(), || (Some(fraction), format!("run {} of {runs}", place + 1)));
+    }
+    fabric.finish()
+}
+
+fn create(out: &Path, scenario: &Path) -> Outcome<BufWriter<File>> {
+    if capture::is_same_file(out, scenario) {
+        Err(unwritable(out, "that is the scenario itself"))
+    } else if capture::is_standard(out) {
+        Err(Failure::Usage("name a file, since the results go to standard output".into()))
+    } else {
+        File::create(out).map(BufWriter::new).map_err(|cause| unwritable(out, cause))
+    }
+}
+
+/// A capture, which its first failure ends.
+struct Tap<'a> {
+    path: &'a Path,
+    writer: Rc<RefCell<io::Result<Writer<BufWriter<File>>>>>,
+}
+
+impl<'a> Tap<'a> {
+    fn start(fabric: &mut Fabric, port: &str, path: &'a Path, scenario: &Path) -> Outcome<Self> {
+        let writer =
+            Rc::new(RefCell::new(Err::<Writer<_>, _>(io::Error::other("it has not begun"))));
+        let shared = Rc::clone(&writer);
+        let record = move |time, frame: &[u8]| {
+            let mut state = shared.borrow_mut();
+            if let Ok(Err(cause)) = state.as_mut().map(|writer| writer.write(time, frame)) {
+                *state = Err(cause);
+            }
+        };
+        fabric.capture(port, record).map_err(|fault| Failure::Usage(format!("--port: {fault}")))?;
+        *writer.borrow_mut() = Writer::new(create(path, scenario)?);
+        Ok(Self { path, writer })
+    }
+
+    fn finish(self) -> Outcome {
+        match &mut *self.writer.borrow_mut() {
+            Ok(writer) => writer.flush().map_err(|cause| unwritable(self.path, cause)),
+            Err(cause) => Err(unwritable(self.path, cause)),
+        }
+    }
+}
+
+fn show(table: &Table) -> String {
+    let more = if table.more > 0 {
+        format!("\nand {} more, which --all lists", table.more)
+    } else {
+        String::new()
+    };
+    terminal::columns("", &table.titles, table.rows.iter().cloned()) + &more
+}
+
+fn describe(report: &Report, is_all: bool) -> String {
+    let (is_single, most) = (report.runs.len() == 1, if is_all { usize::MAX } else { USUAL_ROWS });
+    let mut parts = vec![terminal::printable(&report.title)];
+    parts.extend((!is_single).then(|| show(&report.comparison())));
+    for run in &report.runs {
+        let mut lines = run.watchdog_log(if is_single || is_all { most } else { 1 });
+        if is_single || is_all {
+            lines.insert(0, run.summary());
+        }
+        if !lines.is_empty() {
+            let name =
+                Some(&run.name).filter(|name| !name.is_empty()).map(|name| format!("{name}:"));
+            parts.push(
+                Vec::from_iter(name.iter().chain(&lines).map(|line| terminal::printable(line)))
+                    .join("\n"),
+            );
+        }
+        parts.extend(run.tables(most).iter().filter(|_| is_single || is_all).map(show));
+    }
+    parts.join("\n\n")
+}
