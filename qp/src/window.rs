@@ -57,8 +57,16 @@ impl Windows {
         }
     }
 
+    /// A card has no socket buffer, and its queue pairs do not hold each other back.
+    pub(crate) fn is_shared(&self) -> bool {
+        self.bytes < u32::MAX
+    }
+
     /// How many PSNs one queue pair may have in flight to `peer`.
     pub(crate) fn share(&self, peer: Peer, mtu: Mtu) -> u32 {
+        if !self.is_shared() {
+            return self.most_packets;
+        }
         let busy = self.peers.get(&peer).map_or(1, |peer| peer.busy);
         (self.bytes / (cost(mtu) * busy)).clamp(1, self.most_packets)
     }

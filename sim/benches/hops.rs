@@ -33,18 +33,28 @@ fn measure(name: &str, text: &str, first: Option<f64>) -> f64 {
     rounds.sort_by(|one, other| one.0.total_cmp(&other.0));
     let (seconds, hops) = rounds[ROUNDS / 2];
     let (rate, memory) = (hops / seconds, peak_megabytes());
-    println!("{name:<28} {hops:>7.1} {seconds:>8.2} {rate:>9.2} {:>6.2} {memory:>8.0}", rate / first.unwrap_or(rate));
+    println!(
+        "{name:<28} {hops:>7.1} {seconds:>8.2} {rate:>9.2} {:>6.2} {memory:>8.0}",
+        rate / first.unwrap_or(rate)
+    );
     rate
 }
 
 fn main() {
-    println!("{:<28} {:>7} {:>8} {:>9} {:>6} {:>8}", "fabric", "M hops", "seconds", "M hops/s", "ratio", "peak MB");
+    println!(
+        "{:<28} {:>7} {:>8} {:>9} {:>6} {:>8}",
+        "fabric", "M hops", "seconds", "M hops/s", "ratio", "peak MB"
+    );
     let incast = "softrnic-scenario = 1\nduration = '200ms'\ntopology.hosts = 9\nflow = { from = 'h1..h8', to = 'h0' }";
     measure("incast of 8, 200 ms", incast, None);
     measure("64 hosts, 4 ms", &fabric(8, 8, 4000), None);
     let mut first = None;
     for microseconds in [250, 500, 1000] {
-        let rate = measure(&format!("1,024 hosts, {microseconds} us"), &fabric(32, 32, microseconds), first);
+        let rate = measure(
+            &format!("1,024 hosts, {microseconds} us"),
+            &fabric(32, 32, microseconds),
+            first,
+        );
         first.get_or_insert(rate);
     }
 }

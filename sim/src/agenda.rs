@@ -1,10 +1,15 @@
 //! Virtual time, and what is to happen when.
+//!
+//! Nothing that a node does can reach another sooner than the shortest cable allows. So the node
+//! whose event is earliest runs that far ahead by itself, while its state is in the cache.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::time::Duration;
 
 use softrnic_qp::Time;
+
+use crate::topology::{Node, Topology, peer};
 
 /// Picoseconds, since a small frame at 400 Gbit/s takes under 2 ns.
 pub(crate) type Ps = u64;
@@ -44,33 +49,112 @@ pub(crate) enum Event {
     Flow,
 }
 
+/// Time, event and subject in one word, so that ordering them is one comparison.
+type Events = BinaryHeap<Reverse<u64>>;
+
 pub(crate) struct Agenda {
+    /// At the node that is running.
     pub(crate) now: Ps,
+    /// The furthest that any node has come.
+    latest: Ps,
     end: Ps,
-    /// Time, event and subject in one word, so that ordering them is one comparison.
-    events: BinaryHeap<Reverse<u64>>,
+    lookahead: Ps,
+    /// The node of each port, and of each flow. Hosts come first.
+    port_homes: Vec<u32>,
+    flow_homes: Vec<u32>,
+    nodes: Vec<Events>,
+    /// When each node is next due. An entry is stale unless `turn_of` agrees.
+    turns: Events,
+    turn_of: Vec<Ps>,
+    /// The node that is running, and how far it may.
+    running: Option<(usize, Ps)>,
 }
 
 impl Agenda {
-    pub(crate) fn new(end: Ps) -> Self {
-        Self { now: 0, end, events: BinaryHeap::new() }
-    }
-
-    pub(crate) fn add(&mut self, time: Ps, event: Event, subject: usize) {
-        if time <= self.end {
-            self.events.push(Reverse(
-                time.max(self.now) << TIME_SHIFT | (event as u64) << SUBJECT_BITS | subject as u64,
-            ));
+    pub(crate) fn new(topology: &Topology, end: Ps) -> Self {
+        let home = |port| match topology.owner(port) {
+            Node::Host(host) => host as u32,
+            Node::Switch(switch) => (topology.hosts() + switch) as u32,
+        };
+        let (ports, nodes) = (0..topology.ports(), topology.hosts() + topology.switches.len());
+        Self {
+            now: 0,
+            latest: 0,
+            end,
+            // Even a frame's own bytes take more than that picosecond.
+            lookahead: ports.clone().map(|port| ps(topology.link(port).delay)).min().unwrap_or(0)
+                + 1,
+            port_homes: ports.map(home).collect(),
+            flow_homes: Vec::new(),
+            nodes: vec![Events::new(); nodes],
+            turns: Events::new(),
+            turn_of: vec![NEVER; nodes],
+            running: None,
         }
     }
 
-    /// Moves to the next event, if that comes before `limit`; and otherwise to `limit`.
+    /// The next flow's events are this host's.
+    pub(crate) fn house_flow(&mut self, host: usize) {
+        self.flow_homes.push(host as u32);
+    }
+
+    pub(crate) fn add(&mut self, time: Ps, event: Event, subject: usize) {
+        let node = match event {
+            Event::Arrival => self.port_homes[peer(subject)],
+            Event::Free | Event::Alarm => self.port_homes[subject],
+            Event::Flow => self.flow_homes[subject],
+        } as usize;
+        let time = time.max(self.now);
+        if time <= self.end {
+            self.nodes[node].push(Reverse(
+                time << TIME_SHIFT | (event as u64) << SUBJECT_BITS | subject as u64,
+            ));
+            self.book_turn(node, time);
+        }
+    }
+
+    fn book_turn(&mut self, node: usize, time: Ps) {
+        if time < self.turn_of[node] {
+            self.turn_of[node] = time;
+            self.turns.push(Reverse(time << TIME_SHIFT | node as u64));
+        }
+    }
+
+    /// Moves to an event before `limit`. When there is none left, all nodes are at `limit`.
     pub(crate) fn next_before(&mut self, limit: Ps) -> Option<(Event, usize)> {
-        self.now = self.events.peek().map_or(limit, |Reverse(word)| limit.min(word >> TIME_SHIFT));
-        let Reverse(word) = (self.now < limit).then(|| self.events.pop())??;
-        let event = [Event::Arrival, Event::Free, Event::Alarm, Event::Flow]
-            [(word >> SUBJECT_BITS) as usize & 3];
-        Some((event, word as usize % MOST_SUBJECTS))
+        loop {
+            let Some((node, horizon)) = self.running.or_else(|| self.begin_turn(limit)) else {
+                (self.now, self.latest) = (limit, limit);
+                return None;
+            };
+            let next = self.nodes[node].peek().map_or(NEVER, |Reverse(word)| word >> TIME_SHIFT);
+            if next < horizon {
+                let Reverse(word) = self.nodes[node].pop()?;
+                (self.now, self.latest) = (next, self.latest.max(next));
+                let event = [Event::Arrival, Event::Free, Event::Alarm, Event::Flow]
+                    [(word >> SUBJECT_BITS) as usize & 3];
+                return Some((event, word as usize % MOST_SUBJECTS));
+            }
+            (self.running, self.turn_of[node]) = (None, NEVER);
+            self.book_turn(node, next);
+        }
+    }
+
+    fn begin_turn(&mut self, limit: Ps) -> Option<(usize, Ps)> {
+        while self.running.is_none() {
+            let &Reverse(word) =
+                self.turns.peek().filter(|Reverse(word)| word >> TIME_SHIFT < limit)?;
+            let (time, node) = (word >> TIME_SHIFT, word as usize % MOST_SUBJECTS);
+            self.turns.pop();
+            self.running =
+                (self.turn_of[node] == time).then_some((node, limit.min(time + self.lookahead)));
+        }
+        self.running
+    }
+
+    /// For a run that ends before its time.
+    pub(crate) fn close(&mut self) {
+        self.now = self.latest;
     }
 }
 

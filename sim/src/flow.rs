@@ -304,7 +304,7 @@ impl Flow {
                     .whole_bytes
                     .map(|bytes| bytes + u64::from(done.length - self.header_len()));
                 self.messages += 1;
-                self.end = self.end.map(|_| now);
+                self.end = self.end.map(|end| end.max(now));
             }
             return self.post_receive(id, group, engine);
         }

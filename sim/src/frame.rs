@@ -65,20 +65,25 @@ impl Frame {
 
     /// Returns whether it is ECN-capable, and was not marked before.
     pub(crate) fn mark(&mut self) -> bool {
-        let offset = self.ip_offset();
-        let class = &mut self.0[offset + 1];
-        let is_new = matches!(*class & 3, 1 | 2);
-        *class |= if is_new { 3 } else { 0 };
+        let is_new = matches!(self.0[self.ip_offset() + 1] & 3, 1 | 2);
+        if is_new {
+            self.edit_ip(|header| header[1] |= 3);
+        }
         is_new
     }
 
-    /// What a router does last, to send it from one port to another.
+    /// What a router does, to send it from one port to another.
     pub(crate) fn forward(&mut self, from: usize, to: usize) {
         self.0[..6].copy_from_slice(&mac(to).0);
         self.0[6..12].copy_from_slice(&mac(from).0);
+        self.edit_ip(|header| header[8] -= 1);
+    }
+
+    fn edit_ip(&mut self, edit: impl FnOnce(&mut [u8])) {
         let offset = self.ip_offset();
         let header = &mut self.0[offset..][..20];
-        (header[8], header[10], header[11]) = (header[8] - 1, 0, 0);
+        edit(header);
+        header[10..12].fill(0);
         let checksum = Sum16BitWords::new().add_slice(header).ones_complement();
         header[10..12].copy_from_slice(&checksum.to_ne_bytes());
     }

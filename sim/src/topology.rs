@@ -158,7 +158,10 @@ impl Topology {
     }
 
     pub(crate) fn no_such_host(&self, name: &str) -> String {
-        format!("there is no {name}: the fabric has {} hosts, from h0", self.hosts())
+        format!(
+            "there is no {name}: the fabric has {}, from h0",
+            softrnic_pcap::units::count(self.hosts() as u64, "host")
+        )
     }
 
     /// `h3`, or a node and its neighbour, as in `s0:h3`.

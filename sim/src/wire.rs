@@ -67,7 +67,7 @@ impl Wires {
     pub(crate) fn new(topology: &Topology, end: Ps, random: fastrand::Rng) -> Self {
         let ports = (0..topology.ports()).map(|port| Port::new(topology.link(port))).collect();
         Self {
-            agenda: Agenda::new(end),
+            agenda: Agenda::new(topology, end),
             frames: Frames::default(),
             random,
             totals: Totals::default(),

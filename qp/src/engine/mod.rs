@@ -224,10 +224,12 @@ impl Engine {
         act: impl FnOnce(&mut QueuePair, &mut Shared) -> T,
     ) -> Option<T> {
         let slot = self.pairs.get_mut(qpn)?;
-        let before = slot.pair.load();
+        let is_shared = self.shared.windows.is_shared();
+        let load = |pair: &QueuePair| if is_shared { pair.load() } else { None };
+        let before = load(&slot.pair);
         let result = act(&mut slot.pair, &mut self.shared);
         slot.pair.settle(&mut self.shared);
-        let after = slot.pair.load();
+        let after = load(&slot.pair);
         if before != after {
             self.shared.windows.update(before, after);
             // The line goes ahead of the queue pair that has just made room.

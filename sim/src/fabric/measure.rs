@@ -13,7 +13,7 @@ use crate::switch::Queue;
 
 const SAMPLES: usize = 400;
 /// More lines than this make a picture a blur.
-const MOST_LINES: usize = 24;
+const MOST_LINES: usize = 12;
 const QUEUES_DRAWN: usize = 6;
 
 pub(super) struct Sampler {
@@ -75,7 +75,7 @@ impl Fabric {
         let each = if self.flows.len() <= MOST_LINES {
             MOST_LINES
         } else {
-            MOST_LINES / self.groups.len()
+            (MOST_LINES / self.groups.len()).saturating_sub(1)
         };
         let groups = self.flows.chunk_by_mut(|one, other| one.group == other.group);
         groups
@@ -264,6 +264,7 @@ impl Fabric {
         Timeline {
             interval: seconds(self.sampler.interval),
             samples: self.sampler.count,
+            warm_up: (self.measured_from() / self.sampler.interval) as usize,
             rates: flows.chain(means).collect(),
             queues: deepest
                 .map(|(queue, series)| {

@@ -106,6 +106,7 @@ impl Fabric {
             let flow = self
                 .flows
                 .push_mut(flow.map_err(|refusal| workload.place.mistake(refusal.to_string()))?);
+            self.wires.agenda.house_flow(flow.requester.host);
             flow.alarms.set(start, Event::Flow, id, &mut self.wires.agenda);
         }
         Ok(())
@@ -154,6 +155,7 @@ impl Fabric {
 
     /// The results so far.
     pub fn finish(mut self) -> Result<Run, Mistake> {
+        self.wires.agenda.close();
         if self.flows.iter().any(Flow::has_wrong_bytes) {
             Err(bug("wrong data was delivered"))
         } else {

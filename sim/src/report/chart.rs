@@ -10,6 +10,9 @@ pub(super) const HEIGHT: f64 = 200.0;
 
 pub(super) struct Chart<'a> {
     pub(super) title: String,
+    pub(super) note: String,
+    /// Where it ends.
+    pub(super) warm_up: f64,
     pub(super) time_unit: &'static str,
     /// Each with its place along its axis.
     pub(super) times: Vec<(f64, String)>,
@@ -46,11 +49,21 @@ impl<'a> Chart<'a> {
         lines: &'a [Line],
         timeline: &Timeline,
     ) -> Option<Self> {
-        let peak =
-            f64::from(lines.iter().flat_map(|line| &line.values).copied().fold(0.0, f32::max));
-        (peak > 0.0).then_some(())?;
-        let (scale, name) = unit(peak, units);
-        let top = (peak / scale / step(peak / scale)).ceil() * step(peak / scale);
+        let peak_from = |start| {
+            f64::from(
+                lines
+                    .iter()
+                    .flat_map(|line| line.values.iter().skip(start))
+                    .copied()
+                    .fold(0.0, f32::max),
+            )
+        };
+        let (peak, settled) =
+            (Some(peak_from(0)).filter(|&peak| peak > 0.0)?, peak_from(timeline.warm_up));
+        // A spike at the start would flatten all that comes after it.
+        let shown = if settled > 0.0 && peak > 4.0 * settled { 2.0 * settled } else { peak };
+        let (scale, name) = unit(shown, units);
+        let top = (shown / scale / step(shown / scale)).ceil() * step(shown / scale);
         let length = timeline.interval * timeline.samples as f64;
         let (second, time_unit) = unit(length, &[(1e-6, "us"), (1e-3, "ms"), (1.0, "s")]);
         let points = |line: &Line| {
@@ -60,13 +73,19 @@ impl<'a> Chart<'a> {
                     points,
                     "{:.1},{:.1} ",
                     WIDTH * (index as f64 + 0.5) / timeline.samples as f64,
-                    HEIGHT * (1.0 - value / top)
+                    HEIGHT * (1.0 - value / top).max(-0.04)
                 );
                 points
             })
         };
         Some(Self {
             title: format!("{what}, {name}"),
+            note: if shown < peak {
+                format!("reaches {:.0} in the warm-up", peak / scale)
+            } else {
+                String::new()
+            },
+            warm_up: WIDTH * timeline.warm_up as f64 / timeline.samples as f64,
             time_unit,
             times: ticks(length / second, |share| WIDTH * share),
             levels: ticks(top, |share| HEIGHT * (1.0 - share)),
@@ -85,17 +104,12 @@ impl Timeline {
                 self,
             ),
             Chart::new(
-                "Deepest queues",
+                "Peaks of the deepest queues",
                 &[(1024.0, "KiB"), (1_048_576.0, "MiB")],
                 &self.queues,
                 self,
             ),
-            Chart::new(
-                "In the whole fabric",
-                &[(1e3, "per ms"), (1e6, "per us")],
-                &self.signals,
-                self,
-            ),
+            Chart::new("In the whole fabric", &[(1e3, "per ms")], &self.signals, self),
         ];
         charts.into_iter().flatten().collect()
     }

@@ -142,6 +142,8 @@ pub(crate) struct Timeline {
     /// In seconds.
     pub(crate) interval: f64,
     pub(crate) samples: usize,
+    /// How many of them are of the warm-up.
+    pub(crate) warm_up: usize,
     pub(crate) rates: Vec<Line>,
     pub(crate) queues: Vec<Line>,
     pub(crate) signals: Vec<Line>,

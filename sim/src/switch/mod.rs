@@ -18,7 +18,7 @@ use crate::frame::Frame;
 use crate::report::Incident;
 use crate::routes::Routes;
 use crate::scenario::{Ecn, Marking, Mistake, Pfc, Scenario, SwitchSettings, Watchdog};
-use crate::topology::{Node, Topology};
+use crate::topology::{Node, Topology, peer};
 use crate::wire::Wires;
 
 /// All switches of a fabric.
@@ -106,7 +106,7 @@ impl Switches {
         })
     }
 
-    pub(crate) fn receive(&mut self, ingress: usize, frame: Frame, wires: &mut Wires) {
+    pub(crate) fn receive(&mut self, ingress: usize, mut frame: Frame, wires: &mut Wires) {
         let (priority, now) = (frame.priority(), wires.now());
         let egress = self.routes.egress(self.ports[ingress].switch, &frame);
         if let Err(cause) = self.admit(ingress, (egress, priority), frame.len(), wires) {
@@ -114,6 +114,7 @@ impl Switches {
             self.lane((egress, priority)).queue.drops += 1;
             return wires.frames.retire(frame);
         }
+        frame.forward(egress, peer(egress));
         let round = self.ports[egress].round;
         self.lane((egress, priority)).queue.push(now, frame, ingress, round);
         self.ports[egress].waiting |= 1 << priority;
@@ -130,7 +131,6 @@ impl Switches {
                 wires.totals.marks += 1;
                 self.lane((id, priority)).queue.marks += 1;
             }
-            frame.forward(id, crate::topology::peer(id));
             wires.send(id, frame);
         }
     }
