@@ -1,5 +1,6 @@
 //! Writing Ethernet frames to a pcap file.
 
+use std::error::Error;
 use std::io::{self, Read, Write};
 use std::time::Duration;
 
@@ -57,9 +58,13 @@ pub fn made_up_mac(address: Gid) -> Mac {
     Mac([0x02, 0, a, b, c, d])
 }
 
+/// The system's own error says more than the name of the field that met it.
 fn into_io(error: PcapWriteError) -> io::Error {
-    match error {
-        PcapWriteError::Io(error) => error,
-        other => io::Error::other(other),
+    let causes = std::iter::successors(Some(&error as &dyn Error), |&error| error.source());
+    let code = causes.filter_map(|cause| cause.downcast_ref::<io::Error>()?.raw_os_error()).next();
+    match (code, error) {
+        (Some(code), _) => io::Error::from_raw_os_error(code),
+        (_, PcapWriteError::Io(error)) => error,
+        (_, other) => io::Error::other(other),
     }
 }

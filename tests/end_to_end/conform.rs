@@ -10,6 +10,13 @@ use softrnic_testkit::{Process, enter_namespace, has_programs};
 use crate::fabric::{Fabric, OWNING, RAW};
 use crate::{assert_fails, assert_legal, decode, shell, softrnic};
 
+pub const PFC_CASES: &[&str] = &[
+    "pfc/holds-an-answer",
+    "pfc/holds-read-data-and-loses-none",
+    "pfc/other-priorities-go-on",
+    "pfc/time-of-zero-stops-nothing",
+];
+
 #[track_caller]
 pub fn report(arguments: &str, status: i32) -> Value {
     let finished = softrnic(&format!("{arguments} --json")).finish();
@@ -47,7 +54,9 @@ pub fn agent(arguments: &str) -> (Process, String) {
 fn assert_all_pass(arguments: &str) {
     let scratch = tempfile::tempdir().unwrap();
     let report = report(&format!("conform {arguments} --captures {}", scratch.path().display()), 0);
-    assert_eq!([names_with(&report, "fail"), names_with(&report, "skip")], [[""; 0]; 2]);
+    assert_eq!(names_with(&report, "fail"), [""; 0]);
+    // These need a cable of their own, which `congestion.rs` has.
+    assert_eq!(names_with(&report, "skip"), if arguments.is_empty() { &[] } else { PFC_CASES });
     assert!(cases(&report).len() > 200);
 }
 

@@ -3,6 +3,7 @@
 mod capture_commands;
 mod captures;
 mod conform;
+mod congestion;
 mod fabric;
 mod links;
 mod multicast;
@@ -20,6 +21,7 @@ mod rxe_system;
 mod rxe_verbs;
 mod setting_up;
 mod sharing;
+mod sim;
 mod tour;
 mod tshark;
 mod verdicts;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use softrnic_testkit::{Job, Lab};
 
-use crate::conform::{cases, names_with, report};
+use crate::conform::{PFC_CASES, cases, names_with, report};
 use crate::rxe_system::lab_with_the_command;
 use crate::{frames, rxe_captures, softrnic};
 
@@ -41,7 +41,7 @@ fn rxe_fails_only_the_cases_that_the_manual_explains() {
         ),
         0,
     );
-    assert_eq!(names_with(&report, "skip"), [""; 0]);
+    assert_eq!(names_with(&report, "skip"), PFC_CASES);
     assert_eq!(names_with(&report, "fail"), known_failures());
 }
 

@@ -13,9 +13,9 @@ pub(super) struct Train {
     pub(super) length: usize,
     /// The length of each datagram but the last.
     pub(super) segment: usize,
-    pub(super) traffic_class: u8,
     pub(super) hop_limit: u8,
-    /// Only received.
+    /// This and the next are only received.
+    pub(super) traffic_class: u8,
     pub(super) flow_label: u32,
 }
 
@@ -62,18 +62,16 @@ impl Control {
 
     /// Writes whatever `train` needs beyond the socket's defaults, and returns the length.
     pub(super) fn describe(&mut self, train: &Train) -> usize {
-        let (level, class, hops) = if train.peer.is_ipv4() {
-            (IPPROTO_IP, libc::IP_TOS, libc::IP_TTL)
+        let (level, hops) = if train.peer.is_ipv4() {
+            (IPPROTO_IP, libc::IP_TTL)
         } else {
-            (IPPROTO_IPV6, libc::IPV6_TCLASS, libc::IPV6_HOPLIMIT)
+            (IPPROTO_IPV6, libc::IPV6_HOPLIMIT)
         };
         let mut end = 0;
         if train.segment < train.length {
             end = self.put(end, SOL_UDP, libc::UDP_SEGMENT, &(train.segment as u16).to_ne_bytes());
         }
-        if train.traffic_class != 0 {
-            end = self.put(end, level, class, &c_int::from(train.traffic_class).to_ne_bytes());
-        }
+
         if train.hop_limit != DEFAULT_HOP_LIMIT {
             end = self.put(end, level, hops, &c_int::from(train.hop_limit).to_ne_bytes());
         }

@@ -14,17 +14,25 @@ use super::socket::socket_address;
 use super::sys::{self, SEND_BATCH};
 use super::train::Train;
 use crate::batch::{Fate, MAX_HOLES, Slot};
+use crate::sys::set_option;
 use crate::{Batch, Outer, Report};
 
 pub(super) const MAX_TRAIN_PACKETS: usize = 64;
 /// A train has to fit one IPv4 datagram.
 const MAX_TRAIN_BYTES: usize = 65_507;
 
+/// A traffic class and a priority.
+type Class = (u8, u8);
+
+fn class(outer: &Outer) -> Class {
+    (outer.envelope.traffic_class, outer.priority)
+}
+
 pub(super) struct Transmitter {
     gso: bool,
     interface: u32,
     /// The socket's, once it has been set.
-    priority: Option<u8>,
+    class: Option<Class>,
     /// The trains of the current call, as ranges of slots.
     trains: Vec<Range<usize>>,
     gso_failure: Option<io::Error>,
@@ -35,15 +43,7 @@ pub(super) struct Transmitter {
 impl Transmitter {
     pub(super) fn new(gso: bool, interface: u32) -> Self {
         let trains = Vec::with_capacity(SEND_BATCH);
-        Self {
-            gso,
-            interface,
-            priority: None,
-            trains,
-            gso_failure: None,
-            last_failure: None,
-            lost: 0,
-        }
+        Self { gso, interface, class: None, trains, gso_failure: None, last_failure: None, lost: 0 }
     }
 
     pub(super) fn transmit(&mut self, socket: &Socket, batch: &mut Batch) {
@@ -62,7 +62,7 @@ impl Transmitter {
         longest: usize,
     ) {
         while self.form_trains(batch, lent, slots.clone(), longest) {
-            self.set_priority(socket, batch.slots[self.trains[0].start].outer.priority);
+            self.set_class(socket, &batch.slots[self.trains[0].start].outer);
             slots.start = match self.send_trains(socket, batch, lent) {
                 Ok(sent) => self.trains[sent - 1].end,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => slots.start,
@@ -75,14 +75,21 @@ impl Transmitter {
         }
     }
 
-    /// It chooses the queue, and the tag of a VLAN interface. Above 6 takes CAP_NET_ADMIN.
-    fn set_priority(&mut self, socket: &Socket, priority: u8) {
-        if self.priority.replace(priority) != Some(priority) {
+    /// Linux takes a priority from any IPv4 TOS, so that is set first, and not with each train. The
+    /// priority chooses the queue, and the tag of a VLAN interface. Above 6 takes CAP_NET_ADMIN.
+    fn set_class(&mut self, socket: &Socket, outer: &Outer) {
+        let wanted @ (traffic_class, priority) = class(outer);
+        if self.class.replace(wanted) != Some(wanted) {
+            let (level, name) = match outer.envelope.is_ipv4() {
+                true => (libc::IPPROTO_IP, libc::IP_TOS),
+                false => (libc::IPPROTO_IPV6, libc::IPV6_TCLASS),
+            };
+            let _ = set_option(socket, level, name, &i32::from(traffic_class));
             let _ = socket.set_priority(priority.into()).or_else(|_| socket.set_priority(6));
         }
     }
 
-    /// Finds and seals the next trains of one priority, and returns whether there are any.
+    /// Finds and seals the next trains of one class, and returns whether there are any.
     fn form_trains(
         &mut self,
         batch: &mut Batch,
@@ -94,7 +101,7 @@ impl Transmitter {
         while self.trains.len() < SEND_BATCH
             && let Some(start) = slots.find(|&index| batch.slots[index].fate != Fate::Withhold)
             && self.trains.first().is_none_or(|first| {
-                batch.slots[first.start].outer.priority == batch.slots[start].outer.priority
+                class(&batch.slots[first.start].outer) == class(&batch.slots[start].outer)
             })
         {
             slots.start = start + train_length(&batch.slots[start..slots.end.min(start + longest)]);
@@ -132,7 +139,7 @@ impl Transmitter {
             ),
             length: last.range.end - first.range.start,
             segment: first.range.len(),
-            traffic_class: envelope.traffic_class,
+            traffic_class: 0,
             hop_limit: envelope.hop_limit,
             flow_label: 0,
         }
@@ -198,15 +205,8 @@ impl Transmitter {
 
 /// How many of `slots`, from the first, can travel as one train.
 fn train_length(slots: &[Slot]) -> usize {
-    let way = |slot: &Slot| {
-        let Outer { envelope, priority, .. } = &slot.outer;
-        (
-            envelope.destination,
-            slot.recipient,
-            envelope.traffic_class,
-            envelope.hop_limit,
-            *priority,
-        )
+    let way = |Slot { outer, recipient, .. }: &Slot| {
+        (outer.envelope.destination, *recipient, outer.envelope.hop_limit, class(outer))
     };
     let (first, segment) = (&slots[0], slots[0].range.len());
     let follows = |pair: &&[Slot]| {

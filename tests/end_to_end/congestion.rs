@@ -1,0 +1,111 @@
+//! ECN and PFC on live links.
+
+use std::time::Duration;
+
+use serde_json::Value;
+use softrnic::*;
+use softrnic_testkit::{Host, enter_namespace, has_programs, run, wait_until};
+
+use crate::conform::{PFC_CASES, agent, names_with, report};
+use crate::fabric::{Fabric, RAW, UDP, connected};
+use crate::{assert_legal, rules, shell, softrnic};
+
+/// 100% of marks cut DCQCN to its least rate, and with a timer of 10 s it stays there.
+const STAYS_SLOW: &str = "dcqcn,line_rate=100Mbps,min_rate=4Mbps,rate_timer=10s,alpha_timer=10s";
+
+/// A rate is a promise not to be faster, so a slow machine cannot fail this.
+#[test]
+fn marks_that_a_router_sets_bring_cnps_and_slow_the_sender() {
+    let Some(fabric) = Fabric::routed().filter(|_| has_programs(&["nft", "tshark"])) else {
+        return;
+    };
+    run(
+        "nft add table ip router ; add chain router each { type filter hook forward priority 0 ; } ; add rule router each ip ecn ect0 ip ecn set ce",
+    );
+    for (way, congestion, is_slowed) in
+        [(UDP, STAYS_SLOW, true), (RAW, STAYS_SLOW, true), (UDP, "none", false)]
+    {
+        let scratch = tempfile::tempdir().unwrap();
+        let capture = scratch.path().join("wire.pcap");
+        let mut options =
+            [0, 1].map(|side| fabric.options(side, way).congestion(congestion.parse().unwrap()));
+        (options[1].link.pcap, options[0].link.dscp) = (Some(capture.clone()), Some(26));
+        let [near, far] = [0, 1].map(|side| fabric.open(side, &options[side]));
+        let [qp, _peer] = connected([&near, &far], QpType::Rc);
+        let write = |length| {
+            let start = near.device.clock();
+            qp.post_send(&SendRequest::write(near.region.sge(..length), far.region.remote()))
+                .unwrap();
+            near.complete().timestamp - start
+        };
+        for count in 1..=6 {
+            write(8);
+            wait_until("a CNP", || {
+                (!is_slowed || near.device.counters().cnps_received >= count).then_some(())
+            });
+        }
+        // Fifteen gaps of 4,178 bytes at 4 Mbit/s, less the slack.
+        assert!(write(65_536) > Duration::from_millis(124) || !is_slowed);
+        let counters = far.device.counters();
+        assert_eq!(
+            [counters.marks_received >= 22, counters.cnps_sent > 0],
+            [is_slowed; 2],
+            "{counters:?}"
+        );
+
+        drop((qp, _peer, near, far));
+        assert_eq!(
+            rules(&assert_legal(&capture, false), "warning").contains(&"congestion"),
+            is_slowed
+        );
+        let fields = "-T fields -e ip.dsfield.dscp -e ip.dsfield.ecn -e frame.len";
+        let cnps = shell(
+            &format!(
+                "tshark -r $T/wire.pcap -Y 'infiniband.bth.opcode == 0x81 && ip.src == {}' {fields} | uniq",
+                fabric.address(1, way)
+            ),
+            scratch.path(),
+        );
+        // As a ConnectX sends them.
+        assert_eq!(cnps.succeed(), if is_slowed { "48\t2\t74\n" } else { "" });
+    }
+}
+
+#[test]
+fn a_fault_marks_only_what_is_capable_and_a_limit_holds() {
+    let perf = |options: &str| -> Value {
+        serde_json::from_str(
+            &softrnic(&format!("perf write --verify --iters 50 --json {options}")).succeed(),
+        )
+        .unwrap()
+    };
+    let cnps = |report: Value| report["client"]["counters"]["cnps_received"].as_u64().unwrap();
+    assert!(cnps(perf("--fault ce=20%")) > 0);
+    assert_eq!(cnps(perf("--fault ce=20% --congestion timely")), 0);
+    assert_eq!(cnps(perf("--fault ce=20% --ecn 0")), 0);
+    assert!(perf("--congestion limit=100Mbps")["gbps"].as_f64() < Some(0.1));
+}
+
+#[test]
+fn frame_links_obey_pfc() {
+    if !enter_namespace() {
+        return;
+    }
+    let host = Host::behind("port", "mtu 1500");
+    run("ip addr add 10.0.0.1/24 dev port");
+    host.run("ip addr add 10.0.0.2/24 dev eth0");
+    let scratch = tempfile::tempdir().unwrap();
+    let (folder, capture) = (scratch.path().display(), scratch.path().join("device.pcap"));
+    for link in ["raw", "xdp"] {
+        let device = format!(
+            "--listen 10.0.0.2:0 --token t --link {link} --iface eth0 --pcap {}",
+            capture.display()
+        );
+        let (_agent, target) = host.enter(|| agent(&device));
+        let tester = format!(
+            "conform {target} --token t --link raw --iface port --pfc --only pfc --captures {folder}"
+        );
+        assert_eq!(names_with(&report(&tester, 0), "pass"), PFC_CASES);
+        assert!(rules(&assert_legal(&capture, false), "warning").contains(&"pause"));
+    }
+}
