@@ -22,6 +22,8 @@ use crate::wire::Wires;
 const BASE: u64 = 0x1000_0000;
 const QKEY: Qkey = Qkey(0x1111_1111);
 const READS_IN_FLIGHT: u8 = 16;
+/// The unit of a time in immediate data, whose 32 bits have to span the longest run.
+const TICK: Ps = 4000;
 
 /// The flows of one `[[flow]]`.
 pub(crate) struct Group {
@@ -246,7 +248,7 @@ impl Flow {
         };
         // An unreliable message carries the time at which it was due.
         request.immediate =
-            (!group.is_reliable()).then(|| ((self.next_message / 1000) as u32).into());
+            (!group.is_reliable()).then(|| ((self.next_message / TICK) as u32).into());
         request.destination = self.destination;
         request
     }
@@ -299,7 +301,7 @@ impl Flow {
         }
         if matches!(done.kind, CompletionKind::Recv | CompletionKind::RecvWrite) {
             if let Some(due) = done.immediate {
-                group.record(now, ((now / 1000) as u32).wrapping_sub(due.into()).into());
+                group.record(now, now.saturating_sub(Ps::from(u32::from(due)) * TICK) / 1000);
                 self.whole_bytes = self
                     .whole_bytes
                     .map(|bytes| bytes + u64::from(done.length - self.header_len()));

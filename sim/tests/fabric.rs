@@ -67,7 +67,7 @@ fn uc_loses_a_message_with_any_packet_and_ud_only_that() {
 
 #[test]
 fn dcqcn_shares_an_incast_fairly_with_far_fewer_pauses_than_pfc_alone() {
-    let scenarios = scenarios(text_of("incast"), "switch.buffer=4MB duration=150ms warm_up=50ms");
+    let scenarios = scenarios(text_of("incast"), "switch.buffer=2MB duration=150ms warm_up=50ms");
     let [bare, pfc, dcqcn] = [0, 1, 2].map(|index| run(&scenarios[index]));
     assert!(bare.totals.drops_by.buffer > 1000 && bare.groups[0].gbps < 30.0);
     assert_eq!((pfc.totals.drops, dcqcn.totals.drops), (0, 0));
@@ -77,7 +77,8 @@ fn dcqcn_shares_an_incast_fairly_with_far_fewer_pauses_than_pfc_alone() {
         dcqcn.jain,
         dcqcn.groups[0].gbps
     );
-    assert!(pfc.totals.pauses > 10_000 && dcqcn.totals.pauses < pfc.totals.pauses / 100);
+    assert!(pfc.totals.pauses > 10_000);
+    assert!((1..pfc.totals.pauses / 100).contains(&dcqcn.totals.pauses));
     assert!(dcqcn.queues[0].mean_bytes < 200e3 && pfc.queues[0].mean_bytes > 1e6);
 }
 
@@ -92,7 +93,8 @@ fn pfc_has_a_victim_and_dcqcn_frees_it() {
 fn headroom_that_is_too_small_is_warned_of_and_drops() {
     for (scenario, is_enough) in scenarios(text_of("headroom"), "").iter().zip([false, false, true])
     {
-        let warnings = Vec::from_iter(scenario.judge().unwrap().iter().map(ToString::to_string));
+        let warnings =
+            Vec::from_iter(scenario.judge().unwrap().warnings.iter().map(ToString::to_string));
         // 7 us at 100 Gbit/s, three frames of 1,130 bytes and one of 84.
         assert_eq!(warnings.concat().contains("needs 90974 bytes"), !is_enough, "{warnings:?}");
         assert_eq!(run(scenario).totals.drops_by.headroom == 0, is_enough);
@@ -273,4 +275,43 @@ fn the_same_seed_gives_the_same_bytes() {
     let first = everything(7);
     assert!(first.0.len() > 1000 && first.0.is_sorted_by_key(|(time, _)| *time));
     assert!(first == everything(7) && first.1 != everything(8).1);
+}
+
+#[test]
+fn a_run_stops_before_its_frames_take_too_much_memory() {
+    let text = "softrnic-scenario = 1\nflow = [{ from = 'h0', to = 'h1', transport = 'ud' }]";
+    let scenario =
+        &scenarios(text, "duration=1s link.delay=900ms host.mtu=4096 pfc.enabled=false")[0];
+    let refusal = Fabric::new(scenario).unwrap().run().err().unwrap();
+    assert!(refusal.to_string().contains("more than 1 GiB"));
+}
+
+#[test]
+fn a_flow_that_ends_within_the_warm_up_is_left_out_of_its_group() {
+    let run = own("duration = '2ms'\nwarm_up = '1ms'\ntopology.hosts = 3
+        flow = [{ from = 'h1..h2', to = 'h0', size = '8MB', messages = 1, stagger = '900us' }]");
+    assert_eq!((run.groups[0].gbps, run.jain), (run.flows[1].gbps, None));
+}
+
+#[test]
+fn unreliable_messages_are_timed_through_the_longest_run() {
+    let median = |transport| {
+        let run = own(&format!(
+            "duration = '10s'\nlink.rate = '10Mbps'
+            flow = [{{ from = 'h1', to = 'h0', size = '1KB', interval = '10us', transport = '{transport}' }}]"
+        ));
+        run.groups[0].completion_us.as_ref().unwrap().p50
+    };
+    assert!((median("uc") / median("rc") - 1.0).abs() < 0.01);
+}
+
+#[test]
+fn settings_that_would_do_nothing_are_warned_of() {
+    let warnings = |lesson, changes| {
+        let all = scenarios(text_of(lesson), changes)[0].judge().unwrap().warnings;
+        String::from_iter(all.iter().map(ToString::to_string))
+    };
+    assert!(warnings("go-back-n", "link.loss=1%").contains("set cable.loss instead"));
+    assert!(warnings("storm", "pfc.enabled=false").contains("switches ignore this storm"));
+    assert!(lesson("storm", "pfc.enabled=false").iter().all(|run| run.incidents.is_empty()));
 }

@@ -140,3 +140,11 @@ fn no_value_causes_a_panic() {
     }
     assert!(ran > 500, "{ran}");
 }
+
+#[test]
+fn a_run_is_named_by_the_values_that_it_used() {
+    let refusal = outcome(START, &["seed=3", "sweep.seed=1,2"]).unwrap_err();
+    assert!(refusal.contains("seed cannot be both set and swept"), "{refusal}");
+    let runs = outcome(START, &["sweep.link.rate=1Gbps", "sweep.flow.rate=3Gbps"]).unwrap();
+    assert!(runs.contains("link.rate=1Gbps, flow.rate=3Gbps"));
+}

@@ -75,12 +75,14 @@ pub fn run(arguments: &Arguments) -> Outcome {
     terminal::warn(
         warnings.iter().map(|warning| terminal::printable(&format!("{name}: {warning}"))),
     );
-    // The file is made first, so that a wrong path does not cost a long run.
-    let page = arguments
-        .html
-        .as_deref()
-        .map(|out| create(out, path).map(|file| (out, file)))
-        .transpose()?;
+    // The file is opened first, so that a wrong path does not cost a long run, and emptied last.
+    let page = arguments.html.as_deref().map(|out| open(out, path).map(|file| (out, file)));
+    let page = page.transpose()?;
+    if let (Some((page, _)), Some(capture)) = (&page, &arguments.pcap)
+        && capture::is_same_file(page, capture)
+    {
+        return Err(Failure::Usage("--html and --pcap name the same file".into()));
+    }
 
     terminal::catch_interrupts();
     let mut runs = Vec::new();
@@ -103,7 +105,8 @@ pub fn run(arguments: &Arguments) -> Outcome {
     } else {
         terminal::print(describe(&report, arguments.all))
     }?;
-    if let Some((out, mut file)) = page {
+    if let Some((out, file)) = page {
+        let mut file = emptied(file);
         report
             .write_page(&mut file)
             .and_then(|()| file.flush())
@@ -168,7 +171,7 @@ fn choose(plan: &Plan, arguments: &Arguments) -> Outcome<Vec<usize>> {
 fn judge(plan: &Plan, chosen: &[usize]) -> Result<Vec<String>, Mistake> {
     let mut warnings = Vec::new();
     for &index in chosen {
-        for warning in plan.scenario(index)?.judge()?.iter().map(Mistake::to_string) {
+        for warning in plan.scenario(index)?.judge()?.warnings.iter().map(Mistake::to_string) {
             if !warnings.contains(&warning) && warnings.len() < 100 {
                 warnings.push(warning);
             }
@@ -187,14 +190,21 @@ fn simulate(mut fabric: Fabric, place: usize, runs: usize) -> Result<Run, Mistak
     fabric.finish()
 }
 
-fn create(out: &Path, scenario: &Path) -> Outcome<BufWriter<File>> {
+fn open(out: &Path, scenario: &Path) -> Outcome<File> {
     if capture::is_same_file(out, scenario) {
         Err(unwritable(out, "that is the scenario itself"))
     } else if capture::is_standard(out) {
         Err(Failure::Usage("name a file, since the results go to standard output".into()))
     } else {
-        File::create(out).map(BufWriter::new).map_err(|cause| unwritable(out, cause))
+        let opened = File::options().write(true).create(true).truncate(false).open(out);
+        opened.map_err(|cause| unwritable(out, cause))
     }
+}
+
+fn emptied(file: File) -> BufWriter<File> {
+    // A pipe or a device has no length to set.
+    let _ = file.set_len(0);
+    BufWriter::new(file)
 }
 
 /// A capture, which its first failure ends.
@@ -215,7 +225,7 @@ impl<'a> Tap<'a> {
             }
         };
         fabric.capture(port, record).map_err(|fault| Failure::Usage(format!("--port: {fault}")))?;
-        *writer.borrow_mut() = Writer::new(create(path, scenario)?);
+        *writer.borrow_mut() = Writer::new(emptied(open(path, scenario)?));
         Ok(Self { path, writer })
     }
 

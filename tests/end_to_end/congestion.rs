@@ -75,15 +75,17 @@ fn marks_that_a_router_sets_bring_cnps_and_slow_the_sender() {
 fn a_fault_marks_only_what_is_capable_and_a_limit_holds() {
     let perf = |options: &str| -> Value {
         serde_json::from_str(
-            &softrnic(&format!("perf write --verify --iters 50 --json {options}")).succeed(),
+            &softrnic(&format!("perf {options} --verify --iters 50 --json")).succeed(),
         )
         .unwrap()
     };
     let cnps = |report: Value| report["client"]["counters"]["cnps_received"].as_u64().unwrap();
-    assert!(cnps(perf("--fault ce=20%")) > 0);
-    assert_eq!(cnps(perf("--fault ce=20% --congestion timely")), 0);
-    assert_eq!(cnps(perf("--fault ce=20% --ecn 0")), 0);
-    assert!(perf("--congestion limit=100Mbps")["gbps"].as_f64() < Some(0.1));
+    assert!(cnps(perf("write --fault ce=20%")) > 0);
+    assert_eq!(cnps(perf("write --fault ce=20% --congestion timely")), 0);
+    assert_eq!(cnps(perf("write --fault ce=20% --ecn 0")), 0);
+    for test in ["write", "read"] {
+        assert!(perf(&format!("{test} --congestion limit=100Mbps"))["gbps"].as_f64() < Some(0.1));
+    }
 }
 
 #[test]

@@ -191,13 +191,16 @@ impl Fabric {
             timeouts: sum(|all| all.timeouts),
             cnps: sum(|all| all.cnps_received),
             error: flow.failure.map(|status| status.name()),
-            has_started: start < end,
+            is_compared: start < end && end > self.measured_from(),
         }
     }
 
     fn describe_group(&self, flows: &[Flow], described: &[report::Flow]) -> report::Group {
         let group = &self.groups[flows[0].group];
-        let spans = flows.iter().map(|flow| self.span(flow)).filter(|(_, start, end)| start < end);
+        // Flows that ended within the warm-up count only if there are no others.
+        let has_later = described.iter().any(|flow| flow.is_compared);
+        let counted = flows.iter().zip(described).filter(|(_, flow)| flow.is_compared == has_later);
+        let spans = counted.map(|(flow, _)| self.span(flow)).filter(|(_, start, end)| start < end);
         let (bytes, start, end) = spans
             .reduce(|all, one| (all.0 + one.0, all.1.min(one.1), all.2.max(one.2)))
             .unwrap_or_default();
@@ -206,7 +209,7 @@ impl Fabric {
             name: group.workload.name.clone(),
             flows: flows.len(),
             gbps: gbps(bytes, end - start),
-            jain: jain(described.iter().filter(|flow| flow.has_started).map(|flow| flow.gbps)),
+            jain: jain(described.iter().filter(|flow| flow.is_compared).map(|flow| flow.gbps)),
             messages: sum(|flow| flow.messages),
             completion_us: group.completion_times.as_ref().and_then(percentiles),
             retransmits: sum(|flow| flow.retransmits),
@@ -290,7 +293,7 @@ impl Fabric {
             name: self.name.clone(),
             seconds: seconds(self.wires.now()),
             totals: Totals { cnps, drops: self.wires.totals.drops_by.sum(), ..self.wires.totals },
-            jain: jain(flows.iter().filter(|flow| flow.has_started).map(|flow| flow.gbps)),
+            jain: jain(flows.iter().filter(|flow| flow.is_compared).map(|flow| flow.gbps)),
             timeline: self.timeline(&queues),
             queues: queues.into_iter().map(|(queue, _)| queue).collect(),
             incidents: std::mem::take(&mut self.switches.incidents),

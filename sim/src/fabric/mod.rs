@@ -129,6 +129,9 @@ impl Fabric {
 
     /// Runs for some milliseconds of the machine's time. Returns whether there is more to do.
     pub fn step(&mut self) -> Result<bool, Mistake> {
+        if self.wires.frames.bytes_about > MOST_BYTES_ABOUT {
+            return Err(Mistake::plain("more than 1 GiB of frames is in buffers and on cables: lower switch.buffer, link.delay or host.window".into()));
+        }
         for _ in 0..EVENTS_IN_A_STEP {
             match self.wires.agenda.next_before(self.sampler.next().min(self.end)) {
                 Some((event, subject)) => self.handle(event, subject)?,
@@ -140,9 +143,6 @@ impl Fabric {
             if self.wires.frames.bytes_about == 0 && self.have_all_ended() {
                 return Ok(false);
             }
-        }
-        if self.wires.frames.bytes_about > MOST_BYTES_ABOUT {
-            return Err(Mistake::plain("more than 1 GiB of frames is in buffers and on cables: lower switch.buffer, link.delay or host.window".into()));
         }
         Ok(true)
     }

@@ -75,7 +75,7 @@ pub struct Flow {
     pub cnps: u64,
     pub error: Option<&'static str>,
     #[serde(skip)]
-    pub(crate) has_started: bool,
+    pub(crate) is_compared: bool,
 }
 
 #[derive(Serialize)]

@@ -11,6 +11,13 @@ pub(super) const MOST_FLOWS: usize = crate::agenda::MOST_SUBJECTS / 2;
 /// In all flows together, each of which takes memory.
 const MOST_POSTED: u64 = 1 << 22;
 
+/// Of a scenario that can be run.
+pub struct Judgement {
+    pub warnings: Vec<Mistake>,
+    /// Its ports and flows, which is what building it costs.
+    pub parts: usize,
+}
+
 fn is_above(one: Threshold, other: Threshold) -> bool {
     match (one, other) {
         (Threshold::Fixed(one), Threshold::Fixed(other)) => one > other,
@@ -20,11 +27,10 @@ fn is_above(one: Threshold, other: Threshold) -> bool {
 }
 
 impl Scenario {
-    /// Returns the warnings.
-    pub fn judge(&self) -> Result<Vec<Mistake>, Mistake> {
+    pub fn judge(&self) -> Result<Judgement, Mistake> {
         self.check_settings()?;
         let topology = Topology::new(self)?;
-        self.check_flows(&topology)?;
+        let parts = self.check_flows(&topology)? + topology.ports();
         for storm in &self.storms {
             let fault = match storm.host {
                 None => "a storm needs a host, as in host = \"h0\"".into(),
@@ -42,7 +48,12 @@ impl Scenario {
             .flows
             .iter()
             .filter_map(|flow| self.doubt(flow).map(|doubt| flow.place.mistake(doubt)));
-        Ok(self.doubt_headroom(&topology).into_iter().chain(flows).collect())
+        let storms = self.storms.iter().filter(|storm| !self.pfc.covers(storm.priority));
+        let storms = storms.map(|storm| {
+            storm.place.mistake("switches ignore this storm, as its priority has no PFC".into())
+        });
+        let warnings = self.doubt_headroom(&topology).into_iter().chain(self.doubt_links());
+        Ok(Judgement { warnings: warnings.chain(flows).chain(storms).collect(), parts })
     }
 
     fn check_settings(&self) -> Result<(), Mistake> {
@@ -91,7 +102,8 @@ impl Scenario {
         fault.map_or(Ok(()), |(key, _, message)| Err(self.mistake_in(key, message.into())))
     }
 
-    fn check_flows(&self, topology: &Topology) -> Result<(), Mistake> {
+    /// Returns how many there are.
+    fn check_flows(&self, topology: &Topology) -> Result<usize, Mistake> {
         let (mut flows, mut posted) = (0_usize, 0_u64);
         for flow in &self.flows {
             let count = flow.count(topology)?;
@@ -121,7 +133,7 @@ impl Scenario {
             };
             return Err(flow.place.mistake(fault));
         }
-        Ok(())
+        Ok(flows)
     }
 
     fn doubt(&self, flow: &Workload) -> Option<String> {
@@ -131,6 +143,18 @@ impl Scenario {
             (flow.pcp.is_some() && self.switch.trust == Trust::Dscp)
                 .then(|| "pcp has no effect unless switch.trust is \"pcp\"".into())
         }
+    }
+
+    fn doubt_links(&self) -> impl Iterator<Item = Mistake> {
+        let is_overridden = |key: &&str| {
+            self.cables.iter().all(|cable| cable.settings.iter().any(|own| own.key == *key))
+        };
+        self.places.iter().filter(|_| self.topology.shape == Shape::Custom).filter_map(
+            move |(key, place)| {
+                let key = key.strip_prefix("link.").filter(is_overridden)?;
+                Some(place.mistake(format!("link.{key} has no effect: set cable.{key} instead")))
+            },
+        )
     }
 
     fn doubt_headroom(&self, topology: &Topology) -> Option<Mistake> {

@@ -30,6 +30,9 @@ impl Plan {
             changes.iter().map(|change| Setting::parse(change)).collect::<Result<Vec<_>, _>>()?;
         let mut axes = take_axes(&mut document.settings);
         let more = take_axes(&mut changes);
+        if let Some(axis) = more.iter().find(|axis| changes.iter().any(|set| set.key == axis.key)) {
+            return Err(axis.place.mistake(format!("{} cannot be both set and swept", axis.key)));
+        }
         axes.retain(|axis| !changes.iter().chain(&more).any(|change| change.key == axis.key));
 
         let variants = document.items.extract_if(.., |item| item.kind == "variant").zip(1..);
@@ -39,8 +42,9 @@ impl Plan {
             (name, variant.settings)
         }));
         runs.resize_with(runs.len().max(1), Default::default);
-        for axis in axes.iter().chain(&more) {
-            runs = cross(&runs, axis)?;
+        axes.extend(more);
+        for axis in &axes {
+            runs = cross(&runs, axis, label(axis, &axes))?;
         }
         if runs.len() > MOST_RUNS {
             return Err(Mistake::plain(too_many_runs()));
@@ -104,16 +108,23 @@ fn too_many_runs() -> String {
     format!("the variants and the sweep may make {MOST_RUNS} runs at most")
 }
 
+/// The last word of the key, if that tells it from the others.
+fn label<'a>(axis: &'a Setting, all: &'a [Setting]) -> &'a str {
+    let word = |axis: &'a Setting| axis.key.rsplit('.').next().unwrap_or_default();
+    let is_shared = all.iter().filter(|other| word(other) == word(axis)).nth(1).is_some();
+    if is_shared || word(axis) == "enabled" { &axis.key } else { word(axis) }
+}
+
 fn cross(
     runs: &[(String, Vec<Setting>)],
     axis: &Setting,
+    label: &str,
 ) -> Result<Vec<(String, Vec<Setting>)>, Mistake> {
     if axis.values.is_empty() {
         return Err(axis.place.mistake(format!("the sweep has no value for {}", axis.key)));
     } else if runs.len() * axis.values.len() > MOST_RUNS {
         return Err(axis.place.mistake(too_many_runs()));
     }
-    let label = axis.key.rsplit('.').next().filter(|&name| name != "enabled").unwrap_or(&axis.key);
     let point = |(name, settings): &(String, Vec<Setting>), value: &String| {
         let setting =
             Setting { key: axis.key.clone(), values: vec![value.clone()], place: axis.place };

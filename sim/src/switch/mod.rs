@@ -179,7 +179,8 @@ impl Switches {
     pub(crate) fn ring(&mut self, id: usize, topology: &Topology, wires: &mut Wires) {
         let now = wires.now();
         while let Some(pause) = wires.take_pause(id) {
-            for (priority, quanta) in pause.times() {
+            let pfc = self.pfc;
+            for (priority, quanta) in pause.times().filter(|&(priority, _)| pfc.covers(priority)) {
                 self.lane((id, priority)).queue.pause(now, now + wires.pause_time(id, quanta));
             }
         }
