@@ -62,7 +62,7 @@ impl Regions {
         let limit = limits::OBJECTS;
         require(self.regions.len() < limit, Error::TooMany { what: "memory regions", limit })?;
         let extent = check(address, memory.size() as u64, access)?;
-        // Random, so that one key does not give away the next.
+        // Random, so that a stale or mistyped key is unlikely to fit another region.
         let mut key = 0;
         while key == 0 || window::is_window(Rkey(key)) || self.regions.contains_key(&key) {
             key = random.u32(..);

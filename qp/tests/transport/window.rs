@@ -1,6 +1,6 @@
 //! The send window, for one queue pair and for many.
 
-use softrnic_packet::{Gid, Qpn};
+use softrnic_packet::{Gid, Packet, Qpn};
 use softrnic_qp::{Status::*, *};
 
 use crate::exchange::{Exchange, THERE, TIMEOUT};
@@ -67,4 +67,38 @@ fn more_queue_pairs_than_the_window_holds_wait_in_line_without_timing_out() {
     t.expect(&["WRITE_ONLY 0 qp=0x5"]);
     t.wait(TIMEOUT);
     assert_eq!((t.engine.counters().timeouts, t.discard_output()), (3, 3));
+}
+
+#[test]
+fn a_queue_pair_whose_work_is_acknowledged_while_it_waits_in_line_can_send_again() {
+    let mut t = with_window(1);
+    let peer = t.envelope.source;
+    let [one, other, late] = [1, 2, 3].map(|theirs| another_writer(&mut t, peer, theirs));
+    t.expect(&["WRITE_ONLY 0 qp=0x1", "WRITE_ONLY 0 qp=0x2"]);
+    t.wait(TIMEOUT);
+    t.expect(&["WRITE_ONLY 0 qp=0x3", "WRITE_ONLY 0 qp=0x1"]);
+    // The second now waits to send again. The late ACK for its first try leaves it idle, as last of all.
+    t.inject(&format!("ACK 0 qp={other}"));
+    [one, late].into_iter().for_each(|qpn| t.engine.destroy_qp(qpn).unwrap());
+    t.engine.post_send(other, &SendRequest::write(Data::EMPTY, THERE)).unwrap();
+    t.expect(&["WRITE_ONLY 1 qp=0x2"]);
+}
+
+#[test]
+fn a_storm_of_reads_on_one_queue_pair_does_not_starve_another() {
+    let mut t = with_window(8);
+    let (stormed, peer) = (t.qpn, t.envelope.source);
+    let other = another_writer(&mut t, peer, 9);
+    t.expect(&["WRITE_ONLY 0 qp=0x9"]);
+    for turn in 0..100 {
+        // Each asks for more than the link takes in a turn, and the repeats need no free resources.
+        (0..2).for_each(|read| {
+            t.inject(&format!("READ_REQUEST {} at=0 total=16384 qp={stormed}", 64 * read))
+        });
+        t.inject(&format!("WRITE_ONLY {turn} at=0 len=8 total=8 ackreq qp={other}"));
+        let sent = t.transmit(Time::ZERO, 2 * 64 + 1);
+        let is_other_s =
+            |packet: &Vec<u8>| Packet::parse(packet).unwrap().headers.bth.dest_qp.get() == 9;
+        assert_eq!((sent.len(), sent.iter().filter(|packet| is_other_s(packet)).count()), (129, 1));
+    }
 }

@@ -233,6 +233,8 @@ impl Requester {
         // An ACK can overtake a retransmission, which then skips ahead.
         self.next = self.next.max(to);
         if wqe.seqs.end == to {
+            // If this is what it was in line for, it may now be idle, and the line be dissolved.
+            self.in_line &= self.cursor > 0;
             self.cursor = self.cursor.saturating_sub(1);
             core.complete_send(Status::Success, shared);
         }
