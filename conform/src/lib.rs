@@ -1,4 +1,4 @@
-//! Testing a RoCE device: by scripts, by a matrix of transfers, or by replaying a capture.
+//! Testing a RoCE device: by scripts, by a matrix of transfers, by replaying a capture, or by fuzzing.
 //!
 //! ```text
 //!  script ── run ── Bench ─┬─ packets ── a link ────────────────── the device
@@ -12,6 +12,7 @@
 
 pub mod agent;
 pub mod bench;
+pub mod fuzz;
 pub mod interop;
 pub mod replay;
 pub mod run;

@@ -124,7 +124,8 @@ pub(crate) fn attempt<T>(call: impl FnOnce() -> Outcome<T>) -> Result<T, c_int> 
     without_cancelling(|| without_panic(call)).map_err(|failure| {
         let errno = failure.errno();
         if *IS_VERBOSE && ![libc::EAGAIN, libc::EINTR].contains(&errno) {
-            tell(format_args!("{}: {failure}", path.rsplit("::").nth(1).unwrap_or(path)));
+            let name = path.rsplit("::").nth(1).unwrap_or(path);
+            without_cancelling(|| tell(format_args!("{name}: {failure}")));
         }
         nix::errno::Errno::set_raw(errno);
         errno
@@ -168,7 +169,8 @@ macro_rules! get {
     ($handle:expr, $($field:ident).+) => {{
         let c = $handle.c.get();
         #[allow(unused_unsafe, reason = "it is also used within unsafe blocks")]
-        // SAFETY: the handle is alive, and a program does not change a field while it calls us.
+        // SAFETY: the handle is alive, and a program does not change a field while it calls us. As
+        // in rdma-core, two calls on one queue pair at once may both store its state.
         let value = unsafe { (*c).$($field).+ };
         value
     }};

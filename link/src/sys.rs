@@ -47,7 +47,7 @@ pub(crate) unsafe fn set_any_option<T>(
 }
 
 /// An option that is a row of numbers. Those that the kernel does not know stay 0.
-pub(crate) fn get_option<T: Copy + Default + Into<u64>, const N: usize>(
+pub(crate) fn get_option<T: Copy + Default + From<u32> + Into<u64>, const N: usize>(
     socket: &impl AsFd,
     level: c_int,
     name: c_int,
@@ -55,7 +55,7 @@ pub(crate) fn get_option<T: Copy + Default + Into<u64>, const N: usize>(
     let mut numbers = [T::default(); N];
     let (pointer, mut length) =
         (numbers.as_mut_ptr().cast(), size_of_val(&numbers) as libc::socklen_t);
-    // SAFETY: the pointer and length are those of `numbers`, and any bits are a number.
+    // SAFETY: the pointer and length are those of `numbers`, and any bits are a `u32` or a `u64`.
     check(unsafe {
         libc::getsockopt(socket.as_fd().as_raw_fd(), level, name, pointer, &raw mut length)
     })?;
@@ -83,7 +83,7 @@ fn ask(
     }
     request.ifr_name.iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte as _);
     fill(&mut request);
-    // SAFETY: every request in this file reads and writes one `ifreq`.
+    // SAFETY: the kernel uses one `ifreq`. The only pointer that this file puts in one is ethtool's.
     check(unsafe { libc::ioctl(through.as_fd().as_raw_fd(), code as _, &raw mut request) })?;
     Ok(request)
 }

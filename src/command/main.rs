@@ -11,6 +11,7 @@ mod devices;
 mod doctor;
 mod explain;
 mod failure;
+mod fuzz;
 mod interop;
 mod perf;
 mod pingpong;
@@ -49,6 +50,7 @@ enum Command {
     Replay(replay::Arguments),
     Conform(conform::Arguments),
     Interop(interop::Arguments),
+    Fuzz(fuzz::Arguments),
     Agent(agent::Arguments),
     Sim(sim::Arguments),
     Devices(devices::Arguments),
@@ -56,8 +58,19 @@ enum Command {
     Doctor(doctor::Arguments),
 }
 
+/// The system backend asks for this.
+#[allow(unsafe_code, reason = "libmlx5 takes this setting only from the environment")]
+fn keep_mlx5_from_copying() {
+    // SAFETY: no other thread has been started yet.
+    unsafe { std::env::set_var("MLX5_SCATTER_TO_CQE", "0") };
+}
+
 fn main() -> ExitCode {
-    let outcome = match Arguments::parse().command {
+    let command = Arguments::parse().command;
+    if !matches!(command, Command::Run(_)) {
+        keep_mlx5_from_copying();
+    }
+    let outcome = match command {
         Command::Run(arguments) => run::run(&arguments),
         Command::Perf(arguments) => perf::run(&arguments),
         Command::Pingpong(arguments) => pingpong::run(&arguments),
@@ -68,6 +81,7 @@ fn main() -> ExitCode {
         Command::Replay(arguments) => replay::run(&arguments),
         Command::Conform(arguments) => conform::run(&arguments),
         Command::Interop(arguments) => interop::run(&arguments),
+        Command::Fuzz(arguments) => fuzz::run(&arguments),
         Command::Agent(arguments) => agent::run(&arguments),
         Command::Sim(arguments) => sim::run(&arguments),
         Command::Devices(arguments) => devices::run(&arguments),

@@ -74,7 +74,10 @@ struct Replayed {
 }
 
 pub fn run(arguments: &Arguments) -> Outcome {
-    let flows = read(arguments)?;
+    let flows = read(&arguments.file, &arguments.target, |flow| {
+        arguments.qp.is_none_or(|qpn| qpn == flow.qpn)
+            && arguments.to.is_none_or(|address| address == flow.responder.ip())
+    })?;
     if let Some(path) = &arguments.script {
         return write_script(&flows, path, &arguments.file);
     }
@@ -114,10 +117,13 @@ pub fn run(arguments: &Arguments) -> Outcome {
     }
 }
 
-fn read(arguments: &Arguments) -> Outcome<Vec<Flow>> {
-    let (mut flows, port) =
-        (Flows::default(), arguments.target.device.udp_port.unwrap_or(ROCE_V2_PORT));
-    let ending = Capture::open(&arguments.file)?.read(Some(Progress::start()), |record| {
+pub fn read(
+    file: &Path,
+    target: &TargetArguments,
+    is_wanted: impl Fn(&Flow) -> bool,
+) -> Outcome<Vec<Flow>> {
+    let (mut flows, port) = (Flows::default(), target.device.udp_port.unwrap_or(ROCE_V2_PORT));
+    let ending = Capture::open(file)?.read(Some(Progress::start()), |record| {
         dissect(record, port, |sighting| flows.see(sighting));
         if flows.is_full() {
             terminal::warn([format!("only the frames up to {} are used: a replay takes 200,000 packets, 96 MiB of payload or 4,096 flows", record.number)]);
@@ -127,29 +133,30 @@ fn read(arguments: &Arguments) -> Outcome<Vec<Flow>> {
     });
     terminal::warn(ending);
     let mut flows = flows.finish();
-    flows.retain(|flow| {
-        arguments.qp.is_none_or(|qpn| qpn == flow.qpn)
-            && arguments.to.is_none_or(|address| address == flow.responder.ip())
-    });
+    flows.retain(is_wanted);
     if flows.is_empty() {
         return Err(Failure::Usage(format!(
             "{} has no such RC, UC or UD requests: `softrnic check` lists its connections",
-            capture::name(&arguments.file)
+            capture::name(file)
         )));
     }
     Ok(flows)
 }
 
-fn write_script(flows: &[Flow], path: &Path, capture: &Path) -> Outcome {
+pub fn script_of(flows: &[Flow], style: Style) -> String {
     let mut text = format!("{HEADER}\n");
     for flow in flows {
         let name = format!("replay/qp-{}-frame-{}", flow.qpn, flow.first_frame());
-        match replay::write_case(flow, &name, Style { is_paced: false, expects: true, bare: None })
-        {
+        match replay::write_case(flow, &name, style) {
             Ok(case) => text.extend(["\n", &case]),
             Err(reason) => terminal::warn([format!("{name} is left out: {reason}")]),
         }
     }
+    text
+}
+
+fn write_script(flows: &[Flow], path: &Path, capture: &Path) -> Outcome {
+    let text = script_of(flows, Style { is_paced: false, expects: true, bare: None });
     if capture::is_standard(path) {
         terminal::print(text.trim_end())
     } else if capture::is_same_file(path, capture) {

@@ -1,4 +1,4 @@
-//! What `conform`, `interop` and `replay` are aimed at.
+//! What `conform`, `interop`, `replay` and `fuzz` are aimed at.
 
 use std::net::IpAddr;
 use std::process::{Command, Stdio};
@@ -121,6 +121,19 @@ impl TargetArguments {
         self.agent.agent.is_some() || self.bare.peer.is_some()
     }
 
+    pub fn is_bare_without_reset(&self) -> bool {
+        self.bare.peer.is_some() && self.bare.reset.is_none()
+    }
+
+    pub fn bare_mtu(&self) -> Option<Mtu> {
+        self.bare.peer.map(|_| self.responder().mtu)
+    }
+
+    /// A live device may still be answering an earlier run.
+    pub fn first_serial(&self) -> u16 {
+        if self.is_live() { fastrand::u16(..) } else { 0 }
+    }
+
     /// `resumed_read` is for our own engine.
     pub fn open(&self, is_single_case: bool, resumed_read: ResumedRead) -> Outcome<Box<dyn Bench>> {
         if let Some((agent, device)) = self.agent.connect()? {
@@ -154,13 +167,16 @@ impl TargetArguments {
             rkey: Rkey(bare.rkey.unwrap_or(0) as u32),
             size: bare.length.map(u64::from),
             mtu,
-            reset: bare.reset.clone().map(|command| Box::new(move || reset(&command)) as _),
+            reset: bare
+                .reset
+                .clone()
+                .map(|command| Box::new(move || shell("--reset", &command)) as _),
         }
     }
 }
 
-/// What it prints is kept out of the results.
-fn reset(command: &str) -> Result<(), String> {
+/// Runs the command that an option gives. What it prints is kept out of the results.
+pub fn shell(option: &str, command: &str) -> Result<(), String> {
     match Command::new("sh")
         .args(["-c", command])
         .stdin(Stdio::null())
@@ -168,7 +184,7 @@ fn reset(command: &str) -> Result<(), String> {
         .status()
     {
         Ok(status) if status.success() => Ok(()),
-        Ok(status) => Err(format!("the --reset command has failed ({status})")),
-        Err(error) => Err(format!("cannot run the --reset command: {error}")),
+        Ok(status) => Err(format!("the {option} command has failed ({status})")),
+        Err(error) => Err(format!("cannot run the {option} command: {error}")),
     }
 }

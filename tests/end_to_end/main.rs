@@ -5,6 +5,7 @@ mod captures;
 mod conform;
 mod congestion;
 mod fabric;
+mod fuzz;
 mod links;
 mod multicast;
 mod page;

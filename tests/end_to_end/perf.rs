@@ -226,3 +226,20 @@ fn both_ends_move_aside_when_port_4791_is_held_as_rxe_holds_it() {
         assert_eq!(perf("write --iters 10 --verify")["verified"], true);
     }
 }
+
+#[test]
+fn a_disk_that_fills_ends_the_capture_whole_and_not_the_transfer() {
+    if !softrnic_testkit::enter_namespace() {
+        return;
+    }
+    let scratch = tempfile::tempdir().unwrap();
+    let script = "mkdir $T/disk; unshare --mount sh -ec '
+        mount -t tmpfs -o size=4M none $T/disk
+        softrnic perf write --verify --iters 500 --json --pcap $T/disk/cut.pcap
+        cp $T/disk/cut.pcap $T'";
+    let finished = crate::shell(script, scratch.path()).finish();
+    let report: serde_json::Value = serde_json::from_str(&finished.stdout).expect(&finished.stderr);
+    assert!(finished.status == Some(0) && report["verified"] == true && report["delivered"] == 500);
+    assert!(finished.stderr.contains("ends early: No space left"), "{}", finished.stderr);
+    assert!(!crate::frames(&scratch.path().join("cut.pcap")).is_empty());
+}

@@ -119,31 +119,48 @@ fn children_share_the_device_under_loss_and_each_has_a_capture() {
     }
 }
 
-fn build_and_run(name: &str, options: &str) {
-    if alone_with(&["cc", "rping"]) {
+const VALGRIND: &str = "valgrind -q --fair-sched=yes --error-exitcode=99";
+
+/// It runs twice, since valgrind lets only one thread run at a time.
+fn build_and_run(name: &str) {
+    if alone_with(&["cc", "rping", "valgrind"]) {
         let build =
             format!("cc -Wall -Wextra -Werror tests/programs/{name}.c -libverbs -lrdmacm -o $T/a");
-        shell(
-            &format!("{build}; softrnic run {options} $T/a"),
-            tempfile::tempdir().unwrap().path(),
-        )
-        .succeed();
+        let script = format!("{build}; softrnic run $T/a; softrnic run {VALGRIND} $T/a");
+        shell(&script, tempfile::tempdir().unwrap().path()).succeed();
     }
 }
 
 #[test]
+fn stock_programs_are_clean_under_valgrind() {
+    if alone_with(&["rping", "valgrind"]) {
+        let rping = format!("{VALGRIND} rping -V -C 3");
+        pair("", &format!("{rping} -s"), &format!("{rping} -c -a 127.0.0.1"));
+        for kind in ["srq_pingpong -e", "rc_pingpong -N"] {
+            let program = format!("{VALGRIND} ibv_{kind} -g 1 -n 50");
+            pair("", &program, &format!("{program} 127.0.0.1"));
+        }
+    }
+}
+
+#[test]
+fn nothing_is_used_after_it_is_destroyed() {
+    build_and_run("teardown");
+}
+
+#[test]
 fn event_threads_can_be_cancelled_and_a_child_leaves_its_parent_s_events_alone() {
-    build_and_run("threads_and_fork", "");
+    build_and_run("threads_and_fork");
 }
 
 #[test]
 fn listeners_share_ports_and_a_readable_channel_has_an_event() {
-    build_and_run("listeners", "");
+    build_and_run("listeners");
 }
 
 #[test]
 fn many_threads_share_a_context() {
-    build_and_run("many_threads", "");
+    build_and_run("many_threads");
 }
 
 #[test]

@@ -36,7 +36,7 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    fn idle_until(&mut self, step: &Step, end: Duration) -> Result<(), Stop> {
+    pub(super) fn idle_until(&mut self, step: &Step, end: Duration) -> Result<(), Stop> {
         while let Some(left) = end.checked_sub(self.bench.now()).filter(|left| !left.is_zero()) {
             self.check_time(step)?;
             self.gather(left.min(Duration::from_millis(100)));

@@ -38,6 +38,8 @@ impl Run<'_> {
         route.traffic_class = dscp << 2 | ecn & 3;
         route.hop_limit =
             self.scene.number(step, "ttl").map_or(route.hop_limit, |ttl| (ttl as u8).max(1));
+        self.idle_until(step, self.bench.now() + self.settings.gap)?;
+        self.injected += 1;
         self.bench.send(Outgoing { route, bytes, has_bad_icrc: self.scene.flag(step, "bad_icrc") });
         Ok(())
     }

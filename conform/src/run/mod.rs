@@ -33,6 +33,8 @@ pub struct Settings {
     pub lacks: Vec<Kind>,
     /// Whether the user has said that the device is on the tester's own cable, with PFC on.
     pub has_pfc: bool,
+    /// How long the tester waits before each of its packets.
+    pub gap: Duration,
     /// Whether the user wants the run to end.
     pub is_interrupted: fn() -> bool,
 }
@@ -45,6 +47,7 @@ impl Default for Settings {
             mtu: None,
             lacks: Vec::new(),
             has_pfc: true,
+            gap: Duration::ZERO,
             is_interrupted: || false,
         }
     }
@@ -59,6 +62,7 @@ pub struct Outcome {
     pub actual: String,
     /// The expectations that a bare responder does not show.
     pub unchecked: usize,
+    pub injected: u64,
     pub elapsed: Duration,
     pub capture: Vec<(Duration, Vec<u8>)>,
     /// Every response from the device, with the length of its payload.
@@ -112,6 +116,7 @@ struct Run<'a> {
     held_pause: Option<Pause>,
     /// A bare responder's memory is read over the connection, so only after this line.
     last_injection: usize,
+    injected: u64,
     checked: usize,
     unchecked: usize,
     has_overflowed: bool,
@@ -153,6 +158,7 @@ impl<'a> Tester<'a> {
             pause_ends: start,
             held_pause: None,
             last_injection,
+            injected: 0,
             checked: 0,
             unchecked: 0,
             has_overflowed: false,
@@ -182,6 +188,7 @@ impl<'a> Tester<'a> {
             elapsed,
             capture,
             unchecked: run.unchecked,
+            injected: run.injected,
             responses: run.responses,
             origin,
         })

@@ -47,7 +47,7 @@ pub struct Memory {
     pub extra: Vec<Parcel>,
 }
 
-struct Broken {
+pub struct Broken {
     engine: Virtual,
     defect: Defect,
     memory: Memory,
@@ -64,6 +64,10 @@ impl Parcel {
 }
 
 impl Broken {
+    pub fn new(defect: Defect) -> Self {
+        Self { engine: engine(), defect, memory: Memory::default() }
+    }
+
     fn change(
         &mut self,
         change: fn(&mut Parcel, &mut Memory),
@@ -168,9 +172,7 @@ impl Bench for Broken {
 #[test]
 fn every_case_fails_on_a_device_with_one_narrow_defect() {
     let cases = suite();
-    let fail_with = |defect| {
-        failing(&mut Broken { engine: engine(), defect, memory: Memory::default() }, &cases)
-    };
+    let fail_with = |defect| failing(&mut Broken::new(defect), &cases);
     for harmless in [Defect::Takes(|_, _| {}), Defect::Sends(|_, _| {})] {
         assert_eq!(fail_with(harmless), [""; 0], "the shim itself does harm");
     }

@@ -2,6 +2,7 @@
 
 mod broken;
 mod defects;
+mod fuzz;
 mod language;
 
 use softrnic_conform::bench::{Bench, Virtual};

@@ -33,7 +33,7 @@ unsafe fn divert<T>(path: *const c_char, call: impl FnOnce(*const c_char) -> T) 
     }
 }
 
-/// The variadic ones are declared with their one optional argument, which every Linux ABI passes alike.
+/// The variadic ones are declared with their one optional argument, which x86-64 and AArch64 pass alike.
 macro_rules! diverted {
     ($([$($name:ident)+] $signature:tt -> $result:ty;)*) => { $($(diverted!(@ $name $signature -> $result);)+)* };
     (@ $name:ident ($($before:ident: $first:ty,)? ; $($after:ident: $type:ty),*) -> $result:ty) => {

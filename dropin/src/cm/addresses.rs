@@ -132,6 +132,7 @@ impl Id {
         source: Option<SocketAddr>,
         mut peer: SocketAddr,
     ) -> Outcome {
+        let _held = self.mailing.hold();
         let (mut state, own) = (self.state.lock(), self.host.gid().ip());
         require(
             state.destination.is_none() && !state.is_listening,
@@ -195,6 +196,7 @@ impl Id {
     }
 
     pub(super) fn resolve_route(&self) -> Outcome {
+        let _held = self.mailing.hold();
         self.show_path(&mut self.state.lock())?;
         self.mailing.send(News::Plain(RDMA_CM_EVENT_ROUTE_RESOLVED, 0));
         complete(self)

@@ -210,6 +210,7 @@ extern "C" fn rdma_listen(id: Option<&Id>, backlog: c_int) -> c_int {
 unsafe extern "C" fn rdma_connect(id: Option<&Id>, asked: Option<&rdma_conn_param>) -> c_int {
     or_minus_one(|| {
         let id = Id::live(id)?;
+        let _held = id.mailing.hold();
         // SAFETY: the caller's word.
         let ((own, options), mut state) = (unsafe { id.read_parameters(asked)? }, id.state.lock());
         require(state.connection.is_none(), invalid("the identifier has a connection already"))?;
@@ -232,6 +233,7 @@ unsafe extern "C" fn rdma_connect(id: Option<&Id>, asked: Option<&rdma_conn_para
 unsafe extern "C" fn rdma_accept(id: Option<&Id>, asked: Option<&rdma_conn_param>) -> c_int {
     or_minus_one(|| {
         let id = Id::live(id)?;
+        let _held = id.mailing.hold();
         // SAFETY: the caller's word.
         let ((own, options), name) = (unsafe { id.read_parameters(asked)? }, id.connection()?);
         id.host.device.resolve(given(id.state.lock().destination)?.ip().into())?;
@@ -264,6 +266,7 @@ unsafe extern "C" fn rdma_reject(id: Option<&Id>, data: *const u8, length: u8) -
 extern "C" fn rdma_disconnect(id: Option<&Id>) -> c_int {
     or_minus_one(|| {
         let id = Id::live(id)?;
+        let _held = id.mailing.hold();
         let name = id.connection()?;
         require(id.qp_type() != QpType::Ud, invalid("UD has no connection to end"))?;
         id.stop_qp()?;

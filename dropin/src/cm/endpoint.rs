@@ -185,7 +185,10 @@ unsafe extern "C-unwind" fn rdma_get_request(
         forget_last_event(listener);
         let mut event =
             next_event(letters.ok_or(invalid("it needs a listener that has no channel"))??)?;
-        // SAFETY: a listener's events are requests, each with a new identifier.
+        if event.c.event != RDMA_CM_EVENT_CONNECT_REQUEST {
+            return Err(invalid("the listener's next event is no request"));
+        }
+        // SAFETY: a request has a new identifier.
         let id = unsafe { Id::at(event.c.id)? };
         event.hand_to(id);
         set!(id, event = Box::into_raw(event).cast());

@@ -1,5 +1,6 @@
 //! Event channels, and the events that the program takes from them.
 
+use std::cell::Cell;
 use std::ffi::{c_char, c_int};
 use std::ptr;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use softrnic_verbs::Gid;
 use softrnic_verbs::abi::*;
 
 use super::id::Id;
-use crate::edge::{Failure, Outcome, get, given, or_minus_one, or_null, set};
+use crate::edge::{Failure, Outcome, attempt, get, given, or_minus_one, or_null, set};
 use crate::queue::{Queue, Unacknowledged, await_event};
 use crate::verbs::name;
 
@@ -51,7 +52,8 @@ pub(super) struct Event {
     receipt: Receipt,
 }
 
-struct Receipt(Arc<Mailing>);
+/// Destroying the identifier waits until this is dropped.
+pub(super) struct Receipt(Arc<Mailing>);
 
 impl Drop for Receipt {
     fn drop(&mut self) {
@@ -66,6 +68,12 @@ impl Mailing {
             letters: Mutex::new(letters),
             unacknowledged: Unacknowledged::default(),
         })
+    }
+
+    /// For a call that leads to an event, at which another thread may destroy the identifier.
+    pub(super) fn hold(self: &Arc<Self>) -> Receipt {
+        self.unacknowledged.add();
+        Receipt(Arc::clone(self))
     }
 
     pub(super) fn send(self: &Arc<Self>, news: News) {
@@ -153,8 +161,7 @@ impl Event {
 
     /// From now on it holds back `id`, and not its listener.
     pub(super) fn hand_to(&mut self, id: &Id) {
-        id.mailing.unacknowledged.add();
-        self.receipt = Receipt(Arc::clone(&id.mailing));
+        self.receipt = id.mailing.hold();
     }
 }
 
@@ -189,24 +196,31 @@ extern "C" fn rdma_create_event_channel() -> *mut Channel {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn rdma_destroy_event_channel(_channel: Option<Box<Channel>>) {}
+extern "C" fn rdma_destroy_event_channel(channel: Option<Box<Channel>>) {
+    or_minus_one(|| given(channel).map(drop));
+}
 
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn rdma_get_cm_event(
     channel: *const Channel,
     into: Option<&mut *mut Event>,
 ) -> c_int {
-    // SAFETY: the caller's word.
-    let find = || unsafe { channel.as_ref() };
-    if find()
-        .filter(|channel| channel.is_ours())
-        .map(|channel| channel.c.fd)
-        .is_some_and(|fd| !await_event(fd))
-    {
-        return -1;
+    thread_local! {
+        /// The channel may be destroyed during the wait, and a cancelled thread drops only these.
+        static AWAITED: Cell<Option<Letters>> = const { Cell::new(None) };
     }
+    let hold = || {
+        // SAFETY: the caller's word, for the start of the call.
+        let letters = given(unsafe { channel.as_ref() })?.queue()?;
+        let fd = letters.fd();
+        AWAITED.set(Some(letters));
+        Ok(fd)
+    };
+    let Ok(fd) = attempt(hold) else { return -1 };
+    let awaited = if await_event(fd) { Ok(()) } else { Err(std::io::Error::last_os_error()) };
     or_minus_one(|| {
-        let (into, letters) = (given(into)?, given(find())?.queue()?);
+        let (letters, into) = (given(AWAITED.take())?, given(into)?);
+        awaited?;
         *into = Box::into_raw(next_event(letters)?);
         Ok(())
     })

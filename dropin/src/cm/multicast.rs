@@ -19,6 +19,7 @@ impl Id {
             invalid("joining needs RDMA_PS_UDP, and a device"),
         )?;
         require(group.is_multicast(), invalid("that is no group's address"))?;
+        let _held = self.mailing.hold();
         self.state.lock().groups.push((group, is_receiver));
         self.mailing.send(News::Joined(group, context.expose_provenance()));
         complete(self)
@@ -31,8 +32,8 @@ impl Id {
         context: *const u8,
         event: &mut rdma_cm_event,
     ) -> bool {
-        let Some(&(_, is_receiver)) =
-            self.state.lock().groups.iter().find(|(joined, _)| *joined == group)
+        let state = self.state.lock();
+        let Some(&(_, is_receiver)) = state.groups.iter().find(|(joined, _)| *joined == group)
         else {
             return false;
         };

@@ -157,17 +157,23 @@ unsafe extern "C" fn rdma_create_qp_ex(
     id: Option<&Id>,
     asked: Option<&mut ibv_qp_init_attr_ex>,
 ) -> c_int {
-    // SAFETY: the caller's word.
-    or_minus_one(|| unsafe { Id::live(id)?.create_qp_ex(given(asked)?) })
+    or_minus_one(|| {
+        // After a failure the caller must not be left with queues that are gone.
+        let (mut copy, asked) = given(asked).map(|asked| (*asked, asked))?;
+        // SAFETY: the caller's word.
+        unsafe { Id::live(id)?.create_qp_ex(&mut copy) }.map(|()| *asked = copy)
+    })
 }
 
 #[unsafe(no_mangle)]
 pub(super) extern "C" fn rdma_destroy_qp(id: Option<&Id>) {
     or_errno(|| {
         let id = Id::live(id)?;
-        // SAFETY: it is from `create_qp_ex`.
-        id.qp().is_some().then(|| unsafe { verbs::ibv_destroy_qp(get!(id, qp).cast()) });
+        let (state, qp) = (id.state.lock(), get!(id, qp));
         set!(id, qp = null_mut());
+        drop(state);
+        // SAFETY: it is from `create_qp_ex`, and an event thread finds it only under that lock.
+        (!qp.is_null()).then(|| unsafe { verbs::ibv_destroy_qp(qp.cast()) });
         get!(id, srq).is_null().then(|| id.destroy_cqs());
         Ok(())
     });

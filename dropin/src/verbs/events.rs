@@ -49,13 +49,20 @@ struct Entry {
 
 /// Its lock is taken after the device's, never before.
 #[derive(Default)]
-pub(crate) struct Registry(Mutex<FxHashMap<Key, Entry>>);
+pub(crate) struct Registry(Mutex<Entries>);
+
+#[derive(Default)]
+struct Entries {
+    by_key: FxHashMap<Key, Entry>,
+    /// Those that are being destroyed, and whose key the engine has given to another already.
+    displaced: Vec<Entry>,
+}
 
 impl Registry {
     pub(crate) fn hear(&self, engine: &mut Engine) {
         while let Some(event) = engine.poll_event() {
             let (entries, Some((key, code))) = (self.0.lock(), translate(event)) else { continue };
-            match (entries.get(&key), code) {
+            match (entries.by_key.get(&key), code) {
                 (Some(entry), Some(code)) if entry.context.len() < MOST_WAITING => {
                     entry.context.put((entry.subject.clone(), code))
                 }
@@ -77,20 +84,22 @@ impl Registry {
     ) -> *mut T {
         let subject = Subject { address: handle.expose_provenance(), unacknowledged };
         let channel = channel.map(|channel| Arc::clone(channel));
-        self.0.lock().insert(key, Entry { subject, context: Arc::clone(context), channel });
+        let (entry, mut entries) =
+            (Entry { subject, context: Arc::clone(context), channel }, self.0.lock());
+        let former = entries.by_key.insert(key, entry);
+        entries.displaced.extend(former);
         handle
     }
 
-    /// Takes back its events that wait, and waits for those that the program has. The engine may
-    /// have given its key to another by now.
+    /// Takes back its events that wait, and waits for those that the program has.
     pub(super) fn remove<T>(&self, key: Key, handle: &T) {
         let (address, mut entries) = (std::ptr::from_ref(handle).addr(), self.0.lock());
-        let is_it = entries.get(&key).is_some_and(|entry| entry.subject.address == address);
-        let Some(Entry { subject, context, channel }) =
-            is_it.then(|| entries.remove(&key)).flatten()
-        else {
-            return;
+        let is_it = |entry: &Entry| entry.subject.address == address;
+        let found = match entries.by_key.get(&key).is_some_and(is_it) {
+            true => entries.by_key.remove(&key),
+            false => entries.displaced.extract_if(.., |entry| is_it(entry)).next(),
         };
+        let Some(Entry { subject, context, channel }) = found else { return };
         drop(entries);
         context.remove(|(other, _)| other.address == address);
         channel.map(|channel| channel.remove(|other| other.address == address));
@@ -102,6 +111,7 @@ impl Registry {
         let mut left: Vec<_> = self
             .0
             .lock()
+            .by_key
             .extract_if(|_, entry| Arc::ptr_eq(&entry.context, context))
             .map(|(key, _)| key)
             .collect();

@@ -69,17 +69,22 @@ unsafe fn gather<'a>(list: &[ibv_sge], room: &'a mut [u8]) -> Outcome<&'a [u8]> 
 /// # Safety
 /// The caller's word for the objects that it names.
 unsafe fn read_send(qp: &Qp, work: &ibv_send_wr) -> Outcome<SendRequest<'static>> {
-    // SAFETY: any bytes are numbers and pointers.
-    let (rdma, atomic, ud) = unsafe { (work.wr.rdma, work.wr.atomic, work.wr.ud) };
-    let (range, word) =
-        (remote(rdma.remote_addr, rdma.rkey), remote(atomic.remote_addr, atomic.rkey));
+    // SAFETY: each is called only for the opcodes that the caller has to set it for.
+    let (range, word, compare_add, swap) = unsafe {
+        (
+            || remote(work.wr.rdma.remote_addr, work.wr.rdma.rkey),
+            || remote(work.wr.atomic.remote_addr, work.wr.atomic.rkey),
+            || work.wr.atomic.compare_add,
+            || work.wr.atomic.swap,
+        )
+    };
     let op = match work.opcode {
         IBV_WR_SEND | IBV_WR_SEND_WITH_IMM | IBV_WR_SEND_WITH_INV => SendOp::Send,
-        IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM => SendOp::Write(range),
-        IBV_WR_RDMA_READ => SendOp::Read(range),
-        IBV_WR_ATOMIC_FETCH_AND_ADD => SendOp::FetchAdd { remote: word, add: atomic.compare_add },
+        IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM => SendOp::Write(range()),
+        IBV_WR_RDMA_READ => SendOp::Read(range()),
+        IBV_WR_ATOMIC_FETCH_AND_ADD => SendOp::FetchAdd { remote: word(), add: compare_add() },
         IBV_WR_ATOMIC_CMP_AND_SWP => {
-            SendOp::CompareSwap { remote: word, compare: atomic.compare_add, swap: atomic.swap }
+            SendOp::CompareSwap { remote: word(), compare: compare_add(), swap: swap() }
         }
         IBV_WR_LOCAL_INV => SendOp::Invalidate(Rkey(work.imm_data)),
         // SAFETY: as above.
@@ -94,8 +99,8 @@ unsafe fn read_send(qp: &Qp, work: &ibv_send_wr) -> Outcome<SendRequest<'static>
     request.invalidate = (work.opcode == IBV_WR_SEND_WITH_INV).then_some(Rkey(work.imm_data));
     if (qp.qp_type, op) == (QpType::Ud, SendOp::Send) {
         // SAFETY: as above.
-        request.destination =
-            Some(destination(unsafe { Ah::at(ud.ah)? }, ud.remote_qpn, ud.remote_qkey));
+        let (ah, ud) = unsafe { (Ah::at(work.wr.ud.ah)?, work.wr.ud) };
+        request.destination = Some(destination(ah, ud.remote_qpn, ud.remote_qkey));
     }
     Ok(request)
 }

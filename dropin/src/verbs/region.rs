@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
-use softrnic_qp::Memory;
+use softrnic_qp::{DomainId, Memory};
 use softrnic_verbs::Access;
 use softrnic_verbs::Lkey;
 use softrnic_verbs::abi::*;
@@ -20,8 +20,8 @@ use crate::edge::{
 pub(super) type Mr = Handle<ibv_mr, Region>;
 
 pub(super) struct Region {
-    /// Its address for peers, and its rights.
-    terms: Mutex<(u64, Access)>,
+    /// Its address for peers, its rights, and its domain, whose handle may be a parent's that is gone.
+    terms: Mutex<(u64, Access, DomainId)>,
     /// Device memory stays for as long as it is registered.
     _backing: Option<Arc<[AtomicU64]>>,
 }
@@ -131,7 +131,7 @@ pub(super) fn register(
     let mr = Handle::new(
         pd.host,
         region,
-        Region { terms: Mutex::new((iova, access)), _backing: backing },
+        Region { terms: Mutex::new((iova, access, pd.id())), _backing: backing },
     )
     .share();
     Ok(pd.host.objects.add(Key::Region(keys.lkey), mr, Arc::default(), &events, None))
@@ -172,7 +172,7 @@ unsafe extern "C" fn ibv_reg_mr(
 
 /// A failure is always -1, which says that the region is as it was.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ibv_rereg_mr(
+extern "C" fn ibv_rereg_mr(
     mr: Option<&Mr>,
     what: u32,
     pd: Option<&Pd>,
@@ -186,26 +186,22 @@ unsafe extern "C" fn ibv_rereg_mr(
         require(mr._backing.is_none(), unsupported("device memory cannot be registered anew"))?;
         let (mut terms, mut memory) =
             (mr.terms.lock(), Foreign { start: get!(mr, addr).cast(), length: get!(mr, length) });
-        let (mut iova, mut access) = *terms;
+        let ((mut iova, mut access, mut domain), mut owner) = (*terms, get!(mr, pd));
         if changes(IBV_REREG_MR_CHANGE_TRANSLATION) {
             (memory, iova) = (Foreign { start, length }, start.addr() as u64);
         }
         if changes(IBV_REREG_MR_CHANGE_ACCESS) {
             access = read_access(flags)?;
         }
-        let former = get!(mr, pd);
-        let pd = if changes(IBV_REREG_MR_CHANGE_PD) {
-            Pd::live(pd)?
-        } else {
-            // SAFETY: a domain outlasts its regions.
-            unsafe { Pd::at(former)? }
-        };
+        if changes(IBV_REREG_MR_CHANGE_PD) {
+            (domain, owner) = Pd::live(pd).map(|pd| (pd.id(), pd.pointer()))?;
+        }
         let checked = Box::new(memory.check(access)?);
         mr.host.device.engine(|engine| {
-            engine.reregister(Lkey(get!(mr, lkey)), pd.id(), iova, Some(checked), access)
+            engine.reregister(Lkey(get!(mr, lkey)), domain, iova, Some(checked), access)
         })?;
-        *terms = (iova, access);
-        set!(mr, pd = pd.pointer());
+        *terms = (iova, access, domain);
+        set!(mr, pd = owner);
         set!(mr, addr = memory.start.cast());
         set!(mr, length = memory.length);
         Ok(())

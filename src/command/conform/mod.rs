@@ -118,11 +118,7 @@ pub fn run(arguments: &Arguments) -> Outcome {
         .try_for_each(|path| Results::<()>::new(String::new()).write_junit("conform", path))?;
     let mut bench = arguments.target.open(cases.len() == 1, ResumedRead::default())?;
     let mut results = Results::new(bench.about().name.clone());
-    let mut tester = Tester::new(
-        &mut *bench,
-        settings(arguments),
-        if arguments.target.is_live() { fastrand::u16(..) } else { 0 },
-    );
+    let mut tester = Tester::new(&mut *bench, settings(arguments), arguments.target.first_serial());
     terminal::catch_interrupts();
     for (index, chosen) in cases.iter().enumerate().take_while(|_| !terminal::interrupted()) {
         let progress = Progress::now(index as f64 / cases.len() as f64, &chosen.case.name);
@@ -172,6 +168,7 @@ fn settings(arguments: &Arguments) -> Settings {
         lacks: arguments.lacks.iter().map(kind).collect(),
         has_pfc: arguments.pfc || !arguments.target.is_live(),
         is_interrupted: terminal::interrupted,
+        ..Settings::default()
     }
 }
 

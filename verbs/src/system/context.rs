@@ -83,7 +83,7 @@ pub(super) fn new_id() -> u64 {
 
 impl Context {
     pub(super) fn open(name: &str, source: Source) -> Result<Self, Error> {
-        keep_mlx5_from_copying(name);
+        refuse_unguarded_copies(name)?;
         let (verbs, notices) = (Verbs::get()?, Notices::new()?);
         let handle = open_device(verbs, name)?;
         // SAFETY: the device is open, and is closed only if nothing comes of it.
@@ -204,13 +204,20 @@ impl Drop for Context {
     }
 }
 
-/// libmlx5 delivers a short message itself, by a copy to its SGE that no key guards. A wrong
-/// address, or a region that has been dropped, would then be a write to any of our memory.
-fn keep_mlx5_from_copying(name: &str) {
-    static ONCE: std::sync::Once = std::sync::Once::new();
+/// Some providers deliver a short message themselves, by a copy to its SGE that no key guards. A
+/// wrong address, or a region that has been dropped, would then be a write to any of our memory.
+fn refuse_unguarded_copies(name: &str) -> Result<(), Error> {
     let driver = std::fs::read_link(format!("/sys/class/infiniband/{name}/device/driver"));
-    if driver.is_ok_and(|driver| driver.to_string_lossy().contains("mlx5")) {
-        // SAFETY: Rust's own readers take a lock, and the library reads it only after this.
-        ONCE.call_once(|| unsafe { std::env::set_var("MLX5_SCATTER_TO_CQE", "0") });
-    }
+    let is = |family| driver.as_ref().is_ok_and(|driver| driver.to_string_lossy().contains(family));
+    let remedy = if is("hns") {
+        "it cannot be used safely"
+    } else if is("mlx5") && std::env::var_os("MLX5_SCATTER_TO_CQE").is_none_or(|value| value != "0")
+    {
+        "start the program with MLX5_SCATTER_TO_CQE=0"
+    } else {
+        return Ok(());
+    };
+    Err(Error::NoDevice(format!(
+        "the provider of {name} copies short messages without checking their key: {remedy}"
+    )))
 }

@@ -136,6 +136,10 @@ fn describe(
     list: &mut [ibv_sge],
 ) -> Result<ibv_send_wr, Error> {
     let is_inline = matches!(request.data, Data::Inline(_));
+    // libmlx5 compares the length with its limit as an `int`, which 2 GiB would pass.
+    if is_inline && list.iter().any(|element| element.length > u16::MAX.into()) {
+        return Err(unsupported("post more than 65,535 bytes inline"));
+    }
     let flags = [
         (request.fence, IBV_SEND_FENCE),
         (request.signaled, IBV_SEND_SIGNALED),

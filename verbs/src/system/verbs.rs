@@ -128,7 +128,7 @@ impl Backend for System {
     ) -> Result<(), Error> {
         let (region, domain) =
             (*self.context.objects.read().regions.get(lkey)?, self.domain(domain)?);
-        // SAFETY: the region is the caller's alone.
+        // SAFETY: the caller's `&mut` keeps the region alive, and a bind only reads it.
         if unsafe { (*region.get()).addr }.addr() as u64 != address {
             return Err(unsupported("move a region of the system backend"));
         }

@@ -101,7 +101,8 @@ impl Shared {
         Handle::new("create an rdma_cm identifier", id)
     }
 
-    /// It must be in no table, and the tables must not be held. One that was asked for is rejected.
+    /// It must be in no table, and the tables must not be held unless it can have no events. One that
+    /// was asked for is rejected.
     fn destroy(&self, id: Handle<rdma_cm_id>) {
         // SAFETY: nothing else has it, but an event that this waits for.
         unsafe { (self.library.rdma_destroy_id)(id.get()) };

@@ -1,0 +1,169 @@
+//! Fuzzing a device: rounds of mutated packets with right ICRCs, and a probe after each.
+//!
+//! A round is a case of a script, and that is what runs. So whatever fails can be kept and run again.
+
+mod mutate;
+mod round;
+mod shrink;
+
+use serde::Serialize;
+
+use self::mutate::Mutator;
+pub use self::round::Source;
+use self::round::{GUARD, Round};
+use crate::bench::Bench;
+use crate::run::{Settings, Tester};
+use crate::{Trouble, Verdict, script};
+
+/// How many rounds back the cause of a failure is looked for.
+const REMEMBERED: usize = 256;
+
+/// Opens the device. After a failure it is called again, and may then bring the device back first.
+pub type Open<'a> = &'a mut dyn FnMut() -> Result<Box<dyn Bench>, Trouble>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Symptom {
+    /// The device or its agent answers no more.
+    Lost,
+    /// Memory has changed that may only be read.
+    Memory,
+    /// A fresh queue pair does not work.
+    Probe,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub round: u64,
+    pub symptom: Symptom,
+    pub message: String,
+    /// Whether the script has been seen to fail on a device that was well before.
+    pub reproduced: bool,
+    /// For `softrnic conform`.
+    #[serde(skip)]
+    pub script: String,
+}
+
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Tally {
+    pub rounds: u64,
+    /// Those that ended early: the device could not do, or failed, what leads up to the mutations.
+    pub cut_short: u64,
+    /// That were sent, the honest ones too.
+    pub packets: u64,
+}
+
+pub struct Campaign<'a> {
+    pub tally: Tally,
+    pub target: String,
+    open: Open<'a>,
+    bench: Option<Box<dyn Bench>>,
+    settings: Settings,
+    serial: u16,
+    has_agent: bool,
+    mutator: Mutator,
+    recent: Vec<Round>,
+}
+
+type Failure = (Symptom, String);
+
+impl<'a> Campaign<'a> {
+    /// It fails if the device is not well to begin with.
+    pub fn new(
+        open: Open<'a>,
+        sources: Vec<Source>,
+        seed: u64,
+        settings: Settings,
+        serial: u16,
+    ) -> Result<Self, Trouble> {
+        if sources.is_empty() {
+            return Err(Trouble::Refused("there are no packets to mutate".into()));
+        }
+        let bench = open()?;
+        let (target, has_agent) = (bench.about().name.clone(), bench.about().bare.is_none());
+        let (bench, mutator) = (Some(bench), Mutator::new(sources, seed, has_agent));
+        let (tally, recent) = Default::default();
+        let mut campaign =
+            Self { tally, target, open, bench, settings, serial, has_agent, mutator, recent };
+        let unwell = |(_, how)| Trouble::Lost(format!("before any mutated packet, {how}"));
+        campaign.attempt(&[]).map_err(unwell)?;
+        Ok(campaign)
+    }
+
+    /// One round. The script of a finding has all recent rounds.
+    pub fn play(&mut self) -> Option<Finding> {
+        self.tally.rounds += 1;
+        let round = self.mutator.round(self.tally.rounds);
+        self.recent.drain(..(self.recent.len() + 1).saturating_sub(REMEMBERED));
+        self.recent.push(round.clone());
+        let (symptom, message) = self.attempt(&[round]).err()?;
+        let script = round::script(&self.recent, self.has_agent);
+        Some(Finding { round: self.tally.rounds, symptom, message, reproduced: false, script })
+    }
+
+    /// Cuts the last finding down, for as long as `may_go_on` and the device comes back.
+    pub fn shrink(&mut self, finding: &mut Finding, may_go_on: &mut dyn FnMut() -> bool) {
+        let (tally, mut rounds, mut is_back) = (self.tally, self.recent.clone(), true);
+        let mut fails = |rounds: &[Round]| {
+            is_back = is_back && may_go_on() && self.reopen();
+            let failure = is_back.then(|| self.attempt(rounds).err()).flatten();
+            let same = failure.filter(|(symptom, _)| *symptom == finding.symptom);
+            same.map(|(_, message)| {
+                (finding.message, finding.reproduced) = (message, true);
+                finding.script = round::script(rounds, self.has_agent);
+            })
+            .is_some()
+        };
+        // Most failures need only their own round.
+        let last = rounds.len().saturating_sub(1);
+        if let Some(first) = [last, 0].into_iter().find(|&first| fails(&rounds[first..])) {
+            shrink::shrink(&mut rounds.split_off(first), &mut fails);
+        }
+        self.tally = tally;
+    }
+
+    /// Returns whether the device is well again.
+    fn reopen(&mut self) -> bool {
+        // An agent serves one tester at a time.
+        self.bench = None;
+        self.bench = (self.open)().ok();
+        self.attempt(&[]).is_ok()
+    }
+
+    /// Runs these rounds, and then the probe.
+    fn attempt(&mut self, rounds: &[Round]) -> Result<(), Failure> {
+        let lost = |how: String| (Symptom::Lost, format!("the device is lost: {how}"));
+        let bench = self.bench.as_deref_mut().ok_or_else(|| lost("it cannot be opened".into()))?;
+        // Shrinking may take away a field that a statement needs.
+        let cases = script::parse(&round::script(rounds, self.has_agent)).unwrap_or_default();
+        self.tally.cut_short += u64::from(cases.is_empty());
+        let mut tester = Tester::new(bench, self.settings.clone(), self.serial);
+        self.serial = self.serial.wrapping_add(cases.len() as u16);
+        for (index, case) in cases.iter().enumerate() {
+            let outcome = tester.run(case).map_err(|trouble| lost(trouble.to_string()))?;
+            let (expected, actual) = (outcome.expected, outcome.actual);
+            self.tally.packets += outcome.injected;
+            match outcome.verdict {
+                Verdict::Pass => {}
+                _ if (self.settings.is_interrupted)() => break,
+                Verdict::Skip if index == rounds.len() => {
+                    return Err((Symptom::Probe, format!("the probe cannot run: {actual}")));
+                }
+                _ if index == rounds.len() => {
+                    return Err((
+                        Symptom::Probe,
+                        format!("the probe expects `{expected}`, but {actual}"),
+                    ));
+                }
+                _ if expected == GUARD && rounds[index].is_guarded => {
+                    return Err((
+                        Symptom::Memory,
+                        format!("a region that may only be read has changed: {actual}"),
+                    ));
+                }
+                _ => self.tally.cut_short += 1,
+            }
+        }
+        Ok(())
+    }
+}

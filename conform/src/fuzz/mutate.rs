@@ -1,0 +1,124 @@
+//! Making a round from a source. Fields are changed by name, to values where mistakes are made.
+
+use fastrand::Rng;
+use softrnic_pcap::{FieldType, Shape};
+
+use super::round::{Line, Round, Source};
+
+/// What a packet has besides the fields of its headers.
+const OF_ANY_PACKET: [&str; 6] = ["len", "data", "cut", "count", "dscp", "ecn"];
+const LENGTHS: &[&str] = &["0", "1", "3", "4", "8", "mtu-4", "mtu-1", "mtu", "mtu+1", "mtu+4"];
+const RANGES: &[&str] =
+    &["0", "1", "7", "8", "mtu", "mtu+1", "2*mtu", "size-8", "size-1", "size", "size+1"];
+
+pub(super) struct Mutator {
+    sources: Vec<Source>,
+    random: Rng,
+    has_agent: bool,
+}
+
+impl Mutator {
+    /// There has to be a source.
+    pub(super) fn new(sources: Vec<Source>, seed: u64, has_agent: bool) -> Self {
+        Self { sources, random: Rng::with_seed(seed), has_agent }
+    }
+
+    /// The source's opening, up to some line, brings the connection to a state. Then come its other
+    /// packets, mutated.
+    pub(super) fn round(&mut self, number: u64) -> Round {
+        let source = self.sources[self.random.usize(..self.sources.len())].clone();
+        let is_guarded = self.has_agent && self.random.u8(..4) == 0;
+        let honest = if is_guarded { 0 } else { self.random.usize(..=source.opening.len()) };
+        let mut packets = Vec::from_iter(source.packets(honest).cloned());
+        for _ in 0..1 << self.random.u8(..4) {
+            self.mutate(&mut packets);
+        }
+        let qp = match is_guarded {
+            true => Line::new(&format!("qp {} rights=read", source.qp.words[1])),
+            false => source.qp,
+        };
+        let lines = [&source.opening[..honest], &packets].concat();
+        Round { number, source: source.name, qp, lines, is_guarded }
+    }
+
+    fn mutate(&mut self, packets: &mut Vec<Line>) {
+        let count = packets.len();
+        let [one, other] = [(); 2].map(|()| self.random.usize(..count.max(1)));
+        match self.random.u8(..16) {
+            choice if choice < 2 || count == 0 => packets.insert(one, self.stranger()),
+            2 => packets.insert(other, packets[one].clone()),
+            3 => packets.swap(one, other),
+            4 if count > 1 => _ = packets.remove(one),
+            5 | 6 => self.change_opcode(&mut packets[one]),
+            7 | 8 => packets[one].set("len", self.pick(LENGTHS)),
+            9 if self.random.bool() => packets[one].set("cut", self.random.u8(..48)),
+            9 => packets[one].set("ecn", 3),
+            _ => self.change_field(&mut packets[one]),
+        }
+    }
+
+    fn pick(&mut self, choices: &[&str]) -> String {
+        choices[self.random.usize(..choices.len())].into()
+    }
+
+    /// A packet from any source.
+    fn stranger(&mut self) -> Line {
+        let source = &self.sources[self.random.usize(..self.sources.len())];
+        let packets = Vec::from_iter(source.packets(0));
+        let mut line = packets[self.random.usize(..packets.len())].clone();
+        // Its name may have left out a service, which is not that of its new case.
+        if let Some(shape) = line.shape.filter(|shape| shape.message().is_none()) {
+            reshape(&mut line, shape, shape.opcode().0);
+        }
+        line
+    }
+
+    /// Mostly within its service.
+    fn change_opcode(&mut self, line: &mut Line) {
+        let old = line.shape.map_or(0, |shape| shape.opcode().0);
+        let new = old
+            ^ if self.random.u8(..4) == 0 { self.random.u8(1..) } else { self.random.u8(1..32) };
+        if let Ok(shape) = Shape::parse(&new.to_string()) {
+            reshape(line, shape, new);
+        }
+    }
+
+    fn change_field(&mut self, line: &mut Line) {
+        let fields = Vec::from_iter(line.shape.into_iter().flat_map(Shape::fields));
+        let Some((name, kind)) = self.random.choice(fields) else { return };
+        let value = match (name, kind) {
+            // Never another queue pair, which might be another program's.
+            ("dest_qp", _) => self.pick(&["0", "1", "qpn"]),
+            ("psn", _) if self.random.bool() => self.random.i8(-4..8).to_string(),
+            ("va", _) if self.random.u8(..4) == 0 => {
+                self.pick(&["-1", "-8", "-mtu", "-region", "-region-8"])
+            }
+            ("va" | "dma_len", _) if self.random.bool() => self.pick(RANGES),
+            ("rkey" | "invalidate_rkey", _) if self.random.bool() => {
+                self.pick(&["rkey", "rkey+1", "rkey-1", "rkey+256", "window"])
+            }
+            (_, FieldType::Number(bits)) => format!("{:#x}", self.number(bits)),
+            (_, FieldType::Bytes(_)) => format!("tester+{}", self.random.u16(..)),
+            (_, FieldType::Address) => self.pick(&["tester", "device"]),
+        };
+        line.set(name, value);
+    }
+
+    fn number(&mut self, bits: usize) -> u64 {
+        let (most, bit) = (u64::MAX >> (64 - bits), 1 << self.random.usize(..bits));
+        let choices =
+            [0, 1, most, most - 1, most / 2, most / 2 + 1, bit, bit - 1, self.random.u64(..=most)];
+        choices[self.random.usize(..choices.len())]
+    }
+}
+
+/// Keeps the fields that the new shape has too.
+fn reshape(line: &mut Line, shape: Shape, opcode: u8) {
+    let name = shape.opcode().to_string();
+    let is_named = Shape::parse(&name).is_ok_and(|named| named.opcode().0 == opcode);
+    (line.words[1], line.shape) =
+        (if is_named { name } else { format!("{opcode:#04x}") }, Some(shape));
+    line.keep_fields(|name| {
+        OF_ANY_PACKET.contains(&name) || shape.fields().any(|(own, _)| own == name)
+    });
+}

@@ -1,0 +1,152 @@
+//! A round, as the words of a script.
+
+use std::fmt;
+
+use softrnic_pcap::Shape;
+
+use crate::script::{self, HEADER, Step, Verb};
+
+/// Of a source's statements, and of the packets that one of them sends.
+const MOST: usize = 64;
+/// What a guarded round ends with.
+pub(super) const GUARD: &str = "memory at=0 len=size data=region";
+
+#[derive(Clone)]
+pub(super) struct Line {
+    /// The keyword, its word, and then the fields.
+    pub(super) words: Vec<String>,
+    /// If it sends a packet.
+    pub(super) shape: Option<Shape>,
+}
+
+impl Line {
+    pub(super) fn new(text: &str) -> Self {
+        let words = text.split_whitespace().take_while(|word| !word.starts_with('#'));
+        Self { words: words.map(String::from).collect(), shape: None }
+    }
+
+    pub(super) fn keep_fields(&mut self, mut keeps: impl FnMut(&str) -> bool) {
+        let fields = self.words.split_off(2);
+        let name = |word: &str| word.split('=').next().unwrap_or_default().to_owned();
+        self.words.extend(fields.into_iter().filter(|word| keeps(&name(word))));
+    }
+
+    pub(super) fn set(&mut self, name: &str, value: impl fmt::Display) {
+        self.keep_fields(|other| other != name);
+        self.words.push(format!("{name}={value}"));
+    }
+}
+
+/// An honest exchange, for rounds to be made from.
+#[derive(Clone)]
+pub struct Source {
+    pub(super) name: String,
+    pub(super) qp: Line,
+    /// What comes before the first wait or choice.
+    pub(super) opening: Vec<Line>,
+    /// All that it sends after that.
+    pub(super) rest: Vec<Line>,
+}
+
+fn is_long(step: &Step) -> bool {
+    let Some(script::Value::Numbers(counts)) = step.get("count") else { return false };
+    step.verb != Verb::Post && counts[0][0].evaluate(|_| 4096) > MOST as i128
+}
+
+impl Source {
+    /// The cases of a script that send something. Those that would reach more than the device, by
+    /// a pause or a multicast, are left out.
+    pub fn all_in(text: &str) -> Result<Vec<Self>, script::Mistake> {
+        let texts = Vec::from_iter(text.lines());
+        let line = |step: &Step| Line {
+            shape: step
+                .packets
+                .first()
+                .filter(|_| step.verb == Verb::Inject)
+                .map(|kind| kind.shape),
+            ..Line::new(texts[step.line - 1])
+        };
+        let spreads = |step: &Step| step.verb == Verb::Pause || step.get("multicast").is_some();
+        let is_slow =
+            |step: &&Step| matches!(step.verb, Verb::Silence | Verb::NoCompletion | Verb::NoEvent);
+        let cases = script::parse(text)?.into_iter().filter(|case| !case.all_steps().any(spreads));
+        let sources = cases.map(|case| {
+            let steps =
+                Vec::from_iter(case.steps[1..].iter().filter(|step| !is_slow(step)).take(MOST));
+            let ends = |step: &&Step| {
+                matches!(step.verb, Verb::Wait | Verb::At | Verb::Either) || is_long(step)
+            };
+            let (opening, rest) =
+                steps.split_at(steps.iter().position(ends).unwrap_or(steps.len()));
+            let rest = rest.iter().filter(|step| step.verb == Verb::Inject && !is_long(step));
+            Self {
+                qp: line(&case.steps[0]),
+                opening: opening.iter().map(|step| line(step)).collect(),
+                rest: rest.map(|step| line(step)).collect(),
+                name: case.name.clone(),
+            }
+        });
+        Ok(sources.filter(|source| source.packets(0).next().is_some()).collect())
+    }
+
+    /// Those from this line of the opening on.
+    pub(super) fn packets(&self, first: usize) -> impl Iterator<Item = &Line> {
+        self.opening[first..].iter().chain(&self.rest).filter(|line| line.shape.is_some())
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Round {
+    pub(super) number: u64,
+    pub(super) source: String,
+    pub(super) qp: Line,
+    pub(super) lines: Vec<Line>,
+    /// The peer may only read, so not a byte may change.
+    pub(super) is_guarded: bool,
+}
+
+impl fmt::Display for Round {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rule = match self.is_guarded {
+            true => "No packet changes a region that may only be read.",
+            false => "The device may answer these packets as it likes.",
+        };
+        writeln!(
+            f,
+            "\ncase fuzz/round-{}\nrule {rule}\nsource Mutated from {}",
+            self.number, self.source
+        )?;
+        for line in [&self.qp].into_iter().chain(&self.lines) {
+            writeln!(f, "{}", line.words.join(" "))?;
+        }
+        writeln!(f, "wait 2ms")?;
+        if self.is_guarded { writeln!(f, "{GUARD}") } else { Ok(()) }
+    }
+}
+
+const PROBE: &str = "
+case fuzz/probe
+rule Whatever has come before, a fresh queue pair works.
+source softrnic fuzz
+qp rc
+< WRITE_ONLY psn=0 len=16
+> ACK psn=0
+";
+
+const PROBE_WITH_AGENT: &str = "\
+< READ_REQUEST psn=1 dma_len=16
+> READ_RESPONSE_ONLY psn=1 len=16 data=tester
+post recv at=16 len=16
+< SEND_ONLY psn=2 len=16
+> ACK psn=2
+completion recv len=16
+post send len=16
+> SEND_ONLY psn=0 len=16 data=tester answer
+completion send
+";
+
+/// The rounds, and then the probe.
+pub(super) fn script(rounds: &[Round], has_agent: bool) -> String {
+    let rounds = String::from_iter(rounds.iter().map(Round::to_string));
+    format!("{HEADER}\n{rounds}{PROBE}{}", if has_agent { PROBE_WITH_AGENT } else { "" })
+}

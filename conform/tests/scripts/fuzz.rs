@@ -1,0 +1,102 @@
+//! The fuzzer, on our engine and on devices with a planted bug.
+
+use std::cell::Cell;
+
+use softrnic_conform::agent::Call;
+use softrnic_conform::bench::Bench;
+use softrnic_conform::fuzz::{Campaign, Finding, Source, Symptom};
+use softrnic_conform::run::Settings;
+use softrnic_conform::{script, suite};
+use softrnic_packet::{Kind, Operation};
+
+use crate::broken::{Broken, Defect, Parcel};
+use crate::{engine, failing};
+
+thread_local!(static STRIKES: Cell<u8> = const { Cell::new(0) });
+
+/// It hears nothing more, on any queue pair, once it has had so many such packets.
+fn wedge(parcel: &mut Parcel, is_strike: bool, most: u8) {
+    STRIKES.set(STRIKES.get().saturating_add(is_strike.into()));
+    parcel.copies = usize::from(STRIKES.get() < most);
+}
+
+fn fresh(defect: Defect) -> Box<dyn Bench> {
+    STRIKES.set(0);
+    Box::new(Broken::new(defect))
+}
+
+fn sources() -> Vec<Source> {
+    suite::FILES.iter().flat_map(|(_, text)| Source::all_in(text).unwrap()).collect()
+}
+
+/// Returns the finding, and the packets before its probe.
+fn find(defect: Defect, seed: u64) -> (Finding, Vec<String>) {
+    println!("seed {seed}");
+    let mut open = || Ok(fresh(defect));
+    let mut campaign = Campaign::new(&mut open, sources(), seed, Settings::default(), 0).unwrap();
+    let mut finding = (0..50_000).find_map(|_| campaign.play()).expect("it is not found");
+    campaign.shrink(&mut finding, &mut || true);
+    println!("round {}: {}\n{}", finding.round, finding.message, finding.script);
+    let cases = script::parse(&finding.script).unwrap();
+    assert!(finding.reproduced && failing(&mut engine(), &cases).is_empty());
+    assert_eq!(failing(&mut *fresh(defect), &cases).len(), 1);
+    let rounds = finding.script.split("case fuzz/probe").next().unwrap();
+    let packets = rounds.lines().filter(|line| line.starts_with('<')).map(String::from).collect();
+    (finding, packets)
+}
+
+fn is(parcel: &Parcel, kind: Kind) -> bool {
+    parcel.headers.bth.opcode.split().is_some_and(|(_, operation)| operation.kind() == kind)
+}
+
+#[test]
+fn a_bug_that_the_suite_misses_is_found_and_shrunk_to_one_field() {
+    let defect = Defect::Takes(|parcel, _| {
+        let is_odd = parcel.headers.reth.is_some_and(|reth| reth.length == 0xffff_fffe);
+        wedge(parcel, is(parcel, Kind::Read) && is_odd, 1);
+    });
+    assert_eq!(failing(&mut *fresh(defect), &crate::suite()), [""; 0]);
+    for seed in 1..=2 {
+        let (finding, packets) = find(defect, seed);
+        assert_eq!(finding.symptom, Symptom::Probe);
+        assert!(matches!(&packets[..], [one] if one.ends_with("READ_REQUEST dma_len=0xfffffffe")));
+    }
+}
+
+#[test]
+fn a_bug_that_takes_several_rounds_is_shrunk_across_them() {
+    let defect = Defect::Takes(|parcel, memory| {
+        let is_swap = |parcel: &Parcel| {
+            parcel
+                .headers
+                .bth
+                .opcode
+                .split()
+                .is_some_and(|(_, operation)| operation == Operation::CompareSwap)
+        };
+        // Only the first of each queue pair counts.
+        wedge(parcel, is_swap(parcel) && !memory.earlier.iter().any(is_swap), 3);
+    });
+    let (finding, packets) = find(defect, 1);
+    assert_eq!((finding.script.matches("case fuzz/round").count(), packets.len()), (3, 3));
+}
+
+#[test]
+fn a_write_that_lacks_the_right_is_found() {
+    let defect = Defect::Obeys(|call| {
+        if let Call::Open(setup) = call {
+            setup.rights.atomic = true;
+        }
+    });
+    let (finding, packets) = find(defect, 1);
+    assert_eq!((finding.symptom, packets.len()), (Symptom::Memory, 1));
+}
+
+#[test]
+fn our_engine_survives_and_nearly_all_rounds_are_played_to_their_end() {
+    let mut open = || Ok(Box::new(engine()) as _);
+    let mut campaign = Campaign::new(&mut open, sources(), 1, Settings::default(), 0).unwrap();
+    let finding = (0..5000).find_map(|_| campaign.play());
+    assert!(finding.is_none(), "seed 1: {finding:?}");
+    assert!(campaign.tally.cut_short < 50, "{}", campaign.tally.cut_short);
+}

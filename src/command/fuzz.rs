@@ -1,0 +1,212 @@
+//! `softrnic fuzz`: mutated packets for a device, and a script of what breaks it.
+
+use std::fs::File;
+use std::io::{ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use softrnic::ResumedRead;
+use softrnic_conform::fuzz::{Campaign, Finding, Source, Tally};
+use softrnic_conform::replay::Style;
+use softrnic_conform::run::Settings;
+use softrnic_conform::{Trouble, suite};
+
+use crate::capture::{self, unwritable};
+use crate::failure::{Failure, Outcome};
+use crate::target::{self, TargetArguments};
+use crate::terminal::{self, Progress};
+use crate::{replay, values};
+
+const EXAMPLES: &str = "\
+With no --agent or --peer, it fuzzes softrnic's own engine on virtual time. It may crash a device and
+its host: name only one that is yours to test, and that nothing else is using.
+
+Examples:
+  softrnic fuzz
+  softrnic fuzz roce.pcap --seed 7 --rounds 100000
+  softrnic fuzz --agent 192.0.2.2 --token secret --duration 10m --recover ./restart-agent";
+
+/// Send a device mutated packets, probe its health, and shrink what breaks it to a script
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+#[command(mut_arg("seed", |seed| seed.help("Decides the mutations, and which packets the faults hit")))]
+pub struct Arguments {
+    /// Mutate the requests in this capture, in place of the conformance suite's packets
+    capture: Option<PathBuf>,
+    /// Stop after this many rounds
+    #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = clap::value_parser!(u64).range(1..))]
+    rounds: u64,
+    /// Stop after this long. Shrinking may take as long again
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = values::duration)]
+    duration: Duration,
+    /// The most packets a second for a live device
+    #[arg(long, value_name = "N", default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..))]
+    rate: u32,
+    /// How long the device may take over anything that is expected
+    #[arg(long, value_name = "TIME", default_value = "500ms", value_parser = values::short_duration)]
+    patience: Duration,
+    /// A shell command that brings the device and its agent back, to run before each try at shrinking
+    #[arg(long, value_name = "COMMAND", requires = "agent")]
+    recover: Option<String>,
+    /// The folder for the script of a failure
+    #[arg(long, value_name = "DIR", default_value = "softrnic-failures")]
+    scripts: PathBuf,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    target: TargetArguments,
+}
+
+#[derive(Serialize)]
+struct Report {
+    target: String,
+    seed: u64,
+    #[serde(flatten)]
+    tally: Tally,
+    seconds: f64,
+    finding: Option<Finding>,
+    script: Option<String>,
+}
+
+pub fn run(arguments: &Arguments) -> Outcome {
+    let (target, mut is_first) = (&arguments.target, true);
+    if target.is_bare_without_reset() {
+        return Err(Failure::Usage(
+            "a mutated packet ends a bare responder's connection: give --reset".into(),
+        ));
+    }
+    let (sources, mut first) =
+        (sources(arguments)?, Some(target.open(false, ResumedRead::default())?));
+    let mut open = || {
+        if let Some(command) = arguments.recover.as_ref().filter(|_| !std::mem::take(&mut is_first))
+        {
+            target::shell("--recover", command)
+                .inspect_err(|fault| terminal::warn([fault]))
+                .map_err(Trouble::Lost)?;
+        }
+        let again = || target.open(false, ResumedRead::default());
+        first.take().map_or_else(again, Ok).map_err(|failure| Trouble::Lost(failure.to_string()))
+    };
+    let (seed, serial) = (target.device.options(None).link.seed, target.first_serial());
+    let mut campaign = Campaign::new(&mut open, sources, seed, settings(arguments), serial)?;
+    terminal::catch_interrupts();
+    let start = Instant::now();
+    let mut finding = search(&mut campaign, arguments, start);
+    let seconds = start.elapsed().as_secs_f64();
+    let kept = finding.as_mut().map(|finding| {
+        shrink(&mut campaign, finding, arguments.duration);
+        // If it cannot be kept, it is at least shown.
+        keep(&arguments.scripts, seed, finding).inspect_err(|_| terminal::log(&finding.script))
+    });
+    let script =
+        kept.as_ref().and_then(|kept| kept.as_ref().ok()).map(|path| path.display().to_string());
+    let report =
+        Report { target: campaign.target, seed, tally: campaign.tally, seconds, finding, script };
+    if arguments.json {
+        terminal::print_json(&report)
+    } else {
+        terminal::print(describe(&report))
+    }?;
+    match kept.transpose()? {
+        Some(_) => Err(Failure::Reported),
+        None if terminal::interrupted() => Err(Failure::Found("interrupted".into())),
+        None if report.tally.cut_short == report.tally.rounds => {
+            Err(Failure::Found("no round could be played to its end".into()))
+        }
+        None => Ok(()),
+    }
+}
+
+fn sources(arguments: &Arguments) -> Outcome<Vec<Source>> {
+    let scripts = match &arguments.capture {
+        None => suite::FILES.iter().map(|&(_, text)| text.into()).collect(),
+        Some(path) => {
+            let flows = replay::read(path, &arguments.target, |_| true)?;
+            vec![replay::script_of(
+                &flows,
+                Style { is_paced: false, expects: false, bare: arguments.target.bare_mtu() },
+            )]
+        }
+    };
+    let all: Result<Vec<_>, _> = scripts.iter().map(|text: &String| Source::all_in(text)).collect();
+    let name = arguments.capture.as_deref().map(capture::name).unwrap_or_default();
+    all.map(|all| all.concat())
+        .map_err(|mistake| Failure::Usage(format!("{name} cannot be played: {}", mistake.problem)))
+}
+
+fn settings(arguments: &Arguments) -> Settings {
+    Settings {
+        patience: arguments.patience,
+        mtu: arguments.target.device.mtu,
+        gap: if arguments.target.is_live() {
+            Duration::from_secs(1) / arguments.rate
+        } else {
+            Duration::ZERO
+        },
+        is_interrupted: terminal::interrupted,
+        ..Settings::default()
+    }
+}
+
+fn search(campaign: &mut Campaign<'_>, arguments: &Arguments, start: Instant) -> Option<Finding> {
+    let mut progress = Progress::start();
+    loop {
+        let (finding, rounds) = (campaign.play(), campaign.tally.rounds);
+        let part = start
+            .elapsed()
+            .div_duration_f64(arguments.duration)
+            .max(rounds as f64 / arguments.rounds as f64);
+        if finding.is_some() || part >= 1.0 || terminal::interrupted() {
+            return finding;
+        }
+        progress.update(Instant::now(), || (Some(part), format!("round {rounds}")));
+    }
+}
+
+fn shrink(campaign: &mut Campaign<'_>, finding: &mut Finding, longest: Duration) {
+    let (start, mut progress) = (Instant::now(), Progress::start());
+    campaign.shrink(finding, &mut || {
+        progress.update(Instant::now(), || (None, "shrinking a failure".into()));
+        start.elapsed() < longest && !terminal::interrupted()
+    });
+}
+
+/// No earlier script is overwritten.
+fn keep(folder: &Path, seed: u64, finding: &Finding) -> Outcome<PathBuf> {
+    std::fs::create_dir_all(folder).map_err(|cause| unwritable(folder, cause))?;
+    let (stem, mut copy) = (format!("fuzz-seed-{seed}-round-{}", finding.round), 1);
+    let mut path = folder.join(format!("{stem}.script"));
+    loop {
+        match File::create_new(&path).and_then(|mut file| file.write_all(finding.script.as_bytes()))
+        {
+            Ok(()) => return Ok(path),
+            Err(cause) if cause.kind() == ErrorKind::AlreadyExists => copy += 1,
+            Err(cause) => return Err(unwritable(&path, cause)),
+        }
+        path = folder.join(format!("{stem}-{copy}.script"));
+    }
+}
+
+fn describe(report: &Report) -> String {
+    let Report { target, seed, tally: Tally { rounds, cut_short, packets }, seconds, .. } = report;
+    let short =
+        Some(cut_short).filter(|&&count| count > 0).map(|count| format!(" ({count} cut short)"));
+    let mut lines = vec![format!(
+        "{target}, seed {seed}: {rounds} rounds{} and {packets} packets in {seconds:.1} s",
+        short.unwrap_or_default()
+    )];
+    lines.push(
+        report.finding.as_ref().map_or("The device passed every probe.".into(), |finding| {
+            terminal::printable(&format!("In round {}, {}", finding.round, finding.message))
+        }),
+    );
+    if let Some((finding, path)) = report.finding.as_ref().zip(report.script.as_ref()) {
+        lines.push(match finding.reproduced {
+            true => format!("{path} shows it, under `softrnic conform`."),
+            false => format!("{path} has the last rounds. It is not shrunk: the device did not come back (see --recover), or did not fail again."),
+        });
+    }
+    lines.join("\n")
+}
