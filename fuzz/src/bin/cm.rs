@@ -1,0 +1,5 @@
+//! The fuzz target `cm`.
+
+#![cfg_attr(fuzzing, no_main)]
+
+softrnic_fuzz::entry!(cm);

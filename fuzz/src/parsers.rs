@@ -1,0 +1,118 @@
+//! The targets that take bytes or text from outside.
+
+use std::time::Duration;
+
+use softrnic_conform::replay::{self, Flows, Style};
+use softrnic_packet::cm::Mad;
+use softrnic_packet::{Frame, FrameView, Network, Pause, ROCE_V2_PORT};
+use softrnic_pcap::check::{Checker, Text};
+use softrnic_pcap::decode::{Json, Line};
+use softrnic_pcap::html::{self, Trace};
+use softrnic_pcap::{Explanation, Reader, dissect};
+use softrnic_sim::{Fabric, Plan};
+
+/// A frame that parses is emitted as it came, but for an IPv4 checksum that was wrong.
+pub fn frame(input: &[u8]) {
+    if let Ok(view) = FrameView::parse(input) {
+        let _ = (view.headers(), view.packet(), view.check_icrc());
+        let lengths = view.train().map(|packets| packets.map(|packet| packet.datagram.len()).sum());
+        assert!(lengths.is_none_or(|length: usize| length == view.datagram.len()));
+    }
+    if let Ok(frame) = Frame::parse(input) {
+        let mut again = vec![0; input.len()];
+        assert_eq!(frame.emit(&mut again), Ok(input.len()));
+        assert_eq!(Frame::parse(&again), Ok(frame));
+        if matches!(frame.network, Network::Udp(envelope) if envelope.is_ipv4()) {
+            let checksum = frame.ethernet.wire_len() + 10;
+            again[checksum..][..2].copy_from_slice(&input[checksum..][..2]);
+        }
+        assert_eq!(again, input);
+        if let Ok(mad) = Mad::parse(frame.packet.payload) {
+            assert_eq!((Mad::parse(&mad.to_bytes()), mad.ip_header()), (Ok(mad), mad.ip_header()));
+        }
+    }
+    if let Ok((ethernet, pause)) = Pause::parse(input) {
+        let mut again = [0; Pause::FRAME_LEN];
+        pause.emit(&ethernet, &mut again).unwrap();
+        assert_eq!(Pause::parse(&again), Ok((ethernet, pause)));
+    }
+}
+
+/// A file goes through all that reads captures.
+pub fn capture(input: &[u8]) {
+    let Ok(mut reader) = Reader::new(input) else { return };
+    let (mut checker, mut trace, mut flows) =
+        (Checker::new(10), Trace::default(), Flows::default());
+    let ending = loop {
+        match reader.next_record() {
+            Ok(Some(record)) => dissect(&record, ROCE_V2_PORT, |sighting| {
+                trace.record(sighting, checker.see(sighting));
+                flows.see(sighting);
+                // These look at one packet at a time, and are slow.
+                if record.number <= 2 {
+                    let start = Duration::ZERO;
+                    let _ = format!(
+                        "{}{}",
+                        Line { sighting, start, payload: true },
+                        Explanation(sighting)
+                    );
+                    serde_json::to_string(&Json { sighting, start, payload: true }).unwrap();
+                }
+            }),
+            end => break end.err(),
+        }
+    };
+    let report = checker.finish(ending.as_ref());
+    let _ =
+        (Text { report: &report, all: true }.to_string(), serde_json::to_string(&report).unwrap());
+    if input.len().is_multiple_of(8) {
+        html::write(&mut std::io::sink(), "", &report, &trace).unwrap();
+    }
+    for flow in flows.finish() {
+        let _ =
+            replay::write_case(&flow, "case", Style { is_paced: true, expects: true, bare: None });
+    }
+}
+
+/// A mistake names a place that is in the text.
+pub fn script(input: &[u8]) {
+    let text = String::from_utf8_lossy(input);
+    if let Err(mistake) = softrnic_conform::script::parse(&text) {
+        assert!(
+            (1..=text.lines().count().max(1)).contains(&mistake.line) && mistake.column >= 1,
+            "{mistake}"
+        );
+    }
+}
+
+/// A small scenario is also run, for some microseconds.
+pub fn scenario(input: &[u8]) {
+    /// Building a large fabric takes a second, and shows nothing that a small one does not.
+    const MOST_PARTS: usize = 300;
+    let text = String::from_utf8_lossy(input);
+    let Ok(plan) = Plan::parse(&text, &["duration=8us".into(), "warm_up=1us".into()]) else {
+        return;
+    };
+    for scenario in (0..plan.names().len().min(2)).filter_map(|run| plan.scenario(run).ok()) {
+        if scenario.judge().is_ok_and(|judgement| judgement.parts <= MOST_PARTS) {
+            match Fabric::new(&scenario).and_then(Fabric::run) {
+                Ok(run) => _ = run.tables(usize::MAX),
+                Err(mistake) => {
+                    assert!(!mistake.to_string().contains("a bug in softrnic"), "{mistake}")
+                }
+            }
+        }
+    }
+}
+
+/// Any text is read without harm, and any bytes come back from their own dump.
+pub fn hex(input: &[u8]) {
+    use softrnic_pcap::hex::{dump, join, parse};
+    if let Ok(frames) = parse(&String::from_utf8_lossy(input)) {
+        assert!(frames.concat().len() <= input.len() + (1 << 18));
+    }
+    if !input.is_empty() {
+        assert_eq!(parse(&dump(input)).unwrap(), [input]);
+        assert_eq!(parse(&join(input, "")).unwrap(), [input]);
+    }
+}

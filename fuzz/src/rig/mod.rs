@@ -1,0 +1,190 @@
+//! Two engines under oracles, with the wire between them in the caller's hands.
+//!
+//! | Oracle | Holds that |
+//! |---|---|
+//! | `warden.rs` | Memory is touched only under a key and rights, and guard bytes stay |
+//! | `ledger.rs` | Each work request completes once, and in order |
+//! | [`Rig::check`] | What the engines send passes `softrnic check` |
+
+mod ledger;
+mod node;
+mod warden;
+
+use std::time::Duration;
+
+use softrnic_packet::{Envelope, Ethernet, Mtu, Network, Psn, ROCE_V2_PORT, icrc};
+use softrnic_pcap::check::{Checker, Rule, Severity, Text};
+use softrnic_pcap::{LinkType, Record, dissect};
+use softrnic_qp::{Config, ResumedRead, Time};
+
+pub(crate) use self::node::{Node, QKEY, Terms};
+pub(crate) use self::warden::Region;
+
+/// What both engines are set up with.
+#[derive(Clone, Copy, Debug, arbitrary::Arbitrary)]
+pub(crate) struct Setup {
+    pub(crate) mtu: u8,
+    pub(crate) window: u8,
+    pub(crate) congestion: u8,
+    pub(crate) continues_reads: bool,
+}
+
+impl Setup {
+    pub(crate) fn mtu(self) -> Mtu {
+        Mtu::ALL[usize::from(self.mtu) % Mtu::ALL.len()]
+    }
+
+    fn config(self, host: u8) -> Config {
+        const CONGESTION: [&str; 4] = [
+            "dcqcn",
+            "none,limit=100Mbps",
+            "timely,t_low=0us,segment=1K",
+            "dcqcn,line_rate=1Gbps,byte_counter=4K",
+        ];
+        let mut config = Config::new(std::net::Ipv4Addr::new(192, 0, 2, host).into(), host.into());
+        (config.mtu, config.window_bytes) = (self.mtu(), 1 << (10 + self.window % 11));
+        config.congestion =
+            CONGESTION[usize::from(self.congestion) % CONGESTION.len()].parse().unwrap();
+        config.line_rate = config.congestion.line_rate().unwrap_or(config.line_rate);
+        config.resumed_read =
+            if self.continues_reads { ResumedRead::Continue } else { ResumedRead::Restart };
+        config
+    }
+}
+
+/// A packet on its way, from the BTH to the end of the pad.
+#[derive(Clone)]
+pub(crate) struct Parcel {
+    pub(crate) to: usize,
+    pub(crate) traffic_class: u8,
+    pub(crate) bytes: Vec<u8>,
+}
+
+pub(crate) struct Rig {
+    pub(crate) nodes: [Node; 2],
+    pub(crate) now: Time,
+    /// A queue pair has started afresh, or a packet was made up. Connections then make no sense to
+    /// a sniffer, and only single packets are judged.
+    pub(crate) is_confusing: bool,
+    /// What has left each engine, and what has reached the first.
+    frames: Vec<(Time, Vec<u8>)>,
+    next_psn: Psn,
+}
+
+impl Rig {
+    pub(crate) fn new(setup: Setup) -> Self {
+        let nodes = [1, 2].map(|host| Node::new(setup.config(host)));
+        Self {
+            nodes,
+            now: Time::ZERO,
+            is_confusing: false,
+            frames: Vec::new(),
+            next_psn: Psn::MAX - 5,
+        }
+    }
+
+    /// Connects the queue pairs that have this index at both ends, from any state. The first
+    /// connection's PSNs wrap.
+    pub(crate) fn connect(&mut self, pair: usize, terms: Terms) {
+        let psn = self.next_psn;
+        self.next_psn = psn + 0x2_3456;
+        for side in 0..2 {
+            let (peer, qpn) = (self.nodes[1 - side].gid, self.nodes[1 - side].qpn(pair));
+            self.nodes[side].connect(pair, (peer, qpn), psn, terms);
+        }
+    }
+
+    pub(crate) fn transmit(&mut self, from: usize, most: usize) -> Vec<Parcel> {
+        let packets = self.nodes[from].transmit(self.now, most);
+        let parcels = Vec::from_iter(packets.into_iter().map(|(route, bytes)| Parcel {
+            to: 1 - from,
+            traffic_class: route.traffic_class,
+            bytes,
+        }));
+        // The sniffer is at the first node's port. Without it, the second's packets are judged as they leave.
+        parcels
+            .iter()
+            .filter(|_| from == 0 || self.is_confusing)
+            .cloned()
+            .collect::<Vec<_>>()
+            .iter()
+            .for_each(|parcel| self.sniff(parcel));
+        parcels
+    }
+
+    fn network(&self, parcel: &Parcel) -> Network {
+        let mut envelope = Envelope::new(self.nodes[1 - parcel.to].gid, self.nodes[parcel.to].gid);
+        envelope.traffic_class = parcel.traffic_class;
+        Network::Udp(envelope)
+    }
+
+    fn sniff(&mut self, parcel: &Parcel) {
+        let (network, ethernet) = (self.network(parcel), Ethernet::default());
+        let mut frame = vec![0; ethernet.wire_len() + network.wire_len()];
+        let start = network.emit(&ethernet, parcel.bytes.len() + icrc::LEN, &mut frame).unwrap();
+        frame.extend(parcel.bytes.iter().chain(&[0; icrc::LEN]));
+        icrc::seal(&network, &mut frame[start..]);
+        self.frames.push((self.now, frame));
+    }
+
+    /// It counts as having a right ICRC, whatever has been done to it.
+    pub(crate) fn deliver(&mut self, parcel: &Parcel) {
+        if parcel.to == 0 && !self.is_confusing {
+            self.sniff(parcel);
+        }
+        let network = self.network(parcel);
+        self.nodes[parcel.to].receive(self.now, &network, &parcel.bytes);
+    }
+
+    pub(crate) fn next_deadline(&self) -> Option<Time> {
+        self.nodes.iter().filter_map(|node| node.engine.next_deadline()).min()
+    }
+
+    pub(crate) fn wait(&mut self, time: Duration) {
+        self.now = self.now + time;
+        self.nodes.iter_mut().for_each(|node| node.run_timers(self.now));
+    }
+
+    pub(crate) fn check(&self) {
+        use Rule::{
+            BthVersion, CmMalformed, CnpFormat, Icrc, Malformed, OpcodeService, Pad, PadBytes,
+            PayloadLength, ReservedBits, Syndrome, UnknownOpcode,
+        };
+        const OF_ONE_PACKET: [Rule; 12] = [
+            Icrc,
+            Malformed,
+            BthVersion,
+            OpcodeService,
+            Pad,
+            PadBytes,
+            PayloadLength,
+            Syndrome,
+            CmMalformed,
+            CnpFormat,
+            ReservedBits,
+            UnknownOpcode,
+        ];
+        let mut checker = Checker::new(0);
+        for (number, (time, bytes)) in (1..).zip(&self.frames) {
+            let record = Record {
+                number,
+                time: time.since_start(),
+                interface: 0,
+                link_type: LinkType::ETHERNET,
+                bytes,
+                is_snapped: false,
+            };
+            dissect(&record, ROCE_V2_PORT, |sighting| _ = checker.see(sighting));
+        }
+        let report = checker.finish(None);
+        let is_wrong = |rule: Rule| {
+            OF_ONE_PACKET.contains(&rule)
+                || rule.severity() == Severity::Error && !self.is_confusing
+        };
+        assert!(
+            !report.findings.iter().any(|finding| is_wrong(finding.rule)),
+            "{}",
+            Text { report: &report, all: false }
+        );
+    }
+}

@@ -1,0 +1,317 @@
+//! One engine. Every call to it goes through here, and past the oracles.
+
+use softrnic_packet::{Gid, Mtu, Network, Packet, Psn, Qkey, Qpn};
+use softrnic_qp::{
+    Access, AhId, Completion, CompletionKind, Config, CqId, DomainId, Engine, Error,
+    MAX_PACKET_LEN, Outbox, QpAttributes, QpInit, QpState, QpType, RecvRequest, Route, SendOp,
+    SendRequest, Sge, SrqAttributes, SrqId, Status, Time,
+};
+
+use super::ledger::Ledger;
+use super::warden::{Holder, Region, Warden};
+
+pub(crate) const QKEY: Qkey = Qkey(0x1111);
+
+/// What both ends of a connection are set up with. Each number is taken modulo its range.
+#[derive(Clone, Copy, Debug, arbitrary::Arbitrary)]
+pub(crate) struct Terms {
+    /// The bits of [`Access`] that the peer does not get.
+    pub(crate) withheld: u8,
+    pub(crate) rd_atomic: u8,
+    pub(crate) timeout: u8,
+    pub(crate) retry_cnt: u8,
+    pub(crate) rnr_retry: u8,
+}
+
+struct Pair {
+    qpn: Qpn,
+    init: QpInit,
+    domain: usize,
+    access: Access,
+    sends: Ledger,
+    receives: Ledger,
+}
+
+pub(crate) struct Node {
+    pub(crate) engine: Engine,
+    pub(crate) gid: Gid,
+    pub(crate) domains: [DomainId; 2],
+    /// Those that the caller has not taken yet, each with its queue pair.
+    pub(crate) completions: Vec<(usize, Completion)>,
+    mtu: Mtu,
+    cq: CqId,
+    /// It is of the first domain.
+    srq: (SrqId, Ledger),
+    pairs: Vec<Pair>,
+    warden: Warden,
+    /// Each local invalidate that is outstanding, with its key.
+    invalidations: Vec<(u64, u32)>,
+    last_id: u64,
+}
+
+impl Node {
+    pub(super) fn new(config: Config) -> Self {
+        let (gid, mtu, mut engine) = (config.gid, config.mtu, Engine::new(config));
+        let domains = [(); 2].map(|()| engine.create_domain().unwrap());
+        let (cq, mut shared) = (engine.create_cq(1 << 16).unwrap(), SrqAttributes::new(128));
+        shared.max_sge = 4;
+        let srq = (engine.create_srq(domains[0], shared).unwrap(), Ledger::default());
+        let (completions, pairs, warden, invalidations) = Default::default();
+        Self {
+            engine,
+            gid,
+            domains,
+            completions,
+            mtu,
+            cq,
+            srq,
+            pairs,
+            warden,
+            invalidations,
+            last_id: 0,
+        }
+    }
+
+    pub(crate) fn create_pair(&mut self, qp_type: QpType, domain: usize, has_srq: bool) {
+        let mut init = QpInit::new(qp_type, self.domains[domain], self.cq, self.cq);
+        init.srq = has_srq.then_some(self.srq.0);
+        let (qpn, (access, sends, receives)) =
+            (self.engine.create_qp(init).unwrap(), Default::default());
+        self.pairs.push(Pair { qpn, init, domain, access, sends, receives });
+    }
+
+    pub(crate) fn qpn(&self, pair: usize) -> Qpn {
+        self.pairs[pair].qpn
+    }
+
+    pub(crate) fn qp_type(&self, pair: usize) -> QpType {
+        self.pairs[pair].init.qp_type
+    }
+
+    pub(crate) fn state(&self, pair: usize) -> QpState {
+        self.engine.query_qp(self.qpn(pair)).unwrap().state
+    }
+
+    pub(crate) fn create_ah(&mut self, pair: usize, to: Gid) -> AhId {
+        self.engine.create_ah(self.pairs[pair].init.domain, Route::to(to)).unwrap()
+    }
+
+    pub(crate) fn regions(&self) -> &[Region] {
+        &self.warden.regions
+    }
+
+    /// Returns its index.
+    pub(crate) fn register(
+        &mut self,
+        domain: usize,
+        address: u64,
+        contents: &[u8],
+        access: Access,
+    ) -> Result<usize, Error> {
+        let ram = self.warden.ram(contents);
+        let keys =
+            self.engine.register(self.domains[domain], address, Box::new(ram.clone()), access)?;
+        self.warden.regions.push(Region {
+            keys,
+            address,
+            length: contents.len() as u64,
+            domain,
+            access,
+            is_registered: true,
+            ram,
+        });
+        Ok(self.warden.regions.len() - 1)
+    }
+
+    pub(crate) fn deregister(&mut self, region: usize) {
+        let region = &mut self.warden.regions[region];
+        self.engine.unbind_windows(region.keys.lkey);
+        assert_eq!(
+            self.engine.deregister(region.keys.lkey).is_ok(),
+            std::mem::take(&mut region.is_registered)
+        );
+    }
+
+    pub(crate) fn modify(&mut self, index: usize, change: &QpAttributes) -> Result<(), Error> {
+        let pair = &mut self.pairs[index];
+        self.engine.modify_qp(pair.qpn, change)?;
+        pair.access = change.access.unwrap_or(pair.access);
+        if change.state == QpState::Reset {
+            let discarded = [pair.sends.discard(), pair.receives.discard()].concat();
+            discarded
+                .into_iter()
+                .map(Holder::Work)
+                .chain([Holder::Peer(index)])
+                .for_each(|holder| self.warden.revoke(holder));
+        }
+        self.settle(|_| false);
+        Ok(())
+    }
+
+    pub(super) fn connect(&mut self, pair: usize, (peer, qpn): (Gid, Qpn), psn: Psn, terms: Terms) {
+        let Terms { withheld, rd_atomic, timeout, retry_cnt, rnr_retry } = terms;
+        let (access, rd_atomic) =
+            (Access::from_bits_truncate((!withheld).into()), 1 + rd_atomic % 8);
+        let [reset, init, rtr, rts] =
+            [QpState::Reset, QpState::Init, QpState::Rtr, QpState::Rts].map(QpAttributes::new);
+        let (init, rts) = (init.pkey_index(0), rts.sq_psn(psn));
+        let connected = rtr.route(Route::to(peer)).path_mtu(self.mtu).dest_qpn(qpn).rq_psn(psn);
+        let moves = match self.qp_type(pair) {
+            QpType::Ud => [reset, init.qkey(QKEY), rtr, rts],
+            QpType::Uc => [reset, init.access(access), connected, rts],
+            _ => [
+                reset,
+                init.access(access),
+                connected.max_dest_rd_atomic(rd_atomic).min_rnr_timer(12),
+                rts.max_rd_atomic(rd_atomic)
+                    .timeout(8 + timeout % 4)
+                    .retry_cnt(retry_cnt % 8)
+                    .rnr_retry(rnr_retry % 8),
+            ],
+        };
+        moves.iter().for_each(|step| self.modify(pair, step).unwrap());
+    }
+
+    /// Returns the request's ID.
+    pub(crate) fn post_send(
+        &mut self,
+        index: usize,
+        request: SendRequest<'_>,
+    ) -> Result<u64, Error> {
+        self.last_id += 1;
+        let (id, pair) = (self.last_id, &mut self.pairs[index]);
+        self.engine.post_send(pair.qpn, &request.id(id))?;
+        pair.sends.post(id, request.signaled);
+        match request.op {
+            SendOp::Bind(bind) => self.warden.binds.push((bind, pair.domain, id)),
+            SendOp::Invalidate(rkey) => self.invalidations.push((id, rkey.0)),
+            op => self.warden.grant_buffers(
+                id,
+                request.data.sges(),
+                pair.domain,
+                !matches!(op, SendOp::Send | SendOp::Write(_)),
+            ),
+        }
+        self.settle(|_| false);
+        Ok(id)
+    }
+
+    /// To the shared queue, if the queue pair has that.
+    pub(crate) fn post_recv(&mut self, index: usize, sges: &[Sge]) -> Result<u64, Error> {
+        self.last_id += 1;
+        let (id, pair) = (self.last_id, &mut self.pairs[index]);
+        let request = RecvRequest::new(sges).id(id);
+        let (ledger, domain) = match pair.init.srq {
+            Some(srq) => self.engine.post_srq_recv(srq, &request).map(|()| (&mut self.srq.1, 0)),
+            None => self
+                .engine
+                .post_recv(pair.qpn, &request)
+                .map(|()| (&mut pair.receives, pair.domain)),
+        }?;
+        ledger.post(id, true);
+        self.warden.grant_buffers(id, sges, domain, true);
+        self.settle(|_| false);
+        Ok(id)
+    }
+
+    /// A packet may use only the keys that it has brought, and its own queue pair's buffers.
+    pub(super) fn receive(&mut self, now: Time, network: &Network, bytes: &[u8]) {
+        let headers = Packet::parse(bytes).ok().map(|packet| packet.headers);
+        let index = self
+            .pairs
+            .iter()
+            .position(|pair| Some(pair.qpn) == headers.map(|headers| headers.bth.dest_qp));
+        if let Some((index, headers)) = index.zip(headers) {
+            self.warden.grant_packet(
+                &headers,
+                index,
+                self.pairs[index].domain,
+                self.pairs[index].access,
+            );
+        }
+        self.engine.handle_packet(now, network, bytes);
+        let is_its = |holder, index, pair: &Pair| match holder {
+            Holder::Peer(own) => own == index,
+            Holder::Work(id) => {
+                pair.sends.has(id)
+                    || pair.receives.has(id)
+                    || pair.init.srq.is_some() && self.srq.1.has(id)
+            }
+        };
+        self.warden
+            .audit(|holder| index.is_some_and(|index| is_its(holder, index, &self.pairs[index])));
+        self.settle(|_| false);
+    }
+
+    pub(super) fn transmit(&mut self, now: Time, most: usize) -> Vec<(Route, Vec<u8>)> {
+        let mut outbox = Collector { room: [0xdd; _], packets: Vec::new(), most };
+        self.engine.poll_transmit(now, &mut outbox);
+        self.settle(|_| true);
+        outbox.packets
+    }
+
+    pub(super) fn run_timers(&mut self, now: Time) {
+        self.engine.handle_timeout(now);
+        assert!(self.engine.next_deadline().is_none_or(|due| due > now), "a timer stays due");
+        self.settle(|_| false);
+    }
+
+    fn settle(&mut self, may: impl Fn(Holder) -> bool) {
+        self.warden.audit(may);
+        while self.engine.poll_event().is_some() {}
+        let mut completions = Vec::new();
+        self.engine.poll_cq(self.cq, &mut completions, usize::MAX).unwrap();
+        completions.into_iter().for_each(|done| self.book(done));
+    }
+
+    fn book(&mut self, done: Completion) {
+        let index = self.pairs.iter().position(|pair| pair.qpn == done.qpn).unwrap();
+        let pair = &mut self.pairs[index];
+        let ended = match done.kind {
+            CompletionKind::Recv | CompletionKind::RecvWrite if pair.init.srq.is_some() => {
+                self.srq.1.complete_any(&done)
+            }
+            CompletionKind::Recv | CompletionKind::RecvWrite => pair.receives.complete(&done),
+            _ => pair.sends.complete(&done),
+        };
+        ended.into_iter().for_each(|id| self.warden.revoke(Holder::Work(id)));
+        let undone = self
+            .invalidations
+            .iter()
+            .find(|&&(id, _)| id == done.id && done.status == Status::Success)
+            .map(|&(_, key)| key);
+        let is_posted = |id| self.pairs.iter().any(|pair| pair.sends.has(id));
+        let has_failed = |id| id == done.id && done.status != Status::Success;
+        // One that is posted later may have run already, in the same call.
+        self.warden.binds.retain(|&(bind, _, id)| {
+            !has_failed(id) && (Some(bind.rkey.0) != undone || is_posted(id))
+        });
+        self.completions.push((index, done));
+    }
+
+    /// Flushes every queue pair, after which nothing may be outstanding.
+    pub(crate) fn finish(&mut self) {
+        for index in 0..self.pairs.len() {
+            self.modify(index, &QpAttributes::new(QpState::Error)).unwrap();
+            self.pairs[index].sends.assert_flushed();
+            self.pairs[index].receives.assert_flushed();
+        }
+        self.warden.check_guards();
+    }
+}
+
+struct Collector {
+    room: [u8; MAX_PACKET_LEN],
+    packets: Vec<(Route, Vec<u8>)>,
+    most: usize,
+}
+
+impl Outbox for Collector {
+    fn room(&mut self) -> Option<&mut [u8; MAX_PACKET_LEN]> {
+        (self.packets.len() < self.most).then_some(&mut self.room)
+    }
+
+    fn commit(&mut self, route: &Route, length: usize) {
+        self.packets.push((*route, self.room[..length].into()));
+    }
+}
