@@ -8,7 +8,7 @@ use crate::device::{self, DeviceArguments};
 use crate::failure::{Failure, Outcome};
 use crate::{rendezvous, terminal};
 
-/// Carry out verbs calls for `conform`, `interop` and `replay`, beside the device under test
+/// Carry out verbs calls for `conform`, `interop`, `replay` and `fuzz`, beside the device under test
 #[derive(clap::Args)]
 #[command(
     after_help = "It touches only buffers of its own. The token and the calls travel unencrypted.

@@ -3,10 +3,12 @@
 use std::fs::File;
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use softrnic::ResumedRead;
+use softrnic_conform::bench::Bench;
 use softrnic_conform::fuzz::{Campaign, Finding, Source, Tally};
 use softrnic_conform::replay::Style;
 use softrnic_conform::run::Settings;
@@ -19,8 +21,8 @@ use crate::terminal::{self, Progress};
 use crate::{replay, values};
 
 const EXAMPLES: &str = "\
-With no --agent or --peer, it fuzzes softrnic's own engine on virtual time. It may crash a device and
-its host: name only one that is yours to test, and that nothing else is using.
+With no --agent or --peer, it fuzzes softrnic's own engine on virtual time.
+It may crash a device and its host: name only one that is yours to test, and that nothing else is using.
 
 Examples:
   softrnic fuzz
@@ -30,7 +32,7 @@ Examples:
 /// Send a device mutated packets, probe its health, and shrink what breaks it to a script
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-#[command(mut_arg("seed", |seed| seed.help("Decides the mutations, and which packets the faults hit")))]
+#[command(mut_arg("seed", |seed| seed.help("Decides the mutations")))]
 pub struct Arguments {
     /// Mutate the requests in this capture, in place of the conformance suite's packets
     capture: Option<PathBuf>,
@@ -70,40 +72,52 @@ struct Report {
     script: Option<String>,
 }
 
+/// That of the search, and then that of shrinking.
+static DEADLINE: Mutex<Option<Instant>> = Mutex::new(None);
+
+fn allow(time: Duration) -> Instant {
+    let now = Instant::now();
+    *DEADLINE.lock().unwrap_or_else(PoisonError::into_inner) = now.checked_add(time);
+    now
+}
+
+fn is_over() -> bool {
+    let is_late = |deadline: Instant| Instant::now() >= deadline;
+    terminal::interrupted() || DEADLINE.lock().is_ok_and(|deadline| deadline.is_some_and(is_late))
+}
+
 pub fn run(arguments: &Arguments) -> Outcome {
-    let (target, mut is_first) = (&arguments.target, true);
+    let (target, link) = (&arguments.target, arguments.target.device.options(None).link);
     if target.is_bare_without_reset() {
         return Err(Failure::Usage(
             "a mutated packet ends a bare responder's connection: give --reset".into(),
         ));
+    } else if link.faults != Default::default() {
+        return Err(Failure::Usage(
+            "a fault would fail the probe on a healthy device: leave out --fault".into(),
+        ));
     }
     let (sources, mut first) =
         (sources(arguments)?, Some(target.open(false, ResumedRead::default())?));
-    let mut open = || {
-        if let Some(command) = arguments.recover.as_ref().filter(|_| !std::mem::take(&mut is_first))
-        {
-            target::shell("--recover", command)
-                .inspect_err(|fault| terminal::warn([fault]))
-                .map_err(Trouble::Lost)?;
-        }
-        let again = || target.open(false, ResumedRead::default());
-        first.take().map_or_else(again, Ok).map_err(|failure| Trouble::Lost(failure.to_string()))
-    };
-    let (seed, serial) = (target.device.options(None).link.seed, target.first_serial());
-    let mut campaign = Campaign::new(&mut open, sources, seed, settings(arguments), serial)?;
+    let mut open = || first.take().map_or_else(|| reopen(arguments), Ok);
+    let mut campaign =
+        Campaign::new(&mut open, sources, link.seed, settings(arguments), target.first_serial())?;
     terminal::catch_interrupts();
-    let start = Instant::now();
+    let start = allow(arguments.duration);
     let mut finding = search(&mut campaign, arguments, start);
     let seconds = start.elapsed().as_secs_f64();
-    let kept = finding.as_mut().map(|finding| {
-        shrink(&mut campaign, finding, arguments.duration);
-        // If it cannot be kept, it is at least shown.
-        keep(&arguments.scripts, seed, finding).inspect_err(|_| terminal::log(&finding.script))
-    });
+    let kept =
+        finding.as_mut().map(|finding| follow_up(&mut campaign, finding, arguments, link.seed));
     let script =
         kept.as_ref().and_then(|kept| kept.as_ref().ok()).map(|path| path.display().to_string());
-    let report =
-        Report { target: campaign.target, seed, tally: campaign.tally, seconds, finding, script };
+    let report = Report {
+        target: campaign.target,
+        seed: link.seed,
+        tally: campaign.tally,
+        seconds,
+        finding,
+        script,
+    };
     if arguments.json {
         terminal::print_json(&report)
     } else {
@@ -117,6 +131,16 @@ pub fn run(arguments: &Arguments) -> Outcome {
         }
         None => Ok(()),
     }
+}
+
+fn reopen(arguments: &Arguments) -> Result<Box<dyn Bench>, Trouble> {
+    let recovered = arguments
+        .recover
+        .iter()
+        .try_for_each(|command| target::shell("--recover", command, is_over));
+    recovered.inspect_err(|fault| terminal::warn([fault])).map_err(Trouble::Lost)?;
+    let bench = arguments.target.open(false, ResumedRead::default());
+    bench.map_err(|failure| Trouble::Lost(failure.to_string()))
 }
 
 fn sources(arguments: &Arguments) -> Outcome<Vec<Source>> {
@@ -145,7 +169,7 @@ fn settings(arguments: &Arguments) -> Settings {
         } else {
             Duration::ZERO
         },
-        is_interrupted: terminal::interrupted,
+        is_interrupted: is_over,
         ..Settings::default()
     }
 }
@@ -158,19 +182,33 @@ fn search(campaign: &mut Campaign<'_>, arguments: &Arguments, start: Instant) ->
             .elapsed()
             .div_duration_f64(arguments.duration)
             .max(rounds as f64 / arguments.rounds as f64);
-        if finding.is_some() || part >= 1.0 || terminal::interrupted() {
+        if finding.is_some() || rounds == arguments.rounds || is_over() {
             return finding;
         }
         progress.update(Instant::now(), || (Some(part), format!("round {rounds}")));
     }
 }
 
-fn shrink(campaign: &mut Campaign<'_>, finding: &mut Finding, longest: Duration) {
-    let (start, mut progress) = (Instant::now(), Progress::start());
-    campaign.shrink(finding, &mut || {
-        progress.update(Instant::now(), || (None, "shrinking a failure".into()));
-        start.elapsed() < longest && !terminal::interrupted()
-    });
+/// The script is written before it is shrunk too, so that nothing can lose it.
+fn follow_up(
+    campaign: &mut Campaign<'_>,
+    finding: &mut Finding,
+    arguments: &Arguments,
+    seed: u64,
+) -> Outcome<PathBuf> {
+    let path =
+        keep(&arguments.scripts, seed, finding).inspect_err(|_| terminal::log(&finding.script))?;
+    terminal::log(format_args!("round {} has failed: shrinking {}", finding.round, path.display()));
+    allow(arguments.duration);
+    let doubt = match (campaign.shrink(finding, &mut || !is_over()), finding.reproduced) {
+        _ if is_over() => Some("shrinking was cut short"),
+        (false, _) => Some("the device has not come back, which shrinking needs: see --recover"),
+        (true, false) => Some("the same rounds have not made the device fail again"),
+        (true, true) => None,
+    };
+    terminal::warn(doubt);
+    std::fs::write(&path, &finding.script).map_err(|cause| unwritable(&path, cause))?;
+    Ok(path)
 }
 
 /// No earlier script is overwritten.
@@ -194,7 +232,8 @@ fn describe(report: &Report) -> String {
     let short =
         Some(cut_short).filter(|&&count| count > 0).map(|count| format!(" ({count} cut short)"));
     let mut lines = vec![format!(
-        "{target}, seed {seed}: {rounds} rounds{} and {packets} packets in {seconds:.1} s",
+        "{target}, seed {seed}: {rounds} round{}{} and {packets} packets in {seconds:.1} s",
+        if *rounds == 1 { "" } else { "s" },
         short.unwrap_or_default()
     )];
     lines.push(
@@ -205,7 +244,7 @@ fn describe(report: &Report) -> String {
     if let Some((finding, path)) = report.finding.as_ref().zip(report.script.as_ref()) {
         lines.push(match finding.reproduced {
             true => format!("{path} shows it, under `softrnic conform`."),
-            false => format!("{path} has the last rounds. It is not shrunk: the device did not come back (see --recover), or did not fail again."),
+            false => format!("{path} has the last rounds, and is not shrunk."),
         });
     }
     lines.join("\n")

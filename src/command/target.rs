@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use softrnic::packet::{Psn, Qpn, Rkey};
 use softrnic::{DeviceOptions, Mtu, ResumedRead};
@@ -167,24 +168,28 @@ impl TargetArguments {
             rkey: Rkey(bare.rkey.unwrap_or(0) as u32),
             size: bare.length.map(u64::from),
             mtu,
-            reset: bare
-                .reset
-                .clone()
-                .map(|command| Box::new(move || shell("--reset", &command)) as _),
+            reset: bare.reset.clone().map(|command| {
+                Box::new(move || shell("--reset", &command, terminal::interrupted)) as _
+            }),
         }
     }
 }
 
 /// Runs the command that an option gives. What it prints is kept out of the results.
-pub fn shell(option: &str, command: &str) -> Result<(), String> {
-    match Command::new("sh")
-        .args(["-c", command])
-        .stdin(Stdio::null())
-        .stdout(std::io::stderr())
-        .status()
-    {
-        Ok(status) if status.success() => Ok(()),
-        Ok(status) => Err(format!("the {option} command has failed ({status})")),
-        Err(error) => Err(format!("cannot run the {option} command: {error}")),
+pub fn shell(option: &str, command: &str, is_over: fn() -> bool) -> Result<(), String> {
+    let failed = |error| format!("cannot run the {option} command: {error}");
+    let mut shell = Command::new("sh");
+    shell.args(["-c", command]).stdin(Stdio::null()).stdout(std::io::stderr());
+    let mut child = shell.spawn().map_err(failed)?;
+    loop {
+        match child.try_wait().map_err(failed)? {
+            Some(status) if status.success() => return Ok(()),
+            Some(status) => return Err(format!("the {option} command has failed ({status})")),
+            None if is_over() => {
+                let _ = (child.kill(), child.wait());
+                return Err(format!("the {option} command has not returned"));
+            }
+            None => std::thread::sleep(Duration::from_millis(1)),
+        }
     }
 }

@@ -101,8 +101,9 @@ impl<'a> Campaign<'a> {
         Some(Finding { round: self.tally.rounds, symptom, message, reproduced: false, script })
     }
 
-    /// Cuts the last finding down, for as long as `may_go_on` and the device comes back.
-    pub fn shrink(&mut self, finding: &mut Finding, may_go_on: &mut dyn FnMut() -> bool) {
+    /// Cuts the last finding down, for as long as `may_go_on` and the device comes back. Returns
+    /// whether both have held to the end.
+    pub fn shrink(&mut self, finding: &mut Finding, may_go_on: &mut dyn FnMut() -> bool) -> bool {
         let (tally, mut rounds, mut is_back) = (self.tally, self.recent.clone(), true);
         let mut fails = |rounds: &[Round]| {
             is_back = is_back && may_go_on() && self.reopen();
@@ -120,6 +121,7 @@ impl<'a> Campaign<'a> {
             shrink::shrink(&mut rounds.split_off(first), &mut fails);
         }
         self.tally = tally;
+        is_back
     }
 
     /// Returns whether the device is well again.

@@ -88,7 +88,7 @@ impl Mutator {
         let Some((name, kind)) = self.random.choice(fields) else { return };
         let value = match (name, kind) {
             // Never another queue pair, which might be another program's.
-            ("dest_qp", _) => self.pick(&["0", "1", "qpn"]),
+            ("dest_qp" | "cm_remote_qp", _) => self.pick(&["0", "1", "qpn"]),
             ("psn", _) if self.random.bool() => self.random.i8(-4..8).to_string(),
             ("va", _) if self.random.u8(..4) == 0 => {
                 self.pick(&["-1", "-8", "-mtu", "-region", "-region-8"])

@@ -54,8 +54,8 @@ fn is_long(step: &Step) -> bool {
 }
 
 impl Source {
-    /// The cases of a script that send something. Those that would reach more than the device, by
-    /// a pause or a multicast, are left out.
+    /// The cases of a script that send something. Left out are those with a wrong ICRC, and those
+    /// that would reach more than their own queue pair.
     pub fn all_in(text: &str) -> Result<Vec<Self>, script::Mistake> {
         let texts = Vec::from_iter(text.lines());
         let line = |step: &Step| Line {
@@ -66,10 +66,15 @@ impl Source {
                 .map(|kind| kind.shape),
             ..Line::new(texts[step.line - 1])
         };
-        let spreads = |step: &Step| step.verb == Verb::Pause || step.get("multicast").is_some();
+        let is_unfit = |step: &Step| {
+            let names = ["dest_qp", "cm_remote_qp", "bad_icrc"];
+            step.verb == Verb::Pause
+                || step.verb == Verb::Inject && names.iter().any(|name| step.get(name).is_some())
+                || step.get("multicast").is_some()
+        };
         let is_slow =
             |step: &&Step| matches!(step.verb, Verb::Silence | Verb::NoCompletion | Verb::NoEvent);
-        let cases = script::parse(text)?.into_iter().filter(|case| !case.all_steps().any(spreads));
+        let cases = script::parse(text)?.into_iter().filter(|case| !case.all_steps().any(is_unfit));
         let sources = cases.map(|case| {
             let steps =
                 Vec::from_iter(case.steps[1..].iter().filter(|step| !is_slow(step)).take(MOST));

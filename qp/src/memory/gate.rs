@@ -144,3 +144,54 @@ impl<'a> Gate<'a> {
 fn span(offset: u32, length: usize) -> Range<u64> {
     u64::from(offset)..u64::from(offset) + length as u64
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::Lender;
+
+    /// Each byte is its offset.
+    struct Ramp(Arc<dyn Lender>);
+
+    impl Lender for () {
+        fn lend(&self, _: &mut dyn FnMut(&[u8])) {}
+    }
+
+    impl Memory for Ramp {
+        fn size(&self) -> usize {
+            usize::MAX
+        }
+
+        fn read(&self, offset: usize, into: &mut [u8]) {
+            into.iter_mut().zip(offset..).for_each(|(byte, offset)| *byte = offset as u8);
+        }
+
+        fn write(&self, _: usize, _: &[u8]) {}
+
+        fn update(&self, _: usize, _: &dyn Fn(u64) -> u64) -> u64 {
+            0
+        }
+
+        fn lender(&self) -> Option<&Arc<dyn Lender>> {
+            Some(&self.0)
+        }
+    }
+
+    #[test]
+    fn only_the_whole_of_a_long_payload_with_no_pad_is_lent() {
+        const LEAST: usize = Loan::LEAST;
+        let memory = Ramp(Arc::new(()));
+        let provide = |length, whole| {
+            let mut payload = vec![0; whole];
+            let loan = Admitted { memory: &memory, offset: 7, length }.provide(&mut payload, 0);
+            (loan.map(|loan| loan.range), payload[0])
+        };
+        assert_eq!(provide(LEAST, LEAST), (Some(7..7 + LEAST), 0));
+        for (length, whole) in [(LEAST - 4, LEAST - 4), (LEAST + 1, LEAST + 1), (LEAST, LEAST + 4)]
+        {
+            assert_eq!(provide(length, whole), (None, 7));
+        }
+    }
+}
