@@ -111,7 +111,7 @@ struct Play {
     in_flight: VecDeque<Parcel>,
 }
 
-/// See the [rig](crate::rig) for what has to hold.
+/// `rig/` says what has to hold.
 pub fn engine(input: &[u8]) {
     let mut input = Unstructured::new(input);
     let Ok((setup, terms)) = input.arbitrary() else { return };

@@ -243,5 +243,7 @@ fn a_thousand_queue_pairs_outlast_their_peers_with_no_wrong_byte_and_no_leak() {
         counters.retransmits,
         (heap, descriptors),
     );
+    let heaps = samples.iter().step_by(restarts.div_ceil(30)).map(|(heap, _)| heap >> 10);
+    println!("its heap in KiB, along the way: {:?}", Vec::from_iter(heaps));
     assert!(counters.retransmits > 0 && last.0 < heap + (1 << 20) && last.1 == descriptors);
 }
