@@ -106,7 +106,7 @@ rules! {
         CnpMissing "cnp-missing" "Packets are marked, and their receiver goes on for 10 ms or more and sends no CNP. It has ECN off, or is Linux's rxe."
         CnpFormat "cnp-format" "A CNP does not have BECN set, PSN 0 and 16 bytes of payload, as a ConnectX's has."
         Pause "pause" "A port was told to stop, by PAUSE or PFC."
-        PauseIgnored "pause-ignored" "Packets still go to a port 50 us after it has paused their priority, which is their VLAN tag's or else an eighth of their DSCP. The two ends may disagree on that."
+        PauseIgnored "pause-ignored" "Packets still go to a port 50 us after it has paused their priority, which is their VLAN tag's or else an eighth of their DSCP. The two ends may disagree on that. Kilometres of cable, or a sender slow to respond, look the same."
         PauseStorm "pause-storm" "A port has kept a priority paused for 100 ms, and taken nothing of it."
         CmReject "cm-reject" "A connection was refused."
         CmRetry "cm-retry" "A CM message was sent again, because its answer was lost or late."
