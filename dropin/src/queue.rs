@@ -8,6 +8,8 @@ use std::os::fd::AsRawFd;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::{Condvar, Mutex};
 
+use crate::edge::{Outcome, attempt};
+
 /// Taking an event is a `read`. So it blocks, or not, and is interrupted, or restarted, as the
 /// program has set up its descriptor and its signals.
 pub(crate) struct Queue<T> {
@@ -36,16 +38,16 @@ impl<T> Queue<T> {
         let _ = self.count.write(1);
     }
 
-    /// `hold` runs before the event can be [removed](Self::remove).
-    pub(crate) fn take(&self, hold: impl FnOnce(&T)) -> io::Result<T> {
-        loop {
-            self.count.read()?;
-            let mut events = self.events.lock();
-            if let Some(event) = events.pop_front() {
-                hold(&event);
-                return Ok(event);
-            }
-        }
+    /// Waits for the count of one event, where no thread can be cancelled.
+    pub(crate) fn wait(&self) -> io::Result<()> {
+        Ok(self.count.read().map(drop)?)
+    }
+
+    /// For whoever has read a count. There is none if it has been [removed](Self::remove)
+    /// meanwhile, and `hold` runs before it can be.
+    pub(crate) fn take(&self, hold: impl FnOnce(&T)) -> Option<T> {
+        let mut events = self.events.lock();
+        events.pop_front().inspect(hold)
     }
 
     pub(crate) fn remove(&self, is_unwanted: impl Fn(&T) -> bool) -> VecDeque<T> {
@@ -54,25 +56,30 @@ impl<T> Queue<T> {
         for _ in 0..removed.len() {
             let mut word = 0u64;
             let into = libc::iovec { iov_base: (&raw mut word).cast(), iov_len: size_of::<u64>() };
-            // SAFETY: it reads into `word`. If a reader has been quicker, `take` finds nothing and waits on.
+            // SAFETY: it reads into `word`. If a reader has been quicker, `take` gives it nothing.
             unsafe { libc::preadv2(self.fd(), &raw const into, 1, -1, libc::RWF_NOWAIT) };
         }
         std::mem::take(removed)
     }
 }
 
-/// Waits until a queue has an event, and leaves that there. If not, `errno` says why.
+/// Reads counts from a queue's descriptor, until `take` has an event for one. Returns 0 or -1.
 ///
 /// This is where a program cancels its event thread, so its callers hold nothing to drop.
-pub(crate) fn await_event(fd: c_int) -> bool {
+pub(crate) fn await_event(fd: c_int, mut take: impl FnMut() -> Outcome<Option<()>>) -> c_int {
     unsafe extern "C-unwind" {
         fn read(fd: c_int, into: *mut u64, length: usize) -> isize;
     }
     let mut one = 0u64;
-    // SAFETY: both move the 8 bytes of `one`. A plain system call cannot be cancelled.
-    unsafe {
-        read(fd, &raw mut one, 8) > 0 && libc::syscall(libc::SYS_write, fd, &raw const one, 8) > 0
+    // SAFETY: it reads into the 8 bytes of `one`.
+    while unsafe { read(fd, &raw mut one, 8) } > 0 {
+        match attempt(&mut take) {
+            Ok(Some(())) => return 0,
+            Ok(None) => {}
+            Err(_) => break,
+        }
     }
+    -1
 }
 
 /// The events that name an object, and that the program has taken and not acknowledged.

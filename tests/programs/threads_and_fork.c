@@ -48,6 +48,23 @@ static void cancel(void *(*wait_for)(void *), void *argument)
 	assert(result == PTHREAD_CANCELED);
 }
 
+/* All of them may wake for the one event. Those that come too late can still be cancelled. */
+static void cancel_the_rivals_for_an_event(struct rdma_event_channel *channel, struct sockaddr *peer)
+{
+	pthread_t threads[4];
+	struct rdma_cm_id *id;
+	for (int each = 0; each < 4; each++)
+		pthread_create(&threads[each], NULL, await_cm_event, channel);
+	usleep(2000);
+	rdma_create_id(channel, &id, NULL, RDMA_PS_TCP);
+	rdma_resolve_addr(id, NULL, peer, 1000);
+	usleep(2000);
+	for (int each = 0; each < 4; each++) {
+		pthread_cancel(threads[each]);
+		pthread_join(threads[each], NULL);
+	}
+}
+
 int main(void)
 {
 	struct ibv_context *context = ibv_open_device(ibv_get_device_list(NULL)[0]);
@@ -61,6 +78,9 @@ int main(void)
 	cancel(await_request, listener);
 
 	struct sockaddr_in peer = { .sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK) };
+	for (int round = 0; round < 50; round++)
+		cancel_the_rivals_for_an_event(rdma_create_event_channel(), (struct sockaddr *)&peer);
+
 	struct rdma_cm_id *id;
 	struct rdma_cm_event *event;
 	int status = -1;

@@ -7,7 +7,7 @@ use std::ptr::{self, null_mut};
 use softrnic_verbs::abi::*;
 
 use super::addresses::{read_address, storage};
-use super::events::{Channel, forget_last_event, next_event};
+use super::events::{Letters, forget_last_event, take_event};
 use super::id::{Id, rdma_destroy_id, usual_qp_type};
 use super::queues::{rdma_destroy_qp, rdma_destroy_srq};
 use crate::edge::{Failure, Outcome, attempt, given, invalid, or_minus_one, set};
@@ -171,20 +171,14 @@ unsafe extern "C-unwind" fn rdma_get_request(
     listener: Option<&Id>,
     into: Option<&mut *mut Id>,
 ) -> c_int {
-    if listener.and_then(descriptor_for_requests).is_some_and(|fd| !await_event(fd)) {
-        return -1;
-    }
-    or_minus_one(|| {
-        let (listener, into) = (Id::live(listener)?, given(into)?);
-        let state = listener.state.lock();
-        let (letters, template) = (
-            state.own_channel.as_deref().filter(|_| state.is_listening).map(Channel::queue),
-            state.template,
-        );
-        drop(state);
+    let prepare = || {
+        let listener = Id::live(listener)?;
+        Ok((listener, requests_of(listener)?.fd(), given(into)?))
+    };
+    let Ok((listener, fd, into)) = attempt(prepare) else { return -1 };
+    await_event(fd, || {
         forget_last_event(listener);
-        let mut event =
-            next_event(letters.ok_or(invalid("it needs a listener that has no channel"))??)?;
+        let Some(mut event) = take_event(&requests_of(listener)?)? else { return Ok(None) };
         if event.c.event != RDMA_CM_EVENT_CONNECT_REQUEST {
             return Err(invalid("the listener's next event is no request"));
         }
@@ -193,18 +187,16 @@ unsafe extern "C-unwind" fn rdma_get_request(
         event.hand_to(id);
         set!(id, event = Box::into_raw(event).cast());
         *into = ptr::from_ref(id).cast_mut();
+        let Some((mut qp, pd)) = listener.state.lock().template else { return Ok(Some(())) };
         // SAFETY: the caller's word, from `rdma_create_ep`.
-        template.map_or(Ok(()), |(mut qp, pd)| unsafe {
-            id.create_qp(pd, &mut qp).inspect_err(|_: &Failure| rdma_destroy_ep(*into))
-        })
+        unsafe {
+            id.create_qp(pd, &mut qp).map(Some).inspect_err(|_: &Failure| rdma_destroy_ep(*into))
+        }
     })
 }
 
-fn descriptor_for_requests(listener: &Id) -> Option<c_int> {
-    let state = listener
-        .host
-        .is_ours()
-        .then(|| listener.state.lock())
-        .filter(|state| state.is_listening)?;
-    Some(state.own_channel.as_ref()?.queue().ok()?.fd())
+fn requests_of(listener: &Id) -> Outcome<Letters> {
+    let state = listener.state.lock();
+    let channel = state.own_channel.as_deref().filter(|_| state.is_listening);
+    channel.ok_or(invalid("it needs a listener that has no channel"))?.queue()
 }

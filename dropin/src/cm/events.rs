@@ -1,6 +1,6 @@
 //! Event channels, and the events that the program takes from them.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::ffi::{c_char, c_int};
 use std::ptr;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use crate::edge::{Failure, Outcome, attempt, get, given, or_minus_one, or_null, 
 use crate::queue::{Queue, Unacknowledged, await_event};
 use crate::verbs::name;
 
-type Letters = Arc<Queue<(Arc<Mailing>, News)>>;
+pub(super) type Letters = Arc<Queue<(Arc<Mailing>, News)>>;
 
 #[repr(C)]
 pub(super) struct Channel {
@@ -121,30 +121,37 @@ pub(super) fn create_channel() -> Outcome<Box<Channel>> {
     }))
 }
 
-/// The channel may be destroyed while this waits, so it has its own hold on the queue.
-pub(super) fn next_event(letters: Letters) -> Outcome<Box<Event>> {
+/// For whoever has read a count from the queue. What it stood for may be no news any more.
+pub(super) fn take_event(letters: &Letters) -> Outcome<Option<Box<Event>>> {
+    let Some((mailing, news)) = letters.take(|(mailing, _)| mailing.unacknowledged.add()) else {
+        return Ok(None);
+    };
+    let (id, receipt) = (ptr::with_exposed_provenance_mut::<Id>(mailing.id), Receipt(mailing));
+    let mut event = Box::new(Event {
+        c: rdma_cm_event { id: id.cast(), ..Default::default() },
+        private_data: Vec::new(),
+        receipt,
+    });
+    // SAFETY: destroying it waits for the receipt.
+    let id = unsafe { Id::at(id)? };
+    let is_news = match news {
+        News::Plain(kind, status) => {
+            (event.c.event, event.c.status) = (kind, status);
+            true
+        }
+        News::Request => id.take_request(&mut event)?,
+        News::Change(state) => id.follow(state, &mut event)?,
+        News::Joined(group, context) => {
+            id.finish_joining(group, ptr::with_exposed_provenance(context), &mut event.c)
+        }
+    };
+    Ok(is_news.then_some(event))
+}
+
+fn next_event(letters: &Letters) -> Outcome<Box<Event>> {
     loop {
-        let (mailing, news) = letters.take(|(mailing, _)| mailing.unacknowledged.add())?;
-        let (id, receipt) = (ptr::with_exposed_provenance_mut::<Id>(mailing.id), Receipt(mailing));
-        let mut event = Box::new(Event {
-            c: rdma_cm_event { id: id.cast(), ..Default::default() },
-            private_data: Vec::new(),
-            receipt,
-        });
-        // SAFETY: destroying it waits for the receipt.
-        let id = unsafe { Id::at(id)? };
-        let is_news = match news {
-            News::Plain(kind, status) => {
-                (event.c.event, event.c.status) = (kind, status);
-                true
-            }
-            News::Request => id.take_request(&mut event)?,
-            News::Change(state) => id.follow(state, &mut event)?,
-            News::Joined(group, context) => {
-                id.finish_joining(group, ptr::with_exposed_provenance(context), &mut event.c)
-            }
-        };
-        if is_news {
+        letters.wait()?;
+        if let Some(event) = take_event(letters)? {
             return Ok(event);
         }
     }
@@ -178,7 +185,7 @@ pub(super) fn complete(id: &Id) -> Outcome {
         return Ok(());
     };
     forget_last_event(id);
-    let event = next_event(letters?)?;
+    let event = next_event(&letters?)?;
     let rdma_cm_event { event: kind, status, .. } = event.c;
     set!(id, event = Box::into_raw(event).cast());
     match status {
@@ -207,23 +214,22 @@ unsafe extern "C-unwind" fn rdma_get_cm_event(
 ) -> c_int {
     thread_local! {
         /// The channel may be destroyed during the wait, and a cancelled thread drops only these.
-        static AWAITED: Cell<Option<Letters>> = const { Cell::new(None) };
+        static AWAITED: RefCell<Option<Letters>> = const { RefCell::new(None) };
     }
     let hold = || {
         // SAFETY: the caller's word, for the start of the call.
         let letters = given(unsafe { channel.as_ref() })?.queue()?;
         let fd = letters.fd();
         AWAITED.set(Some(letters));
-        Ok(fd)
+        Ok((fd, given(into)?))
     };
-    let Ok(fd) = attempt(hold) else { return -1 };
-    let awaited = if await_event(fd) { Ok(()) } else { Err(std::io::Error::last_os_error()) };
-    or_minus_one(|| {
-        let (letters, into) = (given(AWAITED.take())?, given(into)?);
-        awaited?;
-        *into = Box::into_raw(next_event(letters)?);
-        Ok(())
-    })
+    let Ok((fd, into)) = attempt(hold) else { return -1 };
+    let status = await_event(fd, || {
+        let event = AWAITED.with_borrow(|letters| take_event(given(letters.as_ref())?))?;
+        Ok(event.map(|event| *into = Box::into_raw(event)))
+    });
+    or_minus_one(|| given(AWAITED.take()).map(drop));
+    status
 }
 
 #[unsafe(no_mangle)]

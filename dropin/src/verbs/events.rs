@@ -13,9 +13,7 @@ use super::cq::Cq;
 use super::device::Context;
 use super::qp::Qp;
 use super::srq::Srq;
-use crate::edge::{
-    Failure, Handle, Outcome, get, given, or_errno, or_minus_one, or_null, require, set,
-};
+use crate::edge::{Failure, Handle, Outcome, attempt, get, given, or_errno, or_null, require, set};
 use crate::queue::{Queue, Unacknowledged, await_event};
 
 /// Later ones are dropped, since most programs never take any.
@@ -152,17 +150,15 @@ extern "C-unwind" fn ibv_get_async_event(
     context: Option<&Context>,
     into: Option<&mut ibv_async_event>,
 ) -> c_int {
-    if context.is_some_and(|context| context.host.is_ours() && !await_event(context.fd())) {
+    let Ok((context, into)) = attempt(|| Ok((Context::live(context)?, given(into)?))) else {
         return -1;
-    }
-    or_minus_one(|| {
-        let (context, into) = (Context::live(context)?, given(into)?);
-        let (subject, event_type) = context.take(|(subject, _)| subject.unacknowledged.add())?;
-        *into = ibv_async_event {
-            element: std::ptr::with_exposed_provenance_mut(subject.address),
-            event_type,
-        };
-        Ok(())
+    };
+    await_event(context.fd(), || {
+        let event = context.take(|(subject, _)| subject.unacknowledged.add());
+        Ok(event.map(|(subject, event_type)| {
+            let element = std::ptr::with_exposed_provenance_mut(subject.address);
+            *into = ibv_async_event { element, event_type };
+        }))
     })
 }
 
@@ -215,21 +211,21 @@ extern "C-unwind" fn ibv_get_cq_event(
     cq: Option<&mut *mut Cq>,
     cq_context: Option<&mut *mut c_void>,
 ) -> c_int {
-    if let Some(channel) = channel.filter(|channel| channel.host.is_ours()) {
-        or_errno(|| Channel::live(Some(channel)).map(|channel| channel.host.device.hand_back()));
-        if !await_event(channel.fd()) {
-            return -1;
-        }
-    }
-    or_minus_one(|| {
-        let (channel, cq, cq_context) = (Channel::live(channel)?, given(cq)?, given(cq_context)?);
-        *cq = std::ptr::with_exposed_provenance_mut(
-            channel.take(|subject| subject.unacknowledged.add())?.address,
-        );
+    let prepare = || {
+        let channel = Channel::live(channel)?;
+        channel.host.device.hand_back();
+        Ok((channel, given(cq)?, given(cq_context)?))
+    };
+    let Ok((channel, cq, cq_context)) = attempt(prepare) else { return -1 };
+    await_event(channel.fd(), || {
+        let Some(subject) = channel.take(|subject| subject.unacknowledged.add()) else {
+            return Ok(None);
+        };
+        *cq = std::ptr::with_exposed_provenance_mut(subject.address);
         // SAFETY: it lasts until the event is acknowledged.
         let notified = unsafe { Cq::at(*cq)? };
         *cq_context = get!(notified, _base.cq_context);
-        Ok(())
+        Ok(Some(()))
     })
 }
 
