@@ -97,11 +97,10 @@ pub fn run(arguments: &Arguments) -> Outcome {
             "a fault would fail the probe on a healthy device: leave out --fault".into(),
         ));
     }
-    let (sources, mut first) =
-        (sources(arguments)?, Some(target.open(false, ResumedRead::default())?));
-    let mut open = || first.take().map_or_else(|| reopen(arguments), Ok);
+    let (sources, bench) = (sources(arguments)?, target.open(false, ResumedRead::default())?);
+    let (reopen, serial) = (&mut || reopen(arguments), target.first_serial());
     let mut campaign =
-        Campaign::new(&mut open, sources, link.seed, settings(arguments), target.first_serial())?;
+        Campaign::new(bench, reopen, sources, link.seed, settings(arguments), serial)?;
     terminal::catch_interrupts();
     let start = allow(arguments.duration);
     let mut finding = search(&mut campaign, arguments, start);
@@ -200,7 +199,7 @@ fn follow_up(
         keep(&arguments.scripts, seed, finding).inspect_err(|_| terminal::log(&finding.script))?;
     terminal::log(format_args!("round {} has failed: shrinking {}", finding.round, path.display()));
     allow(arguments.duration);
-    let doubt = match (campaign.shrink(finding, &mut || !is_over()), finding.reproduced) {
+    let doubt = match (campaign.shrink(finding), finding.reproduced) {
         _ if is_over() => Some("shrinking was cut short"),
         (false, _) => Some("the device has not come back, which shrinking needs: see --recover"),
         (true, false) => Some("the same rounds have not made the device fail again"),

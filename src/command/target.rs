@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use softrnic::packet::{Psn, Qpn, Rkey};
 use softrnic::{DeviceOptions, Mtu, ResumedRead};
@@ -13,6 +13,9 @@ use softrnic_conform::bench::{Bare, Bench, Live, Responder, Virtual, Wire};
 use crate::device::DeviceArguments;
 use crate::failure::{Failure, Outcome};
 use crate::{rendezvous, terminal, values};
+
+/// Enough to program an FPGA, or to start its host.
+const LONGEST_COMMAND: Duration = Duration::from_secs(600);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "A device with an agent")]
@@ -180,12 +183,12 @@ pub fn shell(option: &str, command: &str, is_over: fn() -> bool) -> Result<(), S
     let failed = |error| format!("cannot run the {option} command: {error}");
     let mut shell = Command::new("sh");
     shell.args(["-c", command]).stdin(Stdio::null()).stdout(std::io::stderr());
-    let mut child = shell.spawn().map_err(failed)?;
+    let (mut child, start) = (shell.spawn().map_err(failed)?, Instant::now());
     loop {
         match child.try_wait().map_err(failed)? {
             Some(status) if status.success() => return Ok(()),
             Some(status) => return Err(format!("the {option} command has failed ({status})")),
-            None if is_over() => {
+            None if is_over() || start.elapsed() > LONGEST_COMMAND => {
                 let _ = (child.kill(), child.wait());
                 return Err(format!("the {option} command has not returned"));
             }

@@ -164,6 +164,7 @@ fn the_suite_can_be_shown_and_run_again_and_its_good_packets_are_legal() {
     assert_legal(&scratch.path().join("cm-listener-peer-disconnects.pcap"), false);
     assert_fails(softrnic("conform --only nothing"), 2, "no case's name starts with");
     assert_fails(softrnic("conform README.md"), 2, "README.md:");
+    assert_fails(softrnic("conform /dev/zero"), 2, "above 256 MiB");
 }
 
 /// One queue pair and one region, set up by hand as on an FPGA.
@@ -202,6 +203,26 @@ impl BareResponder {
         self.qp.modify(&QpAttributes::new(QpState::Reset)).unwrap();
         self.qp.connect(&self.tester).unwrap();
     }
+
+    /// Gives `work` a command for `--reset`, and obeys that meanwhile.
+    pub fn with_reset<T: Send>(&self, work: impl FnOnce(&str) -> T + Send) -> T {
+        let scratch = tempfile::tempdir().unwrap();
+        let (command, signal) = (scratch.path().join("reset"), scratch.path().join("signal"));
+        let script = format!("touch {0}; while [ -e {0} ]; do sleep 0.005; done", signal.display());
+        std::fs::write(&command, script).unwrap();
+        softrnic_testkit::run(&format!("chmod +x {}", command.display()));
+        std::thread::scope(|scope| {
+            let tester = scope.spawn(|| work(command.to_str().unwrap()));
+            while !tester.is_finished() {
+                if signal.exists() {
+                    self.reset();
+                    std::fs::remove_file(&signal).unwrap();
+                }
+                std::thread::sleep(Duration::from_millis(2));
+            }
+            tester.join().unwrap()
+        })
+    }
 }
 
 #[test]
@@ -232,25 +253,8 @@ fn a_bare_responder_is_tested_as_far_as_the_wire_shows_and_the_rest_is_skipped()
         "check --qpn, --psn",
     );
 
-    let (command, signal) = (scratch.path().join("reset"), scratch.path().join("signal"));
-    std::fs::write(
-        &command,
-        format!("touch {0}; while [ -e {0} ]; do sleep 0.005; done", signal.display()),
-    )
-    .unwrap();
-    softrnic_testkit::run(&format!("chmod +x {}", command.display()));
-    let with_reset = std::thread::scope(|scope| {
-        let tester =
-            scope.spawn(|| report(&format!("{arguments} --reset {}", command.display()), 0));
-        while !tester.is_finished() {
-            if signal.exists() {
-                responder.reset();
-                std::fs::remove_file(&signal).unwrap();
-            }
-            std::thread::sleep(Duration::from_millis(2));
-        }
-        tester.join().unwrap()
-    });
+    let with_reset =
+        responder.with_reset(|reset| report(&format!("{arguments} --reset {reset}"), 0));
     assert_eq!(names_with(&with_reset, "fail"), [""; 0]);
     let passed = [&without_reset, &with_reset].map(|report| names_with(report, "pass").len());
     println!("{passed:?} pass");

@@ -3,8 +3,8 @@
 use serde_json::Value;
 use softrnic_testkit::{enter_namespace, wait_until};
 
-use crate::conform::agent;
-use crate::{assert_fails, rxe_captures, softrnic};
+use crate::conform::{BareResponder, agent};
+use crate::{assert_fails, rxe_captures, shell, softrnic};
 
 fn fuzz(arguments: &str) -> Value {
     serde_json::from_str(&softrnic(&format!("fuzz --json {arguments}")).succeed()).unwrap()
@@ -57,6 +57,38 @@ fn a_device_that_dies_leaves_a_script_of_the_last_rounds() {
     let listed =
         softrnic(&format!("conform --list {}", report["script"].as_str().unwrap())).succeed();
     assert!(listed.contains("fuzz/round-2 ") && listed.contains("fuzz/probe"), "{listed}");
+}
+
+#[test]
+fn a_bare_responder_is_reset_after_each_round() {
+    let responder = BareResponder::new(70, 8192);
+    let target = responder.options();
+    let report = responder
+        .with_reset(|reset| fuzz(&format!("{target} --reset {reset} --rounds 30 --patience 2s")));
+    assert!(report["rounds"] == 30 && report["cut_short"].as_u64() < Some(8), "{report}");
+}
+
+#[test]
+fn a_dead_agent_is_brought_back_for_shrinking() {
+    if !enter_namespace() {
+        return;
+    }
+    let scratch = tempfile::tempdir().unwrap();
+    let [capture, dead, back] =
+        ["tester.pcap", "dead", "back"].map(|name| scratch.path().join(name));
+    let (first, target) = agent("--listen 127.0.0.1:7000");
+    let recover = "touch $T/dead; until [ -e $T/back ]; do sleep 0.01; done";
+    let line = format!(
+        "softrnic fuzz {target} --scripts $T --pcap $T/tester.pcap --patience 5s --recover '{recover}'"
+    );
+    let fuzzer = shell(&line, scratch.path());
+    wait_until("some rounds", || capture.metadata().ok().filter(|file| file.len() > 20_000));
+    drop(first);
+    wait_until("the command", || dead.exists().then_some(()));
+    let _second = agent("--listen 127.0.0.1:7000");
+    std::fs::write(back, "").unwrap();
+    // The rounds are played again, and are found not to be the cause.
+    assert_fails(fuzzer, 1, "the same rounds have not made the device fail again");
 }
 
 #[test]

@@ -12,14 +12,15 @@ use self::mutate::Mutator;
 pub use self::round::Source;
 use self::round::{GUARD, Round};
 use crate::bench::Bench;
-use crate::run::{Settings, Tester};
+use crate::run::{self, Settings, Tester};
+use crate::script::Case;
 use crate::{Trouble, Verdict, script};
 
 /// How many rounds back the cause of a failure is looked for.
 const REMEMBERED: usize = 256;
 
-/// Opens the device. After a failure it is called again, and may then bring the device back first.
-pub type Open<'a> = &'a mut dyn FnMut() -> Result<Box<dyn Bench>, Trouble>;
+/// Opens the device again after a failure, and may bring it back first.
+pub type Reopen<'a> = &'a mut dyn FnMut() -> Result<Box<dyn Bench>, Trouble>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -56,7 +57,7 @@ pub struct Tally {
 pub struct Campaign<'a> {
     pub tally: Tally,
     pub target: String,
-    open: Open<'a>,
+    reopen: Reopen<'a>,
     bench: Option<Box<dyn Bench>>,
     settings: Settings,
     serial: u16,
@@ -70,21 +71,25 @@ type Failure = (Symptom, String);
 impl<'a> Campaign<'a> {
     /// It fails if the device is not well to begin with.
     pub fn new(
-        open: Open<'a>,
-        sources: Vec<Source>,
+        bench: Box<dyn Bench>,
+        reopen: Reopen<'a>,
+        mut sources: Vec<Source>,
         seed: u64,
         settings: Settings,
         serial: u16,
     ) -> Result<Self, Trouble> {
+        let suits = |case: Case| run::suits(&case, bench.about(), &settings);
+        sources.retain(|source| bench.about().bare.is_none() || source.honest().is_some_and(suits));
         if sources.is_empty() {
-            return Err(Trouble::Refused("there are no packets to mutate".into()));
+            return Err(Trouble::Refused(
+                "there are no packets to mutate that suit this device".into(),
+            ));
         }
-        let bench = open()?;
         let (target, has_agent) = (bench.about().name.clone(), bench.about().bare.is_none());
         let (bench, mutator) = (Some(bench), Mutator::new(sources, seed, has_agent));
         let (tally, recent) = Default::default();
         let mut campaign =
-            Self { tally, target, open, bench, settings, serial, has_agent, mutator, recent };
+            Self { tally, target, reopen, bench, settings, serial, has_agent, mutator, recent };
         let unwell = |(_, how)| Trouble::Lost(format!("before any mutated packet, {how}"));
         campaign.attempt(&[]).map_err(unwell)?;
         Ok(campaign)
@@ -101,12 +106,12 @@ impl<'a> Campaign<'a> {
         Some(Finding { round: self.tally.rounds, symptom, message, reproduced: false, script })
     }
 
-    /// Cuts the last finding down, for as long as `may_go_on` and the device comes back. Returns
-    /// whether both have held to the end.
-    pub fn shrink(&mut self, finding: &mut Finding, may_go_on: &mut dyn FnMut() -> bool) -> bool {
+    /// Cuts the last finding down, until it is interrupted or the device does not come back.
+    /// Returns whether neither has happened.
+    pub fn shrink(&mut self, finding: &mut Finding) -> bool {
         let (tally, mut rounds, mut is_back) = (self.tally, self.recent.clone(), true);
         let mut fails = |rounds: &[Round]| {
-            is_back = is_back && may_go_on() && self.reopen();
+            is_back = is_back && !(self.settings.is_interrupted)() && self.recover();
             let failure = is_back.then(|| self.attempt(rounds).err()).flatten();
             let same = failure.filter(|(symptom, _)| *symptom == finding.symptom);
             same.map(|(_, message)| {
@@ -125,10 +130,10 @@ impl<'a> Campaign<'a> {
     }
 
     /// Returns whether the device is well again.
-    fn reopen(&mut self) -> bool {
+    fn recover(&mut self) -> bool {
         // An agent serves one tester at a time.
         self.bench = None;
-        self.bench = (self.open)().ok();
+        self.bench = (self.reopen)().ok();
         self.attempt(&[]).is_ok()
     }
 
@@ -136,7 +141,7 @@ impl<'a> Campaign<'a> {
     fn attempt(&mut self, rounds: &[Round]) -> Result<(), Failure> {
         let lost = |how: String| (Symptom::Lost, format!("the device is lost: {how}"));
         let bench = self.bench.as_deref_mut().ok_or_else(|| lost("it cannot be opened".into()))?;
-        // Shrinking may take away a field that a statement needs.
+        // Shrinking may take away a field that a statement needs. Then nothing is sent.
         let cases = script::parse(&round::script(rounds, self.has_agent)).unwrap_or_default();
         self.tally.cut_short += u64::from(cases.is_empty());
         let mut tester = Tester::new(bench, self.settings.clone(), self.serial);
@@ -167,5 +172,28 @@ impl<'a> Campaign<'a> {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_mutated_round_is_a_script() {
+        let sources =
+            crate::suite::FILES.iter().flat_map(|(_, text)| Source::all_in(text).unwrap());
+        let sources = Vec::from_iter(sources);
+        for has_agent in [true, false] {
+            let mut mutator = Mutator::new(sources.clone(), 1, has_agent);
+            for number in 1..5000 {
+                let text = round::script(&[mutator.round(number)], has_agent);
+                assert_eq!(
+                    script::parse(&text).err().map(|it| it.to_string()),
+                    None,
+                    "seed 1:\n{text}"
+                );
+            }
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use softrnic_pcap::Shape;
 
-use crate::script::{self, HEADER, Step, Verb};
+use crate::script::{self, Case, HEADER, Step, Verb};
 
 /// Of a source's statements, and of the packets that one of them sends.
 const MOST: usize = 64;
@@ -92,6 +92,13 @@ impl Source {
             }
         });
         Ok(sources.filter(|source| source.packets(0).next().is_some()).collect())
+    }
+
+    /// Its opening as a case, with nothing mutated.
+    pub(super) fn honest(&self) -> Option<Case> {
+        let (source, qp, lines) = (self.name.clone(), self.qp.clone(), self.opening.clone());
+        let round = Round { number: 0, source, qp, lines, is_guarded: false };
+        script::parse(&format!("{HEADER}\n{round}")).ok()?.pop()
     }
 
     /// Those from this line of the opening on.

@@ -71,6 +71,11 @@ pub struct Outcome {
     pub origin: (u32, u32),
 }
 
+/// Whether a case would run, as far as can be told beforehand.
+pub(crate) fn suits(case: &Case, about: &About, settings: &Settings) -> bool {
+    suits::check(case, about, settings).is_ok()
+}
+
 /// Runs cases one after another on a bench.
 pub struct Tester<'a> {
     bench: &'a mut dyn Bench,

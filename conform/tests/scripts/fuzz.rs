@@ -32,10 +32,11 @@ fn sources() -> Vec<Source> {
 /// Returns the finding, and the packets before its probe.
 fn find(defect: Defect, seed: u64) -> (Finding, Vec<String>) {
     println!("seed {seed}");
-    let mut open = || Ok(fresh(defect));
-    let mut campaign = Campaign::new(&mut open, sources(), seed, Settings::default(), 0).unwrap();
+    let reopen = &mut || Ok(fresh(defect));
+    let mut campaign =
+        Campaign::new(fresh(defect), reopen, sources(), seed, Settings::default(), 0).unwrap();
     let mut finding = (0..50_000).find_map(|_| campaign.play()).expect("it is not found");
-    campaign.shrink(&mut finding, &mut || true);
+    campaign.shrink(&mut finding);
     println!("round {}: {}\n{}", finding.round, finding.message, finding.script);
     let cases = script::parse(&finding.script).unwrap();
     assert!(finding.reproduced && failing(&mut engine(), &cases).is_empty());
@@ -94,8 +95,8 @@ fn a_write_that_lacks_the_right_is_found() {
 
 #[test]
 fn our_engine_survives_and_nearly_all_rounds_are_played_to_their_end() {
-    let mut open = || Ok(Box::new(engine()) as _);
-    let mut campaign = Campaign::new(&mut open, sources(), 1, Settings::default(), 0).unwrap();
+    let (bench, reopen) = (Box::new(engine()), &mut || unreachable!());
+    let mut campaign = Campaign::new(bench, reopen, sources(), 1, Settings::default(), 0).unwrap();
     let finding = (0..5000).find_map(|_| campaign.play());
     assert!(finding.is_none(), "seed 1: {finding:?}");
     assert!(campaign.tally.cut_short < 50, "{}", campaign.tally.cut_short);
