@@ -67,10 +67,24 @@ fn a_mistake_is_named_with_its_line() {
             "131072 flows at most",
         ),
         ("topology = { shape = 'leaf-spine', leaves = 500, spines = 500 }", "65536 cables at most"),
+        ("topology.hosts = 16385", "to 16384"),
+        ("topology = { shape = 'leaf-spine', leaves = 1024, spines = 1 }", "1024 switches at most"),
+        (
+            "topology = { shape = 'ring', switches = 130, hosts = 1 }\n[[variant]]\nflow.to = 'h65'",
+            "no path",
+        ),
+        (
+            "topology.hosts = 100\n[[variant]]\nflow = { from = 'all', to = 'all', depth = 1000 }",
+            "add up to 4194304",
+        ),
+        (&"[[variant]]\n".repeat(257), "256 runs at most"),
     ] {
         let mistake = outcome(&format!("{START}{more}"), &[]).expect_err(more);
         assert!(mistake.contains(expected), "{more}: {mistake}");
     }
+    let groups = format!("softrnic-scenario = 1\n{}", "[[flow]]\n".repeat(4097));
+    assert!(outcome(&groups, &[]).unwrap_err().contains("4096 [[flow]] tables at most"));
+    assert!(outcome(START, &["duration=11s"]).unwrap_err().contains("up to 10s"));
     assert!(outcome("", &[]).unwrap_err().contains("begins with its version"));
     assert!(outcome("softrnic-scenario = 2", &[]).unwrap_err().contains("of version 1, not 2"));
     assert!(

@@ -106,3 +106,21 @@ fn a_target_that_answers_otherwise_shows_differences() {
     );
     assert!(report["flows"][0]["differences"][0]["recorded"].is_string());
 }
+
+#[test]
+fn a_capture_beyond_a_limit_is_used_up_to_there() {
+    let scratch = tempfile::tempdir().unwrap();
+    for work in
+        ["--size 8 --iters 200000", "--size 1M --iters 97", "--size 8 --qps 4100 --iters 8200"]
+    {
+        let line = format!(
+            "softrnic perf write {work} --pcap $T/big.pcap && softrnic replay $T/big.pcap --script $T/out"
+        );
+        let finished = shell(&line, scratch.path()).finish();
+        assert!(
+            finished.status == Some(0) && finished.stderr.contains("only the frames up to"),
+            "{work}: {}",
+            finished.stderr
+        );
+    }
+}

@@ -314,3 +314,22 @@ fn a_connection_takes_the_callers_partition_and_class_and_the_smaller_mtu() {
         assert_eq!(status(host), Status::Success);
     }
 }
+
+#[test]
+fn the_partition_table_and_the_events_that_wait_have_their_limits() {
+    let open = |entries| {
+        let mut options = DeviceOptions::default();
+        options.pkeys = vec![options.pkeys[0]; entries];
+        Device::open(&options)
+    };
+    assert!(open(129).err().unwrap().to_string().contains("from 1 to 128 entries"));
+    let device = open(128).unwrap();
+    let pd = device.alloc_pd().unwrap();
+    for _ in 0..5000 {
+        let cq = device.create_cq(1).unwrap();
+        let qp = pd.create_qp(QpType::Rc, &cq, &cq).unwrap();
+        qp.modify(&QpAttributes::new(QpState::Error)).unwrap();
+        (0..2).for_each(|_| qp.post_recv(&RecvRequest::new(Data::EMPTY)).unwrap());
+    }
+    assert_eq!(std::iter::from_fn(|| device.wait_event(Duration::ZERO)).count(), 4096);
+}

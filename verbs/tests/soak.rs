@@ -4,12 +4,12 @@
 //! It lasts for three restarts, or for `SOFTRNIC_SOAK_SECONDS`. The peers are copies of this program.
 
 use std::alloc::System;
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use softrnic_packet::{Qpn, Rkey};
+use softrnic_packet::Rkey;
 use softrnic_verbs::*;
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 
@@ -38,7 +38,8 @@ struct Station {
     device: Device,
     domain: ProtectionDomain,
     cq: CompletionQueue,
-    lanes: HashMap<Qpn, Lane>,
+    /// By queue pair. A hash map would double once, when it has had enough removals.
+    lanes: BTreeMap<u32, Lane>,
     random: fastrand::Rng,
     compared: u64,
 }
@@ -55,7 +56,7 @@ impl Station {
             device,
             domain,
             cq,
-            lanes: HashMap::new(),
+            lanes: BTreeMap::new(),
             random: fastrand::Rng::with_seed(seed),
             compared: 0,
         }
@@ -79,7 +80,7 @@ impl Station {
         if let Ok(connection) = connect(&qp, &options) {
             let lane =
                 Lane { connection, qp, region, peer: None, sent: vec![0; PART], exchanges: 0 };
-            self.lanes.insert(lane.qp.qpn(), lane);
+            self.lanes.insert(lane.qp.qpn().get(), lane);
         }
     }
 
@@ -89,7 +90,7 @@ impl Station {
         let (mut completions, mut lost) = (Vec::new(), Vec::new());
         self.cq.wait(&mut completions, 1024, Duration::from_millis(10)).unwrap();
         for done in completions {
-            let Some(lane) = self.lanes.get_mut(&done.qpn) else { continue };
+            let Some(lane) = self.lanes.get_mut(&done.qpn.get()) else { continue };
             if done.status == Status::Success {
                 assert!(
                     lane.region.to_vec(PART..PART + lane.sent.len()).unwrap() == lane.sent,
@@ -101,7 +102,7 @@ impl Station {
             } else {
                 // A flush comes when a new peer has the dead one's address and queue pair number.
                 assert!(matches!(done.status, Status::RetryExceeded | Status::Flushed), "{done:?}");
-                lost.extend(self.lanes.remove(&done.qpn).and_then(|lane| Some(lane.peer?.0)));
+                lost.extend(self.lanes.remove(&done.qpn.get()).and_then(|lane| Some(lane.peer?.0)));
             }
         }
         while self.device.wait_event(Duration::ZERO).is_some() {}

@@ -101,6 +101,7 @@ impl Stage {
             Call::Read { at, length: length @ ..=LONGEST_READ } => {
                 return queues.region()?.to_vec(range(at, length)).map(Reply::Bytes);
             }
+            Call::Read { .. } => return Err(refusal("1 MiB at most is compared at once")),
             Call::Digest { at, length } => {
                 return Ok(Reply::Number(crc32fast::hash(
                     &queues.region()?.to_vec(range(at, length))?,

@@ -37,9 +37,32 @@ fn a_mistake_has_its_line_column_and_hint() {
         (case("qp rc\neither\n  silence"), "4:1: this `either` does not end"),
         (case("qp rc\neither\n  post send\nend"), "5:3: nothing here can choose this branch"),
         (case("qp rc\nsilence\ncase ONE"), "5:6: there is a case \"ONE\" already"),
+        (
+            case(&format!("qp rc\n{}", "either\nsilence\n".repeat(9))),
+            "20:1: `either` goes too deep",
+        ),
     ] {
         let mistake = script::parse(&text).err().expect(&text).to_string();
         assert!(mistake.starts_with(told), "{mistake}");
+    }
+}
+
+#[test]
+fn what_is_beyond_a_limit_is_refused() {
+    let long = case(&format!("qp rc\n{}", "silence\n".repeat(1 << 20)));
+    assert!(script::parse(&long).err().unwrap().to_string().contains("up to 1,048,576 statements"));
+    for (body, told) in [
+        ("qp rc\nwait 3600s\nwait 1s\nwait 1s", "an hour at most"),
+        ("qp rc size=0x40000001\nsilence", "1 GiB"),
+        ("qp rc size=0x200000\nmemory at=0 len=0x100001 data=region", "1 MiB"),
+        (
+            "qp rc mtu=256 size=0x2000000\n< READ_REQUEST psn=0 dma_len=size\nwait 1s\n> READ_RESPONSE_FIRST",
+            "65,536",
+        ),
+    ] {
+        let outcome = script::parse(&case(body)).map(|cases| run(&mut engine(), &cases[0]).actual);
+        let refusal = outcome.unwrap_or_else(|mistake| mistake.to_string());
+        assert!(refusal.contains(told), "{body}: {refusal}");
     }
 }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use softrnic_packet::Rkey;
 
-pub(crate) use self::gate::Gate;
+pub(crate) use self::gate::{Admitted, Gate};
 pub(crate) use self::region::Regions;
 pub use self::window::{Bind, WindowType};
 

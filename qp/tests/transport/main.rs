@@ -4,6 +4,7 @@ mod cm;
 mod congestion;
 mod exchange;
 mod large;
+mod limits;
 mod lossy;
 mod memory;
 mod node;

@@ -7,7 +7,7 @@ use crate::exchange::{Exchange, PEER_QPN, THERE, TIMEOUT};
 use crate::node::{Node, RC, Ram, Setup, UC, UD};
 
 #[track_caller]
-fn assert_refused<T: std::fmt::Debug>(result: Result<T, Error>, message: &str) {
+pub fn assert_refused<T: std::fmt::Debug>(result: Result<T, Error>, message: &str) {
     let error = result.unwrap_err().to_string();
     assert!(error.contains(message), "expected {message:?} in {error:?}");
 }
@@ -180,16 +180,6 @@ fn objects_are_destroyed_in_order_and_their_handles_die_with_them() {
         engine.create_qp(QpInit::new(QpType::Rc, domain, cq, cq)),
         "no such protection domain",
     );
-}
-
-#[test]
-fn queue_pair_numbers_run_out_and_come_back() {
-    let Node { mut engine, domain, cq, qpn, .. } = Node::new(1, RC, Vec::new());
-    let init = QpInit::new(QpType::Ud, domain, cq, cq);
-    (1..limits::QUEUE_PAIRS).for_each(|_| assert!(engine.create_qp(init).is_ok()));
-    assert_refused(engine.create_qp(init), "limit of 65536 queue pairs");
-    engine.destroy_qp(qpn).unwrap();
-    assert_eq!(engine.create_qp(init), Ok(qpn));
 }
 
 #[test]

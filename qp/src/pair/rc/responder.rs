@@ -4,11 +4,12 @@
 
 use std::cmp::Ordering;
 
-use softrnic_packet::{AtomicEth, Kind, Msn, Nak, Operation, Psn, Reth, RnrTimer, Syndrome};
+use softrnic_packet::{AtomicEth, Kind, Msn, Nak, Operation, Psn, Reth, Rkey, RnrTimer, Syndrome};
 
 use super::replies::{Answer, Replies, Standing};
 use crate::engine::Shared;
 use crate::error::require;
+use crate::memory::Admitted;
 use crate::outbox::Turn;
 use crate::pair::Arrival;
 use crate::pair::assemble::{Assembly, check_target, receive_status};
@@ -124,10 +125,7 @@ impl Responder {
         shared: &Shared,
     ) -> Result<(), DropReason> {
         self.check_fetch(arrival, core)?;
-        core.allow(Access::REMOTE_ATOMIC)?;
-        require(atomic.address.is_multiple_of(8), DropReason::Misaligned)?;
-        let gate = core.gate(&shared.regions);
-        let word = gate.remote(atomic.rkey, atomic.address, 8, Access::REMOTE_ATOMIC)?;
+        let word = word(atomic.rkey, atomic.address, Access::REMOTE_ATOMIC, core, shared)?;
         let original = word.update(&|old| match arrival.operation {
             Operation::FetchAdd => old.wrapping_add(atomic.swap_or_add),
             _ if old == atomic.compare => atomic.swap_or_add,
@@ -148,10 +146,7 @@ impl Responder {
         self.check_fetch(arrival, core)?;
         let value = arrival.packet.payload.try_into().ok().filter(|_| reth.length == 8);
         let value = u64::from_ne_bytes(value.ok_or(DropReason::BadLength)?);
-        core.allow(Access::REMOTE_WRITE)?;
-        require(reth.address.is_multiple_of(8), DropReason::Misaligned)?;
-        let gate = core.gate(&shared.regions);
-        gate.remote(reth.rkey, reth.address, 8, Access::REMOTE_WRITE)?.update(&|_| value);
+        word(reth.rkey, reth.address, Access::REMOTE_WRITE, core, shared)?.update(&|_| value);
         self.accept_fetch(Answer::Read(Reth { length: 0, ..reth }), 1, core);
         Ok(())
     }
@@ -232,6 +227,19 @@ impl Responder {
             }
         }
     }
+}
+
+/// The eight aligned bytes that an atomic acts on.
+fn word<'a>(
+    rkey: Rkey,
+    address: u64,
+    right: Access,
+    core: &Core,
+    shared: &'a Shared,
+) -> Result<Admitted<'a>, DropReason> {
+    core.allow(right)?;
+    require(address.is_multiple_of(8), DropReason::Misaligned)?;
+    core.gate(&shared.regions).remote(rkey, address, 8, right)
 }
 
 fn fetch_depth(core: &Core) -> usize {
