@@ -145,6 +145,18 @@ fn timely_times_a_packet_and_slows_down_after_a_long_round_trip() {
 }
 
 #[test]
+fn timely_takes_no_sample_from_a_packet_that_was_sent_twice() {
+    let mut t = with("timely,line_rate=2704Mbps,segment=512,t_high=375us", RC);
+    t.post_send(1, 1024);
+    t.discard_output();
+    t.wait(TIMEOUT);
+    t.discard_output();
+    t.inject("ACK 3");
+    t.post_send(2, 16384);
+    assert_eq!(t.discard_output(), 64);
+}
+
+#[test]
 fn a_pause_holds_its_priority_alone_until_it_ends_or_is_lifted() {
     let mut t = with("line_rate=512Mbps", RC);
     t.pause(pfc(3, 100));

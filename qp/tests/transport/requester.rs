@@ -331,3 +331,29 @@ fn unsignalled_work_completes_in_silence() {
     t.inject("ACK 1");
     t.expect_completions(&[(2, Success)]);
 }
+
+#[test]
+fn a_timeout_that_is_set_in_sqd_counts_from_then_on() {
+    let mut t = Exchange::new(RC);
+    let qpn = t.qpn;
+    t.move_to(QpState::Sqd);
+    t.engine.modify_qp(qpn, &QpAttributes::new(QpState::Sqd).timeout(13).retry_cnt(1)).unwrap();
+    t.post_send(1, 8);
+    t.move_to(QpState::Rts);
+    for _ in 0..2 {
+        t.expect(&["SEND_ONLY 0"]);
+        t.wait(TIMEOUT / 2);
+    }
+    t.expect_completions(&[(1, RetryExceeded)]);
+}
+
+#[test]
+fn later_requests_do_not_put_off_the_first_one_s_timeout() {
+    let mut t = Exchange::new(RC);
+    for id in 0..2 {
+        t.post_send(id, 8);
+        t.discard_output();
+        t.wait(TIMEOUT / 2);
+    }
+    t.expect(&["SEND_ONLY 0", "SEND_ONLY 1"]);
+}

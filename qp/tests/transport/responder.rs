@@ -134,12 +134,13 @@ fn an_unmatched_duplicate_is_dropped_without_a_nak() {
         "FETCH_ADD 1 operand=1",
         "READ_REQUEST 1 total=513",
         "READ_REQUEST 2 at=0 total=256",
+        "READ_REQUEST 2 at=256 total=257",
         "READ_REQUEST 1 total=512 rkey=1",
     ] {
         t.inject(unmatched);
     }
     t.expect(&[]);
-    assert_eq!((t.ram.word(0), t.drops()), (1, vec![(UnmatchedDuplicate, 5)]));
+    assert_eq!((t.ram.word(0), t.drops()), (1, vec![(UnmatchedDuplicate, 6)]));
 }
 
 #[test]
@@ -373,4 +374,53 @@ fn strangers_and_garbage_are_dropped_in_silence() {
         ]
     );
     assert_eq!((t.state(), t.ram.word(0), t.engine.counters().cnps_received), (QpState::Rts, 0, 1));
+}
+
+#[test]
+fn each_response_has_its_own_part_of_the_range_and_an_add_adds() {
+    let mut t = Exchange::new(RC);
+    t.ram.write(0, &40_u64.to_ne_bytes());
+    t.ram.write(512, &[9]);
+    t.inject("FETCH_ADD 0 operand=2");
+    t.inject("READ_REQUEST 1 at=256 total=512");
+    t.expect(&[
+        "ATOMIC_ACK 0 original=40",
+        "READ_RESPONSE_FIRST 1 fill=0",
+        "READ_RESPONSE_LAST 2 fill=9",
+    ]);
+    assert_eq!(t.ram.word(0), 42);
+}
+
+#[test]
+fn with_no_responder_resources_the_first_read_is_refused() {
+    let mut t = Exchange::new(Setup { rd_atomic: 0, ..RC });
+    t.inject("READ_REQUEST 0 total=8");
+    t.expect(&["ACK 0 syndrome=0x61"]);
+}
+
+#[test]
+fn each_kind_of_nak_has_its_counter() {
+    let mut t = Exchange::new(RC);
+    for (request, expected) in [
+        ("WRITE_ONLY 1", [1, 0, 0]),
+        ("SEND_ONLY 0", [1, 1, 0]),
+        ("WRITE_ONLY 0 len=8 rkey=1", [1, 1, 1]),
+    ] {
+        t.inject(request);
+        t.discard_output();
+        let sent = t.engine.counters();
+        assert_eq!([sent.sequence_naks_sent, sent.rnr_naks_sent, sent.error_naks_sent], expected);
+    }
+}
+
+#[test]
+fn a_long_read_and_a_long_send_take_turns() {
+    let mut t = Exchange::new(RC);
+    t.inject("READ_REQUEST 0 total=16384");
+    t.post_send(1, 16384);
+    for packet in
+        ["SEND_FIRST 0", "READ_RESPONSE_FIRST 0", "SEND_MIDDLE 1", "READ_RESPONSE_MIDDLE 1"]
+    {
+        t.expect_within(1, &[packet]);
+    }
 }

@@ -1,6 +1,6 @@
 //! The send window, for one queue pair and for many.
 
-use softrnic_packet::{Gid, Packet, Qpn};
+use softrnic_packet::{Gid, Mtu, Packet, Qpn};
 use softrnic_qp::{Status::*, *};
 
 use crate::exchange::{Exchange, THERE, TIMEOUT};
@@ -71,17 +71,23 @@ fn more_queue_pairs_than_the_window_holds_wait_in_line_without_timing_out() {
 
 #[test]
 fn a_queue_pair_whose_work_is_acknowledged_while_it_waits_in_line_can_send_again() {
-    let mut t = with_window(1);
+    // One packet at this MTU overfills the window, and one at the least does not.
+    let mut t = Exchange::new(Setup { window_bytes: 1000, mtu: Mtu::B1024, ..RC });
     let peer = t.envelope.source;
-    let [one, other, late] = [1, 2, 3].map(|theirs| another_writer(&mut t, peer, theirs));
-    t.expect(&["WRITE_ONLY 0 qp=0x1", "WRITE_ONLY 0 qp=0x2"]);
-    t.wait(TIMEOUT);
-    t.expect(&["WRITE_ONLY 0 qp=0x3", "WRITE_ONLY 0 qp=0x1"]);
-    // The second now waits to send again. The late ACK for its first try leaves it idle, as last of all.
-    t.inject(&format!("ACK 0 qp={other}"));
-    [one, late].into_iter().for_each(|qpn| t.engine.destroy_qp(qpn).unwrap());
-    t.engine.post_send(other, &SendRequest::write(Data::EMPTY, THERE)).unwrap();
-    t.expect(&["WRITE_ONLY 1 qp=0x2"]);
+    t.setup.mtu = Mtu::B256;
+    let patient = another_writer(&mut t, peer, 1);
+    t.expect(&["WRITE_ONLY 0 qp=0x1"]);
+    t.wait(TIMEOUT / 2);
+    t.setup.mtu = Mtu::B1024;
+    let others = [2, 3].map(|theirs| another_writer(&mut t, peer, theirs));
+    t.expect(&["WRITE_ONLY 0 qp=0x2"]);
+    t.wait(TIMEOUT / 2);
+    t.expect(&[]);
+    // It now waits to send again. A late ACK leaves it idle, and the line ends before it is called.
+    t.inject(&format!("ACK 0 qp={patient}"));
+    others.into_iter().for_each(|qpn| t.engine.destroy_qp(qpn).unwrap());
+    t.engine.post_send(patient, &SendRequest::write(Data::EMPTY, THERE)).unwrap();
+    t.expect(&["WRITE_ONLY 1 qp=0x1"]);
 }
 
 #[test]
@@ -101,4 +107,15 @@ fn a_storm_of_reads_on_one_queue_pair_does_not_starve_another() {
             |packet: &Vec<u8>| Packet::parse(packet).unwrap().headers.bth.dest_qp.get() == 9;
         assert_eq!((sent.len(), sent.iter().filter(|packet| is_other_s(packet)).count()), (129, 1));
     }
+}
+
+#[test]
+fn a_queue_pair_with_no_timeout_never_waits_in_line() {
+    let mut t = with_window(1);
+    let peer = t.envelope.source;
+    (1..=3).for_each(|theirs| _ = another_writer(&mut t, peer, theirs));
+    assert_eq!(t.discard_output(), 2);
+    t.setup.timeout = 0;
+    another_writer(&mut t, peer, 9);
+    t.expect(&["WRITE_ONLY 0 qp=0x9"]);
 }
