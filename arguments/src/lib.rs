@@ -51,7 +51,7 @@ pub struct DeviceArguments {
     #[arg(long, env = "SOFTRNIC_UDP_PORT", value_name = "PORT", value_parser = value_parser!(u16).range(1..))]
     pub udp_port: Option<u16>,
 
-    /// The socket buffer to ask for; the send window follows what is granted
+    /// The socket buffer to ask for, or on shm the size of a ring; the send window follows it
     #[arg(long, env = "SOFTRNIC_SOCKET_BUFFER", value_name = "SIZE", default_value = "4M", value_parser = values::size)]
     socket_buffer: u32,
 
@@ -115,6 +115,8 @@ pub enum Link {
     Xdp,
     /// Whole frames, from the far side of a tap interface
     Tap,
+    /// Shared memory, between one user's processes on this host
+    Shm,
 }
 
 impl From<Link> for LinkKind {
@@ -124,6 +126,7 @@ impl From<Link> for LinkKind {
             Link::Raw => Self::Raw,
             Link::Xdp => Self::Xdp,
             Link::Tap => Self::Tap,
+            Link::Shm => Self::Shm,
         }
     }
 }

@@ -5,11 +5,15 @@
 //! other is before it says or believes anything.
 
 use std::ffi::OsStr;
-use std::io::{self, Read};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 
-use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use nix::sys::epoll::Epoll;
+use nix::sys::socket::sockopt::PeerCredentials;
+use nix::sys::socket::{
+    ControlMessage, ControlMessageOwned, MsgFlags, getsockopt, recvmsg, sendmsg,
+};
 use nix::unistd::{Uid, geteuid};
 use socket2::{Domain, SockAddr, Socket, Type};
 
@@ -17,6 +21,8 @@ use socket2::{Domain, SockAddr, Socket, Type};
 pub const STATS: &str = "softrnic/stats/";
 
 const BACKLOG: i32 = 1024;
+/// The most that Linux passes in one message.
+const MOST_DESCRIPTORS: usize = 253;
 
 /// A name that this process holds.
 pub struct Door(Socket);
@@ -70,6 +76,37 @@ impl Call {
 
     pub(crate) fn say(&self, message: &[u8]) -> io::Result<()> {
         self.0.send_with_flags(message, libc::MSG_NOSIGNAL).map(drop)
+    }
+
+    /// Sends one message, with copies of these descriptors.
+    pub(crate) fn hand_over(&self, message: &[u8], descriptors: &[RawFd]) -> io::Result<()> {
+        let (pieces, rights) = ([IoSlice::new(message)], [ControlMessage::ScmRights(descriptors)]);
+        Ok(sendmsg::<()>(self.0.as_raw_fd(), &pieces, &rights, MsgFlags::MSG_NOSIGNAL, None)
+            .map(drop)?)
+    }
+
+    /// Takes such a message, and returns its descriptors.
+    #[expect(unsafe_code, reason = "system calls")]
+    pub(crate) fn take_over(&self, message: &mut [u8]) -> io::Result<Vec<OwnedFd>> {
+        let (mut pieces, mut room) =
+            ([IoSliceMut::new(message)], nix::cmsg_space!([RawFd; MOST_DESCRIPTORS]));
+        let heard = recvmsg::<()>(
+            self.0.as_raw_fd(),
+            &mut pieces,
+            Some(&mut room),
+            MsgFlags::MSG_CMSG_CLOEXEC,
+        )?;
+        let rights = heard.cmsgs()?.flat_map(|message| match message {
+            ControlMessageOwned::ScmRights(descriptors) => descriptors,
+            _ => Vec::new(),
+        });
+        // SAFETY: the kernel has just made these descriptors, for us alone.
+        Ok(rights.map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }).collect())
+    }
+
+    /// Closing is not enough while a child has a copy.
+    pub(crate) fn unwatch(&self, epoll: &Epoll) {
+        let _ = epoll.delete(&self.0);
     }
 
     /// Waits up to `timeout` for one message.

@@ -6,7 +6,7 @@ use pnet_datalink::NetworkInterface;
 use softrnic_packet::{Mtu, icrc};
 use softrnic_qp::MAX_PACKET_LEN;
 
-use crate::{Error, Kind, Options};
+use crate::{Error, Options};
 
 /// Where a link may attach.
 pub(crate) struct Attachment {
@@ -39,7 +39,7 @@ pub(crate) fn find(options: &Options) -> Result<Attachment, Error> {
         (None, _) => (1..=254).map(|host| Ipv4Addr::new(127, 0, 0, host).into()).collect(),
     };
     let address = addresses[0];
-    if is_foreign && options.kind != Kind::Udp && options.iface.is_some() {
+    if is_foreign && options.kind.has_frames() && options.iface.is_some() {
         return own(&interfaces[0], address, options);
     }
     let owner = interfaces.iter().find(|interface| owns(interface, address)).ok_or_else(|| {

@@ -4,7 +4,7 @@
 //! sniffer at this port would see, with the faults in the network beyond it:
 //!
 //! ```text
-//! engine <-> capture <-> faults <-> udp, or frames on raw, xdp or tap
+//! engine <-> capture <-> faults <-> udp, shm, or frames on raw, xdp or tap
 //! ```
 
 mod batch;
@@ -22,6 +22,7 @@ mod options;
 mod outer;
 mod pauses;
 mod recipient;
+mod shm;
 pub mod survey;
 mod sys;
 mod udp;
@@ -71,10 +72,11 @@ pub trait Link: Send {
         None
     }
 
-    /// One of them becomes readable when packets arrive. There are three at most.
+    /// One of them becomes readable when packets arrive after a call of [`Link::deadline`]. There
+    /// are three at most.
     fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
 
-    /// When to call [`Link::receive`] even if nothing arrives.
+    /// When to call [`Link::receive`] even if nothing arrives. It has to be asked before each sleep.
     fn deadline(&self) -> Option<Instant> {
         None
     }
@@ -202,6 +204,7 @@ pub fn open(options: &Options) -> Result<Box<dyn Link>, Error> {
     options.check()?;
     let mut link: Box<dyn Link> = match options.kind {
         Kind::Udp => Box::new(udp::Udp::open(options)?),
+        Kind::Shm => Box::new(shm::Shm::open(options)?),
         Kind::System => {
             return Err(Error::Options(
                 "this needs a link of softrnic's own, and so --backend soft".into(),

@@ -22,8 +22,18 @@ pub enum Kind {
     Xdp,
     /// Whole frames, as a host on the far side of a tap interface.
     Tap,
+    /// Rings in shared memory, between one user's processes on one host.
+    Shm,
     /// None of ours: the machine's own device sends the packets. Only a port says so.
     System,
+}
+
+impl Kind {
+    /// Whether it writes whole Ethernet frames.
+    #[doc(hidden)]
+    pub const fn has_frames(self) -> bool {
+        matches!(self, Self::Raw | Self::Xdp | Self::Tap)
+    }
 }
 
 impl fmt::Display for Kind {
@@ -48,8 +58,8 @@ pub enum XdpMode {
 pub struct Options {
     /// Which link.
     pub kind: Kind,
-    /// The local address. On `udp`, one user's devices may share it. A frame link with an `iface`
-    /// may own one that the kernel lacks.
+    /// The local address. On `udp` and `shm`, one user's devices may share it. A frame link with an
+    /// `iface` may own one that the kernel lacks.
     pub addr: Option<IpAddr>,
     /// The network interface. Without an address, its first one is taken, IPv4 before IPv6.
     pub iface: Option<String>,
@@ -57,7 +67,8 @@ pub struct Options {
     pub mtu: Option<Mtu>,
     /// The UDP port, here and at every peer. Only softrnic talks on another than 4791.
     pub udp_port: u16,
-    /// The socket buffer to ask the kernel for, in bytes. The send window follows what it grants.
+    /// The socket buffer to ask the kernel for, or on `shm` the size of a ring, in bytes. The send
+    /// window follows it.
     pub socket_buffer: u32,
     /// Where to write a capture of every packet.
     pub pcap: Option<PathBuf>,
@@ -115,7 +126,7 @@ impl Options {
                 "the gateway must be another host, of the address's IP version (--gateway)",
             ),
             (
-                self.kind == Kind::Udp && is_of_frames,
+                !self.kind.has_frames() && is_of_frames,
                 "--gateway, --mac, --vlan, --priority and --roce 1 need --link raw, xdp or tap",
             ),
             (self.kind != Kind::Xdp && self.xdp_mode.is_some(), "--xdp-mode needs --link xdp"),

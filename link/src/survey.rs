@@ -50,7 +50,7 @@ pub struct Interface {
 const NET_ADMIN: u32 = 12;
 
 /// Every link.
-pub const KINDS: [Kind; 4] = [Kind::Udp, Kind::Raw, Kind::Xdp, Kind::Tap];
+pub const KINDS: [Kind; 5] = [Kind::Udp, Kind::Raw, Kind::Xdp, Kind::Tap, Kind::Shm];
 
 /// Whether this user may open a link of this kind. An error has the remedy.
 pub fn probe(kind: Kind) -> Result<(), Error> {
@@ -66,6 +66,7 @@ pub fn probe(kind: Kind) -> Result<(), Error> {
             "open a packet socket",
         )),
         Kind::Xdp => xdp::probe(),
+        Kind::Shm => crate::shm::probe(),
         Kind::System => Err(Error::Options("that is no link of softrnic's".into())),
         Kind::Tap => open_tun().and_then(|_| {
             need_admin().map_err(Error::needing(
@@ -176,7 +177,7 @@ fn describe(interface: &pnet_datalink::NetworkInterface, permitted: &[Kind]) -> 
 impl Interface {
     fn suits(&self, kind: Kind) -> bool {
         let fits = match kind {
-            Kind::Udp => !self.addresses.is_empty(),
+            Kind::Udp | Kind::Shm => !self.addresses.is_empty(),
             Kind::Raw => self.mac.is_some(),
             Kind::System => false,
             Kind::Xdp => self.mac.is_some() && self.xdp_program.is_none(),

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream, ToSocketAdd
 use std::time::{Duration, Instant};
 
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
-use softrnic::{Device, DeviceOptions, Error, LinkError, LinkKind};
+use softrnic::{Device, DeviceOptions, Error, LinkError};
 use softrnic_link::survey;
 
 use crate::device::{self, DeviceArguments};
@@ -77,7 +77,7 @@ fn open_towards(arguments: &DeviceArguments, server: SocketAddr) -> Outcome<Devi
             .unwrap_or_else(|| open(server.ip()))?);
     }
     let options = options_towards(arguments, server)?;
-    if options.link.addr == Some(server.ip()) && options.link.kind != LinkKind::Udp {
+    if options.link.addr == Some(server.ip()) && options.link.kind.has_frames() {
         return Err(Failure::Usage(format!(
             "only the udp link can share {} with the server: give this end another address (--addr)",
             server.ip()

@@ -23,6 +23,13 @@ pub const XDP: Way = Way(LinkKind::Xdp, false);
 pub const OWNING: [Way; 3] =
     [Way(LinkKind::Raw, true), Way(LinkKind::Xdp, true), Way(LinkKind::Tap, true)];
 pub const WAYS: [Way; 6] = [UDP, RAW, XDP, OWNING[0], OWNING[1], OWNING[2]];
+/// It never leaves its host, so both ends are beside the switch.
+pub const SHM: Way = Way(LinkKind::Shm, false);
+
+/// Those that can talk to their own kind.
+pub fn all_ways() -> impl Iterator<Item = Way> {
+    WAYS.into_iter().chain([SHM])
+}
 
 /// The test's own thread is in the namespace of the switch or router.
 pub struct Fabric {
@@ -88,12 +95,19 @@ impl Fabric {
         self.numbered(side, 254)
     }
 
-    pub fn address(&self, side: usize, Way(_, owns): Way) -> IpAddr {
-        self.numbered(side, 1 + side + 10 * usize::from(owns))
+    pub fn address(&self, side: usize, Way(kind, owns): Way) -> IpAddr {
+        match kind {
+            LinkKind::Shm => self.gateway(0),
+            _ => self.numbered(side, 1 + side + 10 * usize::from(owns)),
+        }
     }
 
     pub fn options(&self, side: usize, way: Way) -> DeviceOptions {
-        let interface = if way.0 == LinkKind::Tap { format!("tap{side}") } else { "eth0".into() };
+        let interface = match way.0 {
+            LinkKind::Tap => format!("tap{side}"),
+            LinkKind::Shm => "net0".into(),
+            _ => "eth0".into(),
+        };
         let mut options =
             DeviceOptions::default().link(way.0, interface).addr(self.address(side, way));
         options.link.gateway = (way.1 && self.is_routed).then(|| self.gateway(side));
@@ -102,7 +116,11 @@ impl Fabric {
 
     /// Does something where a link of this kind attaches.
     pub fn at<T: Send>(&self, side: usize, kind: LinkKind, act: impl FnOnce() -> T + Send) -> T {
-        if kind == LinkKind::Tap { act() } else { self.hosts[side].enter(act) }
+        if matches!(kind, LinkKind::Tap | LinkKind::Shm) {
+            act()
+        } else {
+            self.hosts[side].enter(act)
+        }
     }
 
     pub fn open(&self, side: usize, options: &DeviceOptions) -> End {

@@ -213,7 +213,7 @@ fn faults_and_capture_wrap_every_link() {
     let scratch = tempfile::tempdir().unwrap();
     let paths = ["near", "far"].map(|name| scratch.path().join(name));
     let faults: Faults = "loss=2%,dup=2%,reorder=2%,corrupt=2%".parse().unwrap();
-    for way in WAYS {
+    for way in all_ways() {
         let ends = fabric.pair([way; 2], |side, link| {
             (link.faults, link.pcap) =
                 (if side == 0 { faults } else { Faults::default() }, Some(paths[side].clone()));
@@ -261,7 +261,7 @@ fn a_link_that_goes_down_and_comes_back_loses_nothing() {
 #[test]
 fn a_device_reaches_itself() {
     let Some(fabric) = Fabric::switched() else { return };
-    for way in WAYS {
+    for way in all_ways() {
         let end = fabric.open(0, &fabric.options(0, way));
         let qps = connected([&end, &end], QpType::Rc);
         let bytes = end.refill();

@@ -22,6 +22,7 @@ mod rxe_system;
 mod rxe_verbs;
 mod setting_up;
 mod sharing;
+mod shm;
 mod sim;
 mod tour;
 mod tshark;

@@ -26,6 +26,7 @@ fn start_server(operation: &str) -> (Process, String) {
     (server, listening)
 }
 
+/// `operation` may be followed by options.
 fn start_pair(operation: &str) -> [Process; 2] {
     let (server, at) = start_server(operation);
     [server, softrnic(&format!("perf {operation} --connect {at} --addr {ADDRESS} {ENDLESS}"))]
@@ -53,6 +54,16 @@ fn await_traffic(processes: &mut [Process]) {
 
 #[test]
 fn sixteen_processes_exchange_verified_data_while_others_are_killed_and_restarted() {
+    exchange_among_deaths("udp");
+}
+
+#[test]
+fn the_same_in_shared_memory() {
+    exchange_among_deaths("shm");
+}
+
+fn exchange_among_deaths(link: &str) {
+    let start_pair = |operation| start_pair(&format!("{operation} --link {link}"));
     if !enter_namespace() {
         return;
     }
@@ -111,10 +122,14 @@ fn devices_on_one_address_reach_each_other_and_the_wire_shows_only_legal_roce() 
 
 #[test]
 fn a_port_has_one_listener_and_rejects_once_that_is_gone() {
-    if !enter_namespace() {
-        return;
+    if enter_namespace() {
+        [LinkKind::Udp, LinkKind::Shm].into_iter().for_each(contend_for_a_port);
     }
-    let [one, other] = [(); 2].map(|()| end(ADDRESS));
+}
+
+fn contend_for_a_port(link: LinkKind) {
+    let options = DeviceOptions::default().link(link, "lo").addr([127, 0, 0, 1]);
+    let [one, other] = [(); 2].map(|()| End::new(Device::open(&options).unwrap()));
     let listener = one.device.listen(QpType::Rc, 0, 1).unwrap();
     let port = listener.port();
     let refusal = other.device.listen(QpType::Uc, port, 1).unwrap_err();

@@ -83,7 +83,7 @@ pub(crate) fn join(socket: &Socket, group: IpAddr, interface: u32) -> io::Result
 }
 
 /// The headers of what a socket at `address` sends to itself.
-pub(super) fn envelope(address: SocketAddr) -> Envelope {
+pub(crate) fn envelope(address: SocketAddr) -> Envelope {
     let mut local = Envelope::new(address.ip().into(), address.ip().into());
     (local.source_port, local.destination_port) = (address.port(), address.port());
     local

@@ -181,7 +181,7 @@ fn open_both(arguments: &DeviceArguments) -> Outcome<(Device, Device)> {
         opened => opened,
     }?;
     let (kind, ip) = (client.port().kind, client.port().gid.ip());
-    if !matches!(kind, LinkKind::Udp | LinkKind::System) && !ip.is_loopback() {
+    if kind.has_frames() && !ip.is_loopback() {
         return Err(Failure::Usage(
             "both ends on one interface would put no frame on its wire: use --listen and --connect"
                 .into(),

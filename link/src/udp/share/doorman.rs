@@ -223,7 +223,7 @@ impl Doorman {
                 Ok(frame) => self.shared.keep(frame.into()),
             }
         }
-        let _ = self.shared.epoll.delete(caller.0);
+        caller.unwatch(&self.shared.epoll);
     }
 
     fn whole_group(&mut self) -> io::Result<&[Socket]> {

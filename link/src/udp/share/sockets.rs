@@ -2,17 +2,15 @@
 
 #![expect(unsafe_code, reason = "system calls")]
 
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use libc::{
     BPF_A, BPF_ABS, BPF_ALU, BPF_B, BPF_H, BPF_JEQ, BPF_JMP, BPF_LD, BPF_MOD, BPF_RET, BPF_SUB,
     sock_filter,
 };
-use nix::errno::Errno;
-use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 use socket2::Socket;
 
 use super::PLACES;
@@ -85,19 +83,11 @@ fn steer(member: &Socket) -> io::Result<()> {
 }
 
 /// Answers a plea. A failure is told by its number, since the caller is the one that has a user.
-pub(super) fn send(Call(caller): &Call, sockets: io::Result<&[Socket]>) -> io::Result<()> {
+pub(super) fn send(caller: &Call, sockets: io::Result<&[Socket]>) -> io::Result<()> {
     let failure =
         sockets.as_ref().err().map_or(0, |error| error.raw_os_error().unwrap_or(libc::EIO));
     let descriptors: Vec<_> = sockets.unwrap_or_default().iter().map(AsRawFd::as_raw_fd).collect();
-    let (failure, rights) = (failure.to_ne_bytes(), [ControlMessage::ScmRights(&descriptors)]);
-    sendmsg::<()>(
-        caller.as_raw_fd(),
-        &[IoSlice::new(&failure)],
-        &rights,
-        MsgFlags::MSG_NOSIGNAL,
-        None,
-    )?;
-    Ok(())
+    caller.hand_over(&failure.to_ne_bytes(), &descriptors)
 }
 
 /// Asks a member for the sockets. It may have ended, or not answer within `timeout`.
@@ -109,24 +99,18 @@ pub(super) fn receive(call: &Call, timeout: Duration) -> io::Result<Option<Vec<S
     if call.say(PLEA).is_err() {
         return Ok(None);
     }
-    let (mut failure, mut room) = ([0; 4], nix::cmsg_space!([RawFd; SOCKETS]));
-    let mut pieces = [IoSliceMut::new(&mut failure)];
-    let answer = match recvmsg::<()>(
-        member.as_raw_fd(),
-        &mut pieces,
-        Some(&mut room),
-        MsgFlags::MSG_CMSG_CLOEXEC,
-    ) {
-        Err(Errno::EAGAIN | Errno::EINTR | Errno::ECONNRESET) => return Ok(None),
-        answer => answer?,
-    };
-    let mut sockets = Vec::new();
-    for message in answer.cmsgs()? {
-        if let ControlMessageOwned::ScmRights(descriptors) = message {
-            // SAFETY: the kernel has just made these descriptors, for us alone.
-            sockets.extend(descriptors.into_iter().map(|fd| unsafe { Socket::from_raw_fd(fd) }));
+    let mut failure = [0; 4];
+    let sockets = match call.take_over(&mut failure) {
+        Err(error)
+            if matches!(
+                error.kind(),
+                ErrorKind::WouldBlock | ErrorKind::Interrupted | ErrorKind::ConnectionReset
+            ) =>
+        {
+            return Ok(None);
         }
-    }
+        sockets => Vec::from_iter(sockets?.into_iter().map(Socket::from)),
+    };
     match i32::from_ne_bytes(failure) {
         0 => Ok((sockets.len() == SOCKETS).then_some(sockets)),
         code => Err(io::Error::other(format!(
