@@ -14,8 +14,9 @@ impl Gid {
     }
 
     /// Whether it names a multicast group.
+    #[inline]
     pub fn is_multicast(self) -> bool {
-        self.ip().is_multicast()
+        self.0[0] == 0xff || self.0[12] >> 4 == 0xe && self.is_ipv4()
     }
 
     /// Whether it stands for an IPv4 address.

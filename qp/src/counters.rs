@@ -23,6 +23,8 @@ pub struct Counters {
     pub retransmits: u64,
     /// ACK timeouts.
     pub timeouts: u64,
+    /// Silences on a lossy path that were taken for a loss before the ACK timeout.
+    pub early_timeouts: u64,
     /// Work that failed with `RETRY_EXC_ERR`.
     pub retries_exceeded: u64,
     /// Work that failed with `RNR_RETRY_EXC_ERR`.
@@ -90,7 +92,7 @@ impl Counters {
         }
         named!(
             packets_sent packets_received bytes_sent bytes_received
-            retransmits timeouts retries_exceeded rnr_retries_exceeded duplicate_requests
+            retransmits timeouts early_timeouts retries_exceeded rnr_retries_exceeded duplicate_requests
             sequence_naks_sent sequence_naks_received implied_naks
             rnr_naks_sent rnr_naks_received error_naks_sent error_naks_received marks_received cnps_sent
             cnps_received pauses_received

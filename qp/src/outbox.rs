@@ -33,7 +33,7 @@ pub(crate) struct Turn<'a> {
 
 impl<'a> Turn<'a> {
     /// Long enough to fill several GSO trains, short enough that no queue pair starves the rest.
-    const PACKETS: u32 = 64;
+    pub(crate) const PACKETS: u32 = 64;
 
     pub(crate) fn new(outbox: &'a mut dyn Outbox) -> Self {
         Self { outbox, sent: 0, bytes: 0, latest: 0 }

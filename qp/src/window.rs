@@ -9,6 +9,7 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 use softrnic_packet::{Gid, Mtu, Qpn};
 
+use crate::outbox::Turn;
 use crate::{Block, Config};
 
 /// What a packet costs a buffer beyond its payload.
@@ -62,13 +63,17 @@ impl Windows {
         self.bytes < u32::MAX
     }
 
-    /// How many PSNs one queue pair may have in flight to `peer`.
+    /// How many PSNs one queue pair may have in flight to `peer`. A crowd does better to wait in line
+    /// for whole turns than to send a packet each.
     pub(crate) fn share(&self, peer: Peer, mtu: Mtu) -> u32 {
         if !self.is_shared() {
             return self.most_packets;
         }
         let busy = self.peers.get(&peer).map_or(1, |peer| peer.busy);
-        (self.bytes / (cost(mtu) * busy)).clamp(1, self.most_packets)
+        let whole = self.bytes / cost(mtu);
+        let share =
+            if busy == 1 { whole } else { (whole / busy).max(Turn::PACKETS.min(whole / 4)) };
+        share.clamp(1, self.most_packets)
     }
 
     /// The most responses that one READ request may ask for. Nothing can slow them down, so a

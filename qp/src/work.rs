@@ -60,8 +60,9 @@ impl Data<'_> {
     /// The total length in bytes.
     pub fn length(&self) -> u64 {
         match self {
+            Self::One(sge) => sge.length.into(),
             Self::Inline(bytes) => bytes.len() as u64,
-            _ => self.sges().iter().map(|sge| u64::from(sge.length)).sum(),
+            Self::List(sges) => sges.iter().map(|sge| u64::from(sge.length)).sum(),
         }
     }
 }

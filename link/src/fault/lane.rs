@@ -34,6 +34,11 @@ impl Lane {
         Self { faults, random, held: VecDeque::new(), held_bytes: 0, drops: Drops::default() }
     }
 
+    /// If not, it never looks into a packet.
+    pub(super) fn may_hold(&self) -> bool {
+        Faults { loss: 0.0, ce: 0.0, ..self.faults } != Faults::default()
+    }
+
     /// Marks it as having met congestion, or not.
     pub(super) fn mark(&mut self, outer: &mut Outer) {
         if self.faults.ce > 0.0 && self.random.f64() < self.faults.ce {

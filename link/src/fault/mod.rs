@@ -57,7 +57,9 @@ impl Link for Faulty {
 
     fn transmit(&mut self, batch: &mut Batch) {
         let now = Instant::now();
-        batch.fill_holes();
+        if self.outbound.may_hold() {
+            batch.fill_holes();
+        }
         self.unmarked.extend(batch.slots.iter().map(|slot| slot.outer.envelope.traffic_class));
         for slot in batch.slots.iter_mut().filter(|slot| !slot.comes_back) {
             self.outbound.mark(&mut slot.outer);

@@ -5,17 +5,21 @@ use softrnic_packet::Envelope;
 
 use super::identification::Identifications;
 use super::sys::{self, RECEIVE_BATCH, RECEIVE_BUFFER};
+use super::train::Train;
 use crate::{Arrival, Outer};
 
 pub(super) struct Receiver {
     buffers: Box<[u8]>,
     identifications: Identifications,
+    /// After a silence only one train is asked for, so that a lone packet need not wait for a
+    /// search for more.
+    is_busy: bool,
 }
 
 impl Receiver {
     pub(super) fn new() -> Self {
         let buffers = vec![0; RECEIVE_BATCH * RECEIVE_BUFFER].into();
-        Self { buffers, identifications: Identifications::new() }
+        Self { buffers, identifications: Identifications::new(), is_busy: false }
     }
 
     pub(super) fn receive(
@@ -24,7 +28,7 @@ impl Receiver {
         local: &Envelope,
         deliver: &mut dyn FnMut(Arrival<'_>),
     ) -> bool {
-        let trains = sys::receive(socket, &mut self.buffers, |train, bytes| {
+        let visit = |train: Train, bytes: &[u8]| {
             let mut envelope = *local;
             envelope.source = train.peer.ip().into();
             envelope.source_port = train.peer.port();
@@ -37,7 +41,12 @@ impl Receiver {
                 let intact = self.identifications.check(&mut envelope, datagram, index == 0);
                 deliver(Arrival { outer: &Outer::of_socket(envelope), datagram, intact });
             }
-        });
-        trains > 0
+        };
+        let trains = match self.is_busy {
+            true => sys::receive::<RECEIVE_BATCH>(socket, &mut self.buffers, visit),
+            false => sys::receive::<1>(socket, &mut self.buffers, visit),
+        };
+        self.is_busy = trains > 0;
+        self.is_busy
     }
 }

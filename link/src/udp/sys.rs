@@ -16,14 +16,14 @@ pub(super) const RECEIVE_BATCH: usize = 8;
 /// No datagram or train is longer.
 pub(super) const RECEIVE_BUFFER: usize = 1 << 16;
 
-/// Sends the first [`SEND_BATCH`] trains, each gathered from its pieces. Returns how many went, or
+/// Sends the first `MOST` trains, each gathered from its pieces. Returns how many went, or
 /// why the first did not.
-pub(super) fn send<'a>(
+pub(super) fn send<'a, const MOST: usize>(
     socket: &Socket,
     trains: impl Iterator<Item = (Train, &'a [IoSlice<'a>])>,
 ) -> io::Result<usize> {
-    let mut parts = [Parts::EMPTY; SEND_BATCH];
-    let mut headers = [EMPTY_HEADER; SEND_BATCH];
+    let mut parts = [Parts::EMPTY; MOST];
+    let mut headers = [EMPTY_HEADER; MOST];
     let mut count = 0;
     for (((train, pieces), parts), header) in trains.zip(&mut parts).zip(&mut headers) {
         parts.address = encode_address(train.peer);
@@ -40,21 +40,20 @@ pub(super) fn send<'a>(
     }
 }
 
-/// Receives up to [`RECEIVE_BATCH`] trains without blocking, and returns how many.
-pub(super) fn receive(
+/// Receives up to `MOST` trains without blocking, and returns how many.
+pub(super) fn receive<const MOST: usize>(
     socket: &Socket,
     buffers: &mut [u8],
     mut visit: impl FnMut(Train, &[u8]),
 ) -> usize {
-    let mut parts = [Parts::EMPTY; RECEIVE_BATCH];
-    let mut headers = [EMPTY_HEADER; RECEIVE_BATCH];
+    let mut parts = [Parts::EMPTY; MOST];
+    let mut headers = [EMPTY_HEADER; MOST];
     let mut chunks = buffers.chunks_mut(RECEIVE_BUFFER);
-    let mut rooms =
-        [(); RECEIVE_BATCH].map(|()| IoSliceMut::new(chunks.next().unwrap_or_default()));
+    let mut rooms = [(); MOST].map(|()| IoSliceMut::new(chunks.next().unwrap_or_default()));
     for ((room, parts), header) in rooms.iter_mut().zip(&mut parts).zip(&mut headers) {
         *header = parts.header(ptr::from_mut(room).cast(), 1, Control::LEN);
     }
-    let (fd, count, flags) = (socket.as_raw_fd(), RECEIVE_BATCH as _, libc::MSG_DONTWAIT as _);
+    let (fd, count, flags) = (socket.as_raw_fd(), MOST as _, libc::MSG_DONTWAIT as _);
     // SAFETY: `count` headers point into `parts` and `rooms`, which are ours alone until the call
     // returns. `IoSliceMut` has the layout of `iovec`.
     let received =

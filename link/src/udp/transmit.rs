@@ -115,7 +115,22 @@ impl Transmitter {
     }
 
     fn send_trains(&self, socket: &Socket, batch: &Batch, lent: &[u8]) -> io::Result<usize> {
-        let mut pieces = [IoSlice::new(&[]); 2 * MAX_HOLES + SEND_BATCH];
+        // Clearing the room for a full batch would show in a lone packet's latency.
+        match (self.trains.len(), lent) {
+            (1, []) => self.send_within::<1, 1>(socket, batch, lent),
+            _ => {
+                self.send_within::<SEND_BATCH, { 2 * MAX_HOLES + SEND_BATCH }>(socket, batch, lent)
+            }
+        }
+    }
+
+    fn send_within<const TRAINS: usize, const PIECES: usize>(
+        &self,
+        socket: &Socket,
+        batch: &Batch,
+        lent: &[u8],
+    ) -> io::Result<usize> {
+        let mut pieces = [IoSlice::new(&[]); PIECES];
         let mut unused = &mut pieces[..];
         let trains = self.trains.iter().map(|train| {
             let mut count = 0;
@@ -125,7 +140,7 @@ impl Transmitter {
             });
             (self.describe(batch, train), &*unused.split_off_mut(..count).unwrap_or_default())
         });
-        sys::send(socket, trains)
+        sys::send::<TRAINS>(socket, trains)
     }
 
     fn describe(&self, batch: &Batch, train: &Range<usize>) -> Train {

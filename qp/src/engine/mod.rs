@@ -183,6 +183,27 @@ impl Engine {
         self.with_pair(qpn, |pair, _| pair.post_send(request, route)).ok_or(NO_SUCH_QP)?
     }
 
+    /// `ibv_post_send` of a list. A refusal comes with the number of requests before it, which are posted.
+    pub fn post_list(
+        &mut self,
+        qpn: Qpn,
+        requests: &[SendRequest<'_>],
+    ) -> Result<(), (usize, Error)> {
+        let mut numbered = requests.iter().enumerate();
+        if requests.iter().any(|request| request.destination.is_some()) {
+            return numbered.try_for_each(|(posted, request)| {
+                self.post_send(qpn, request).map_err(|why| (posted, why))
+            });
+        }
+        // These need nothing but their queue pair, and so share one change of the schedule.
+        let post = |pair: &mut QueuePair, _: &mut Shared| {
+            numbered.try_for_each(|(posted, request)| {
+                pair.post_send(request, None).map_err(|why| (posted, why))
+            })
+        };
+        self.with_pair(qpn, post).ok_or((0, NO_SUCH_QP))?
+    }
+
     /// Posts all of the requests, or none: `ibv_wr_complete`.
     pub fn post_all<'a>(
         &mut self,
@@ -210,6 +231,12 @@ impl Engine {
     /// How many requests are in a send queue.
     pub fn outstanding_sends(&self, qpn: Qpn) -> Result<usize, Error> {
         self.pairs.get(qpn).map(|slot| slot.pair.outstanding_sends()).ok_or(NO_SUCH_QP)
+    }
+
+    /// Whether what has just been posted may as well wait for company, since several requests before
+    /// it are still on their way.
+    pub fn is_streaming(&self, qpn: Qpn) -> bool {
+        self.pairs.get(qpn).is_some_and(|slot| slot.pair.is_streaming())
     }
 
     /// `ibv_post_recv`.

@@ -163,6 +163,10 @@ impl QueuePair {
         self.core.sends.len()
     }
 
+    pub(crate) fn is_streaming(&self) -> bool {
+        matches!(&self.transport, Transport::Rc(rc) if rc.requester.is_streaming(&self.core))
+    }
+
     pub(crate) fn post_recv(&mut self, request: &RecvRequest<'_>) -> Result<(), Error> {
         post::recv(&mut self.core, request)
     }
@@ -256,7 +260,17 @@ impl QueuePair {
     }
 
     /// Does what follows from any change: local work, flushing, and the state's event.
+    #[inline]
     pub(crate) fn settle(&mut self, shared: &mut Shared) {
+        if self.core.state() != QpState::Rts
+            || self.core.sends.oldest().is_some_and(|wqe| wqe.op.is_local())
+        {
+            self.settle_the_unusual(shared);
+        }
+    }
+
+    #[cold]
+    fn settle_the_unusual(&mut self, shared: &mut Shared) {
         self.core.run_local_work(shared);
         self.core.flush(shared);
         match self.core.state() {

@@ -54,19 +54,35 @@ pub(super) struct Spool<T> {
 }
 
 impl<T: Copy> Spool<T> {
-    pub(super) fn append(&mut self, items: impl Iterator<Item = T>) -> Range<u64> {
+    /// Nearly every request has one item or none, for which the general way is slow.
+    pub(super) fn append(&mut self, items: &[T]) -> Range<u64> {
         let start = self.released + self.items.len() as u64;
-        self.items.extend(items);
-        start..self.released + self.items.len() as u64
+        match items {
+            [] => {}
+            &[only] => self.items.push_back(only),
+            _ => self.items.extend(items),
+        }
+        start..start + items.len() as u64
     }
 
     pub(super) fn get(&self, range: &Range<u64>) -> impl Iterator<Item = T> + use<'_, T> {
         let index = |position: u64| (position - self.released) as usize;
-        self.items.range(index(range.start)..index(range.end)).copied()
+        (index(range.start)..index(range.end)).map(|index| self.items[index])
+    }
+
+    fn copy(&self, position: u64, into: &mut [T]) {
+        let (start, (front, back)) = ((position - self.released) as usize, self.items.as_slices());
+        let (first, second) = into.split_at_mut(front.len().saturating_sub(start).min(into.len()));
+        first.copy_from_slice(&front[start.min(front.len())..][..first.len()]);
+        second.copy_from_slice(&back[start.saturating_sub(front.len())..][..second.len()]);
     }
 
     pub(super) fn release(&mut self, oldest: &Range<u64>) {
-        self.items.drain(..(oldest.end - oldest.start) as usize);
+        match oldest.end - oldest.start {
+            0 => {}
+            1 => _ = self.items.pop_front(),
+            count => _ = self.items.drain(..count as usize),
+        }
         self.released = oldest.end;
     }
 }
@@ -127,6 +143,11 @@ impl SendQueue {
         self.next_seq = seq;
     }
 
+    /// Just past the last PSN that is posted.
+    pub(super) fn end(&self) -> Seq {
+        self.next_seq
+    }
+
     pub(super) fn len(&self) -> usize {
         self.wqes.len()
     }
@@ -170,8 +191,8 @@ impl SendQueue {
             addressee,
             seqs: self.next_seq..self.next_seq + packets,
             receives_before: self.receives_taken,
-            sges: self.sges.append(request.data.sges().iter().copied()),
-            inline: self.inline.append(inline.iter().copied()),
+            sges: self.sges.append(request.data.sges()),
+            inline: self.inline.append(inline),
         };
         self.next_seq = wqe.seqs.end;
         self.receives_taken += u64::from(wqe.takes_receive());
@@ -190,7 +211,6 @@ impl SendQueue {
     }
 
     pub(super) fn copy_inline(&self, wqe: &SendWqe, offset: u32, into: &mut [u8]) {
-        let bytes = self.inline.get(&(wqe.inline.start + u64::from(offset)..wqe.inline.end));
-        into.iter_mut().zip(bytes).for_each(|(to, byte)| *to = byte);
+        self.inline.copy(wqe.inline.start + u64::from(offset), into);
     }
 }

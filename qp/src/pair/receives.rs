@@ -44,14 +44,16 @@ impl RecvQueue {
         require(self.len() < depth as usize, Error::QueueFull { queue: "receive", depth })?;
 
         let capacity = request.data.length().min(limits::MESSAGE_BYTES.into()) as u32;
-        let sges = self.sges.append(request.data.sges().iter().copied());
+        let sges = self.sges.append(request.data.sges());
         self.wqes.push_back(RecvWqe { id: request.id, capacity, sges });
         Ok(())
     }
 
     pub(crate) fn move_oldest(&mut self, to: &mut Self) {
         if let Some(wqe) = self.oldest() {
-            let sges = to.sges.append(self.sges(wqe));
+            let sges = self
+                .sges(wqe)
+                .fold(to.sges.append(&[]), |all, sge| all.start..to.sges.append(&[sge]).end);
             to.wqes.push_back(RecvWqe { sges, ..*wqe });
             self.pop();
         }

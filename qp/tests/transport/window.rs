@@ -1,5 +1,7 @@
 //! The send window, for one queue pair and for many.
 
+use std::time::Duration;
+
 use softrnic_packet::{Gid, Mtu, Packet, Qpn};
 use softrnic_qp::{Status::*, *};
 
@@ -118,4 +120,74 @@ fn a_queue_pair_with_no_timeout_never_waits_in_line() {
     t.setup.timeout = 0;
     another_writer(&mut t, peer, 9);
     t.expect(&["WRITE_ONLY 0 qp=0x9"]);
+}
+
+/// Sends as much as the window allows, and returns how many packets that is.
+fn fill(t: &mut Exchange) -> usize {
+    while t.engine.outstanding_sends(t.qpn).unwrap() < 16 {
+        t.post_send(0, 16384);
+    }
+    t.discard_output()
+}
+
+/// The same, and then the eleventh is lost.
+fn lose_one(t: &mut Exchange, next: &mut usize) -> usize {
+    let sent = fill(t);
+    t.wait(Duration::from_micros(50));
+    *next += 10;
+    t.inject(&format!("ACK {next} syndrome=0x60"));
+    sent
+}
+
+fn on_a_lossy_path() -> (Exchange, usize) {
+    let (mut t, mut next) = (with_window(512), 0);
+    let flights = [(); 40].map(|()| lose_one(&mut t, &mut next));
+    assert_eq!((&flights[..5], flights[39]), (&[512; 5][..], 16));
+    (t, next)
+}
+
+#[test]
+fn losses_that_go_on_shrink_the_window_and_a_clean_run_restores_it() {
+    let (mut t, mut next) = on_a_lossy_path();
+    let flights = [(); 80].map(|()| {
+        let sent = fill(&mut t);
+        next += sent;
+        t.inject(&format!("ACK {}", next - 1));
+        sent
+    });
+    assert!(flights.is_sorted() && flights[1] < 32 && flights[79] == 512, "{flights:?}");
+}
+
+#[test]
+fn on_a_lossy_path_silence_is_answered_early_and_that_spends_no_retry() {
+    let (mut t, mut next) = on_a_lossy_path();
+    // Only a packet that is sent once can be timed.
+    for _ in 0..30 {
+        next += fill(&mut t);
+        t.wait(Duration::from_micros(90));
+        t.inject(&format!("ACK {}", next - 1));
+    }
+    lose_one(&mut t, &mut next);
+    let (mut waits, mut silence) = (Vec::new(), 0);
+    t.discard_output();
+    while t.state() == QpState::Rts {
+        t.wait(Duration::from_micros(10));
+        silence += 10;
+        waits.extend((t.discard_output() > 0).then(|| std::mem::take(&mut silence)));
+    }
+    // Three round trips, doubled up to the timeout. The last NAK has spent one of seven retries.
+    assert_eq!(waits[..8], [270, 540, 1080, 2160, 4320, 8640, 17_280, 34_560]);
+    assert_eq!(waits[8..], [67_110; 6]);
+    assert_eq!((t.engine.counters().early_timeouts, t.engine.counters().timeouts), (8, 7));
+}
+
+#[test]
+fn a_crowd_takes_whole_turns() {
+    let mut t = with_window(64);
+    for _ in 0..100 {
+        t.add_queue_pair(None);
+        t.post_send(1, 16384);
+    }
+    let sent = t.transmit(Time::ZERO, usize::MAX);
+    assert_eq!((sent.len(), sent.iter().filter(|packet| packet[0] == 0).count()), (5 * 16, 5));
 }

@@ -1,5 +1,6 @@
 //! The reliable connection: a requester and a responder that share only their queue pair.
 
+mod caution;
 mod replies;
 mod requester;
 mod responder;

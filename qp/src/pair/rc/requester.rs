@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use softrnic_packet::{Psn, RnrTimer};
 
+use super::caution::Caution;
 use super::stopwatch::Stopwatch;
 use crate::engine::Shared;
 use crate::outbox::Turn;
@@ -48,6 +49,7 @@ pub(in crate::pair) struct Requester {
     rnr_retries_spent: u8,
     policy: Policy,
     stopwatch: Stopwatch,
+    caution: Caution,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -55,6 +57,8 @@ enum Timer {
     #[default]
     Stopped,
     Ack(Time),
+    /// Before the timeout, on a lossy path. Going back then is no retry.
+    Early(Time),
     Rnr(Time),
 }
 
@@ -105,7 +109,16 @@ impl Requester {
     pub(super) fn has_packets(&self, core: &Core, shared: &Shared) -> bool {
         self.cursor < core.sends.len()
             && core.throttle.is_open(shared.now)
-            && self.sendable(core, window(core, shared)).is_some()
+            && self.sendable(core, self.window(core, shared)).is_some()
+    }
+
+    fn window(&self, core: &Core, shared: &Shared) -> u32 {
+        shared.windows.share(core.path.peer(), core.path.mtu).min(self.caution.window(self.unacked))
+    }
+
+    /// Whether several requests are on their way, and what waits behind them would not fill a turn.
+    pub(in crate::pair) fn is_streaming(&self, core: &Core) -> bool {
+        self.cursor >= 2 && core.sends.end() < self.next + Turn::PACKETS
     }
 
     /// The request at the cursor, if its next packet may go now.
@@ -161,7 +174,7 @@ impl Requester {
         core: &mut Core,
         shared: &mut Shared,
     ) {
-        let window = window(core, shared);
+        let window = self.window(core, shared);
         if self.can_wait_in_line() && self.sendable(core, window).is_some() {
             self.in_line = shared.windows.must_wait(core.path.peer(), core.qpn);
         }
@@ -208,6 +221,10 @@ impl Requester {
         if matches!(self.timer, Timer::Stopped) || asked && !self.awaits_response() {
             self.start_timer(now);
         }
+        if asked && self.next == self.frontier {
+            // A READ's first response will do.
+            self.caution.note_request(now, self.next + 1);
+        }
         self.next = end;
         self.frontier = self.frontier.max(end);
         if asked {
@@ -230,6 +247,7 @@ impl Requester {
         if let Some(time) = self.stopwatch.stop(now, to) {
             core.throttle.hear_round_trip(now, time, &shared.config);
         }
+        self.caution.note_progress(now, to);
         // An ACK can overtake a retransmission, which then skips ahead.
         self.next = self.next.max(to);
         if wqe.seqs.end == to {
@@ -260,6 +278,14 @@ impl Requester {
             return core.fail_send(Status::RetryExceeded, shared);
         }
         self.retries_spent += 1;
+        self.recover(shared);
+    }
+
+    fn recover(&mut self, shared: &Shared) {
+        // A simulated card keeps to plain Go-Back-N.
+        if shared.windows.is_shared() {
+            self.caution.note_loss(self.unacked);
+        }
         self.go_back(Timer::Stopped);
     }
 
@@ -285,33 +311,40 @@ impl Requester {
     fn go_back(&mut self, timer: Timer) {
         (self.next, self.asked) = (self.unacked, self.unacked);
         self.stopwatch.cancel();
+        self.caution.note_going_back();
         (self.cursor, self.fetches, self.stalled) = (0, 0, false);
         self.timer = timer;
     }
 
     fn start_timer(&mut self, now: Time) {
-        self.timer =
-            self.policy.timeout.map_or(Timer::Stopped, |timeout| Timer::Ack(now + timeout));
+        self.timer = self.policy.timeout.map_or(Timer::Stopped, |timeout| {
+            let patience = self.caution.patience(self.unacked, timeout);
+            patience
+                .map_or_else(|| Timer::Ack(now + timeout), |patience| Timer::Early(now + patience))
+        });
     }
 
     pub(super) fn deadline(&self) -> Option<Time> {
         match self.timer {
             Timer::Stopped => None,
-            Timer::Ack(deadline) | Timer::Rnr(deadline) => Some(deadline),
+            Timer::Ack(deadline) | Timer::Early(deadline) | Timer::Rnr(deadline) => Some(deadline),
         }
     }
 
     pub(super) fn expire(&mut self, core: &mut Core, shared: &mut Shared) {
-        if let Timer::Ack(_) = std::mem::take(&mut self.timer)
-            && self.awaits_response()
-        {
-            core.count(shared, |all| &mut all.timeouts);
-            self.recovering = false;
-            self.retry(core, shared);
+        match std::mem::take(&mut self.timer) {
+            Timer::Ack(_) if self.awaits_response() => {
+                core.count(shared, |all| &mut all.timeouts);
+                self.recovering = false;
+                self.retry(core, shared);
+            }
+            Timer::Early(_) if self.awaits_response() => {
+                core.count(shared, |all| &mut all.early_timeouts);
+                self.recovering = false;
+                self.caution.back_off();
+                self.recover(shared);
+            }
+            _ => {}
         }
     }
-}
-
-fn window(core: &Core, shared: &Shared) -> u32 {
-    shared.windows.share(core.path.peer(), core.path.mtu)
 }
