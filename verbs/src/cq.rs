@@ -10,6 +10,9 @@ use crate::{Completion, CompletionChannel, CqId, Error, Notify};
 /// microseconds, which would double a round trip.
 const SPIN: Duration = Duration::from_micros(200);
 
+/// About a round trip's worth. Yielding is a system call, and an answer may come during it.
+pub(crate) const POLLS_BEFORE_YIELDING: u32 = 32;
+
 /// A completion queue: `ibv_cq`. It can notify without a [`CompletionChannel`] too.
 #[derive(Clone, Debug)]
 pub struct CompletionQueue(pub(crate) Arc<Owned<CqId>>);
@@ -50,7 +53,7 @@ impl CompletionQueue {
         most: usize,
         timeout: Duration,
     ) -> Result<usize, Error> {
-        let (mut start, mut last_busy) = (None, None);
+        let (mut start, mut last_busy, mut idle_polls) = (None, None, 0);
         loop {
             let polled = self.0.backend.poll_cq(self.0.id, into, most)?;
             if polled.completions > 0 || most == 0 {
@@ -61,7 +64,9 @@ impl CompletionQueue {
             if left.is_zero() {
                 return Ok(0);
             } else if polled.moved_packets {
-                last_busy = Some(now);
+                (last_busy, idle_polls) = (Some(now), 0);
+            } else if idle_polls < POLLS_BEFORE_YIELDING {
+                idle_polls += 1;
             } else if now - *last_busy.get_or_insert(now) < SPIN {
                 // With too few cores, the peer that we wait for may need this one.
                 std::thread::yield_now();

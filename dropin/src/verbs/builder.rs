@@ -42,7 +42,7 @@ impl Batch {
             };
             whole
         });
-        Ok(qp.host.device.engine(|engine| engine.post_all(qp.qpn, requests))?)
+        Ok(qp.host.device.post(qp.qpn, |engine| engine.post_all(qp.qpn, requests))?)
     }
 }
 

@@ -175,7 +175,7 @@ pub(super) unsafe extern "C" fn post_send(
         let qp = Qp::live(qp)?;
         require(!first.is_null(), invalid("the list is empty"))?;
         // SAFETY: the caller's word.
-        qp.host.device.engine(|engine| unsafe {
+        qp.host.device.post(qp.qpn, |engine| unsafe {
             each(first, bad, |work| send(engine, qp, work).map(|()| work.next))
         })
     })
@@ -189,7 +189,7 @@ pub(super) unsafe extern "C" fn post_recv(
     or_errno(|| {
         let qp = Qp::live(qp)?;
         // SAFETY: the caller's word.
-        qp.host.device.engine(|engine| unsafe {
+        qp.host.device.post_receives(|engine| unsafe {
             receive(first, bad, |request| engine.post_recv(qp.qpn, request))
         })
     })
@@ -203,7 +203,7 @@ pub(super) unsafe extern "C" fn post_srq_recv(
     or_errno(|| {
         let srq = Srq::live(srq)?;
         // SAFETY: the caller's word.
-        srq.host.device.engine(|engine| unsafe {
+        srq.host.device.post_receives(|engine| unsafe {
             receive(first, bad, |request| engine.post_srq_recv(srq.id, request))
         })
     })

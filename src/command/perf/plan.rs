@@ -119,7 +119,7 @@ impl Plan {
     }
 
     pub fn lane(&self, id: u64) -> usize {
-        (id % u64::from(self.qps)) as usize
+        if self.qps == 1 { 0 } else { (id % u64::from(self.qps)) as usize }
     }
 
     /// Where this end's own work requests point.
@@ -169,7 +169,7 @@ impl Slots {
 
     /// The bytes of message `id`.
     pub fn of(self, id: u64) -> Range<usize> {
-        let start = id % self.count * self.size;
+        let start = if self.count == 1 { 0 } else { id % self.count * self.size };
         start as usize..(start + self.size) as usize
     }
 }

@@ -2,6 +2,7 @@
 
 mod buffer;
 mod cm;
+mod echo;
 mod nic;
 mod progress;
 mod raw;
@@ -23,9 +24,9 @@ pub use self::simulated::Simulated;
 use crate::backend::{Backend, Polled, Registered};
 use crate::notices::Notices;
 use crate::{
-    Access, Completion, Counters, DeviceOptions, Error, Gid, LinkError, Lkey, Notify, Pkey, Port,
-    PostError, QpAttributes, QpStatus, Qpn, RecvRequest, Refusal, Rkey, Route, SendRequest,
-    SrqAttributes, SrqId, Tcp, WindowType, limits,
+    Access, Completion, CompletionKind, Counters, DeviceOptions, Error, Gid, LinkError, Lkey,
+    Notify, Pkey, Port, PostError, QpAttributes, QpStatus, Qpn, RecvRequest, Refusal, Rkey, Route,
+    SendRequest, SrqAttributes, SrqId, Tcp, WindowType, limits,
 };
 
 const PAGE: u64 = 4096;
@@ -91,14 +92,33 @@ impl Soft {
     /// What the connection manager has to say leaves at once, in case the device is about to close.
     fn manage<T>(&self, verb: impl FnOnce(&mut Engine) -> T) -> T {
         self.progress.with(|nic| {
+            nic.transmit();
             let result = verb(nic.engine_now());
             nic.transmit();
             result
         })
     }
 
+    /// What was held back leaves first, since the verb may end its queue pair or its region.
     fn call<T>(&self, verb: impl FnOnce(&mut Engine) -> Result<T, Refusal>) -> Result<T, Error> {
-        Ok(self.progress.with(|nic| verb(nic.engine_now()))?)
+        Ok(self.progress.with(|nic| {
+            nic.transmit();
+            verb(nic.engine_now())
+        })?)
+    }
+
+    /// Posts that follow each other wait for a full turn or the next poll, and share a system call.
+    fn post<T>(&self, qpn: Qpn, verb: impl FnOnce(&mut Engine) -> T) -> T {
+        self.progress.with(|nic| {
+            let now = nic.now();
+            nic.engine.set_time(now);
+            nic.echo.note_post(now);
+            let result = verb(&mut nic.engine);
+            if !(self.progress.is_polled() && nic.engine.is_streaming(qpn)) {
+                nic.transmit_at(now);
+            }
+            result
+        })
     }
 }
 
@@ -250,8 +270,20 @@ impl Backend for Soft {
             if !nic.engine.cq_is_armed(cq) {
                 self.progress.take_over();
             }
-            let moved_packets = nic.turn();
-            Ok(Polled { completions: nic.engine.poll_cq(cq, into, most)?, moved_packets })
+            let (now, before) = (nic.now(), into.len());
+            nic.echo.note_poll();
+            let received = nic.receive(now);
+            let completions = nic.engine.poll_cq(cq, into, most)?;
+            let has_message = into[before..]
+                .iter()
+                .any(|done| matches!(done.kind, CompletionKind::Recv | CompletionKind::RecvWrite));
+            if has_message && nic.echo.note_message(now) && self.progress.is_polled() {
+                return Ok(Polled { completions, moved_packets: true });
+            }
+            let moved_packets = nic.transmit() || received;
+            let completions =
+                completions + nic.engine.poll_cq(cq, into, most - completions).unwrap_or(0);
+            Ok(Polled { completions, moved_packets })
         })
     }
 
@@ -301,12 +333,8 @@ impl Backend for Soft {
     }
 
     fn post_send(&self, qpn: Qpn, requests: &[SendRequest<'_>]) -> Result<(), PostError> {
-        self.progress.with(|nic| {
-            let engine = nic.engine_now();
-            let posted = post_each(requests, |request| engine.post_send(qpn, request));
-            nic.transmit();
-            posted
-        })
+        let posted = self.post(qpn, |engine| engine.post_list(qpn, requests));
+        posted.map_err(|(posted, refusal)| PostError { posted, cause: refusal.into() })
     }
 
     fn post_recv(&self, qpn: Qpn, requests: &[RecvRequest<'_>]) -> Result<(), PostError> {

@@ -9,6 +9,7 @@ use softrnic_link::{Base, Batch, Link, Report};
 use softrnic_packet::{Pause, icrc};
 use softrnic_qp::{Config, Engine, Time};
 
+use super::echo::Echo;
 use crate::notices::Notices;
 use crate::{Counters, DropReason, Error, Gid, Qpn};
 
@@ -17,6 +18,7 @@ pub(super) struct Nic {
     pub(super) clock: Clock,
     /// Takes the engine's events.
     pub(super) listener: Box<dyn Fn(&mut Engine) + Send>,
+    pub(super) echo: Echo,
     link: Box<dyn Link>,
     batch: Batch,
     bad_icrcs: u64,
@@ -44,6 +46,7 @@ impl Nic {
                     notices.post(event);
                 }
             }),
+            echo: Echo::default(),
             batch: link.new_batch(),
             link,
             bad_icrcs: 0,
@@ -52,7 +55,11 @@ impl Nic {
 
     /// One batch in, the timers, and one batch out. Returns whether any packet moved.
     pub(super) fn turn(&mut self) -> bool {
-        let now = self.now();
+        self.receive(self.now()) | self.transmit()
+    }
+
+    /// The first half of a turn.
+    pub(super) fn receive(&mut self, now: Time) -> bool {
         let received = self.link.receive(&mut |arrival| match arrival
             .datagram
             .split_last_chunk::<{ icrc::LEN }>()
@@ -68,15 +75,20 @@ impl Nic {
             }
         }
         self.engine.handle_timeout(now);
-        self.transmit() || received
+        received
     }
 
     /// One batch out. Returns whether there was any packet.
     pub(super) fn transmit(&mut self) -> bool {
+        self.engine.has_packets() && self.transmit_at(self.now())
+    }
+
+    /// The same, for a caller that has read the clock.
+    pub(super) fn transmit_at(&mut self, now: Time) -> bool {
         if !self.engine.has_packets() {
             return false;
         }
-        self.engine.poll_transmit(self.now(), &mut self.batch);
+        self.engine.poll_transmit(now, &mut self.batch);
         self.link.transmit(&mut self.batch);
         self.batch.clear();
         true

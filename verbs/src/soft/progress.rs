@@ -90,6 +90,11 @@ impl Progress {
         self.shared.polled.store(true, Relaxed);
     }
 
+    /// Whether the program has polled of late. If it stops, the thread takes over within two naps.
+    pub(super) fn is_polled(&self) -> bool {
+        self.thread.is_some() && self.shared.polled.load(Relaxed)
+    }
+
     /// Blocks while `idle` holds, which is asked again after any completion or change of a connection.
     pub(super) fn block_while(&self, timeout: Duration, mut idle: impl FnMut(&mut Nic) -> bool) {
         self.hand_back();

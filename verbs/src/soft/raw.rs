@@ -1,5 +1,6 @@
 //! The soft backend on plain handles, for the C library, whose callers keep the order themselves.
 
+use std::cell::Cell;
 use std::ops::Deref;
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,12 @@ use softrnic_qp::Engine;
 
 use super::Soft;
 use crate::backend::Backend;
-use crate::{Completion, CompletionKind, CqId, DeviceOptions, Error, Gid, Route};
+use crate::cq::POLLS_BEFORE_YIELDING;
+use crate::{Completion, CompletionKind, CqId, DeviceOptions, Error, Gid, Qpn, Route};
+
+thread_local! {
+    static IDLE_POLLS: Cell<u32> = const { Cell::new(0) };
+}
 
 /// A device with no ownership of its objects.
 pub struct Raw(Soft);
@@ -29,13 +35,29 @@ impl Raw {
         self.0.manage(verb)
     }
 
+    /// The same, for posting to a send queue.
+    pub fn post<T>(&self, qpn: Qpn, verb: impl FnOnce(&mut Engine) -> T) -> T {
+        self.0.post(qpn, verb)
+    }
+
+    /// The same, for posting receives, which leaves nothing to send.
+    pub fn post_receives<T>(&self, verb: impl FnOnce(&mut Engine) -> T) -> T {
+        self.0.progress.with(|nic| verb(nic.engine_now()))
+    }
+
     /// Polls for a program that spins, and may not say when it stops.
     pub fn poll(&self, cq: CqId, into: &mut Vec<Completion>, most: usize) -> Result<usize, Error> {
         let polled = self.0.poll_cq(cq, into, most)?;
         let is_idle = |qpn| self.0.progress.with(|nic| nic.engine.outstanding_sends(qpn)) == Ok(0);
+        let idle_polls = if polled.completions > 0 || polled.moved_packets {
+            0
+        } else {
+            IDLE_POLLS.get().saturating_add(1)
+        };
+        IDLE_POLLS.set(idle_polls);
         match into.last().filter(|_| polled.completions > 0) {
             // The peer may need this core.
-            None if !polled.moved_packets => std::thread::yield_now(),
+            None if idle_polls > POLLS_BEFORE_YIELDING => std::thread::yield_now(),
             // After its last WRITE, a program may wait for the answer by spinning on memory.
             Some(done) if done.kind == CompletionKind::Write && is_idle(done.qpn) => {
                 self.0.hand_back()
