@@ -51,6 +51,11 @@ impl Lab {
     /// Moves this thread into a namespace of its own and boots a guest there, on a link that
     /// carries a path MTU of 4096. This side has `eth0`, and a free `tap0`. Returns nothing if the test has to be skipped.
     pub fn start() -> Option<Self> {
+        Self::with_cores(1)
+    }
+
+    /// The same, for programs that poll at both ends.
+    pub fn with_cores(cores: u8) -> Option<Self> {
         if !cfg!(target_arch = "x86_64") {
             skip("the guest runs this machine's programs, and is x86-64");
             return None;
@@ -84,7 +89,8 @@ impl Lab {
         run(&format!("ip addr add {}/64 dev eth0", Self::HOST_V6));
 
         let folder = TempDir::new().unwrap();
-        let mut qemu = Process::spawn(&mut qemu(image, folder.path()));
+        let mut qemu =
+            Process::spawn(qemu(image, folder.path()).args(["-smp", &cores.to_string()]));
         qemu.await_condition("the guest to boot", || connect().is_ok());
         Some(Self { _qemu: qemu, folder })
     }

@@ -1,0 +1,75 @@
+//! softrnic and its baselines, in turns, as a table of ratios and a plot.
+//!
+//! `cargo bench --bench speed [-- GROUP...]`
+
+mod engine;
+mod measure;
+mod plot;
+mod rows;
+
+use std::process::ExitCode;
+
+use softrnic_testkit::median;
+
+use self::measure::Unit;
+use self::rows::{GROUPS, Row};
+
+const ROUNDS: usize = 5;
+const PLOT: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/speed.svg");
+
+/// To three digits.
+fn show(figure: f64) -> String {
+    format!("{figure:.*}", (2.0 - figure.log10().floor()).clamp(0.0, 3.0) as usize)
+}
+
+/// Prints the row, and returns how many times as good as its goal it is.
+fn compare(Row { work, baseline, unit, goal, round }: &Row<'_>) -> Option<f64> {
+    let rounds = [(); ROUNDS].map(|()| round());
+    let [ours, theirs] = [0, 1].map(|side| show(median(rounds.iter().map(|round| round[side]))));
+    let ratios = rounds.map(|[ours, theirs]| ours / theirs);
+    let (ratio, [least, most]) = (
+        median(ratios.into_iter()),
+        [f64::min, f64::max].map(|pick| ratios.into_iter().fold(f64::NAN, pick)),
+    );
+    let is_time = *unit == Unit::Microseconds;
+    let times = goal.map(|goal| if is_time { goal / ratio } else { ratio / goal });
+    let verdict = goal.zip(times).map(|(goal, times)| {
+        format!(
+            "{} {}{}",
+            if is_time { "≤" } else { "≥" },
+            (goal * 100.0).round() / 100.0,
+            if times < 1.0 { ", **missed**" } else { "" }
+        )
+    });
+    println!(
+        "| {work} | {ours} {} | {baseline}: {theirs} | {ratio:.2} | {least:.2} to {most:.2} | {} |",
+        unit.name(),
+        verdict.unwrap_or_default()
+    );
+    times
+}
+
+fn main() -> ExitCode {
+    let wanted = Vec::from_iter(std::env::args().skip(1).filter(|word| word != "--bench"));
+    let names = GROUPS.map(|(name, _)| name);
+    if let Some(unknown) = wanted.iter().find(|word| !names.contains(&word.as_str())) {
+        eprintln!("there is no group {unknown:?}: choose among {}", names.join(", "));
+        return ExitCode::from(2);
+    }
+    measure::build_bare_loops();
+    println!(
+        "| Work | softrnic | Baseline | Ratio | Over {ROUNDS} rounds | Goal |\n|---|---|---|---|---|---|"
+    );
+    let mut bars = Vec::new();
+    for (_, group) in GROUPS
+        .iter()
+        .filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|word| word == name))
+    {
+        let take = &mut |row: Row<'_>| bars.extend(compare(&row).map(|times| (row.work, times)));
+        // A group may move its thread into a network namespace.
+        std::thread::scope(|scope| _ = scope.spawn(|| group(take)));
+    }
+    std::fs::write(PLOT, plot::draw(&bars)).unwrap();
+    eprintln!("The plot is in {PLOT}");
+    ExitCode::SUCCESS
+}
