@@ -68,7 +68,7 @@ pub fn cm(input: &[u8]) {
         connections: Default::default(),
         in_flight: Vec::new(),
     };
-    play.rig.is_confusing = true;
+    play.rig.confuse();
     for (side, (pair, qp_type)) in
         (0..2).flat_map(|side| PAIRS.into_iter().enumerate().map(move |pair| (side, pair)))
     {

@@ -143,8 +143,7 @@ impl Play {
             PAIRS
                 .iter()
                 .for_each(|&(qp_type, domain, has_srq)| node.create_pair(qp_type, domain, has_srq));
-            [WindowType::One, WindowType::Two]
-                .map(|kind| node.engine.create_window(node.domains[0], kind).unwrap())
+            [WindowType::One, WindowType::Two].map(|kind| node.create_window(kind))
         });
         (0..PAIRS.len()).for_each(|pair| rig.connect(pair, Terms { withheld: 0, ..terms }));
         Self { rig, mtu, windows, in_flight: VecDeque::new() }
@@ -336,13 +335,13 @@ impl Play {
     }
 
     fn act(&mut self, action: Action) {
-        self.rig.is_confusing |= matches!(
-            action,
-            Action::Change { .. }
-                | Action::Resize(..)
-                | Action::Forge { .. }
-                | Action::Reconnect(..)
-        );
+        if let Action::Change { .. }
+        | Action::Resize(..)
+        | Action::Forge { .. }
+        | Action::Reconnect(..) = action
+        {
+            self.rig.confuse();
+        }
         match action {
             Action::Post { who, work, local, flags } => self.post(who, work, local, flags),
             Action::PostRecv(who, place) => {

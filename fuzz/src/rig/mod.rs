@@ -145,6 +145,14 @@ impl Rig {
         self.nodes.iter_mut().for_each(|node| node.run_timers(self.now));
     }
 
+    /// The traffic so far is judged by all rules, and what follows packet by packet.
+    pub(crate) fn confuse(&mut self) {
+        if !self.is_confusing {
+            self.check();
+            (self.is_confusing, self.frames) = (true, Vec::new());
+        }
+    }
+
     pub(crate) fn check(&self) {
         use Rule::{
             BthVersion, CmMalformed, CnpFormat, Icrc, Malformed, OpcodeService, Pad, PadBytes,

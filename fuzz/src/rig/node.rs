@@ -1,14 +1,14 @@
 //! One engine. Every call to it goes through here, and past the oracles.
 
-use softrnic_packet::{Gid, Mtu, Network, Packet, Psn, Qkey, Qpn};
+use softrnic_packet::{Gid, Kind, Mtu, Network, Packet, Psn, Qkey, Qpn, Rkey};
 use softrnic_qp::{
-    Access, AhId, Completion, CompletionKind, Config, CqId, DomainId, Engine, Error,
+    Access, AhId, Completion, CompletionKind, Config, CqId, DomainId, Engine, Error, Loan,
     MAX_PACKET_LEN, Outbox, QpAttributes, QpInit, QpState, QpType, RecvRequest, Route, SendOp,
-    SendRequest, Sge, SrqAttributes, SrqId, Status, Time,
+    SendRequest, Sge, SrqAttributes, SrqId, Status, Time, WindowType,
 };
 
 use super::ledger::Ledger;
-use super::warden::{Holder, Region, Warden};
+use super::warden::{Binding, Holder, Region, Responder, Warden};
 
 pub(crate) const QKEY: Qkey = Qkey(0x1111);
 
@@ -45,7 +45,10 @@ pub(crate) struct Node {
     pairs: Vec<Pair>,
     warden: Warden,
     /// Each local invalidate that is outstanding, with its key.
-    invalidations: Vec<(u64, u32)>,
+    invalidations: Vec<(u64, Rkey)>,
+    of_type_two: Vec<Rkey>,
+    /// Each reset of a queue pair on the shared queue may discard one of its receives.
+    srq_resets: usize,
     last_id: u64,
 }
 
@@ -56,7 +59,8 @@ impl Node {
         let (cq, mut shared) = (engine.create_cq(1 << 16).unwrap(), SrqAttributes::new(128));
         shared.max_sge = 4;
         let srq = (engine.create_srq(domains[0], shared).unwrap(), Ledger::default());
-        let (completions, pairs, warden, invalidations) = Default::default();
+        let (completions, pairs, warden, invalidations, of_type_two, srq_resets) =
+            Default::default();
         Self {
             engine,
             gid,
@@ -68,6 +72,8 @@ impl Node {
             pairs,
             warden,
             invalidations,
+            of_type_two,
+            srq_resets,
             last_id: 0,
         }
     }
@@ -94,6 +100,12 @@ impl Node {
 
     pub(crate) fn create_ah(&mut self, pair: usize, to: Gid) -> AhId {
         self.engine.create_ah(self.pairs[pair].init.domain, Route::to(to)).unwrap()
+    }
+
+    pub(crate) fn create_window(&mut self, kind: WindowType) -> Rkey {
+        let rkey = self.engine.create_window(self.domains[0], kind).unwrap();
+        self.of_type_two.extend((kind == WindowType::Two).then_some(rkey));
+        rkey
     }
 
     pub(crate) fn regions(&self) -> &[Region] {
@@ -134,15 +146,14 @@ impl Node {
 
     pub(crate) fn modify(&mut self, index: usize, change: &QpAttributes) -> Result<(), Error> {
         let pair = &mut self.pairs[index];
+        let was_reset = self.engine.query_qp(pair.qpn)?.state == QpState::Reset;
         self.engine.modify_qp(pair.qpn, change)?;
         pair.access = change.access.unwrap_or(pair.access);
         if change.state == QpState::Reset {
             let discarded = [pair.sends.discard(), pair.receives.discard()].concat();
-            discarded
-                .into_iter()
-                .map(Holder::Work)
-                .chain([Holder::Peer(index)])
-                .for_each(|holder| self.warden.revoke(holder));
+            discarded.into_iter().for_each(|id| self.warden.revoke(Holder::Work(id)));
+            self.warden.forget(index);
+            self.srq_resets += usize::from(pair.init.srq.is_some() && !was_reset);
         }
         self.settle(|_| false);
         Ok(())
@@ -183,8 +194,15 @@ impl Node {
         self.engine.post_send(pair.qpn, &request.id(id))?;
         pair.sends.post(id, request.signaled);
         match request.op {
-            SendOp::Bind(bind) => self.warden.binds.push((bind, pair.domain, id)),
-            SendOp::Invalidate(rkey) => self.invalidations.push((id, rkey.0)),
+            SendOp::Bind(bind) => {
+                let owner = self
+                    .of_type_two
+                    .iter()
+                    .any(|&key| is_same_window(key, bind.rkey))
+                    .then_some(index);
+                self.warden.bindings.push(Binding { bind, domain: pair.domain, work: id, owner });
+            }
+            SendOp::Invalidate(rkey) => self.invalidations.push((id, rkey)),
             op => self.warden.grant_buffers(
                 id,
                 request.data.sges(),
@@ -214,40 +232,55 @@ impl Node {
         Ok(id)
     }
 
-    /// A packet may use only the keys that it has brought, and its own queue pair's buffers.
+    fn responder(&self, index: usize) -> Responder {
+        let Pair { qpn, domain, access, .. } = self.pairs[index];
+        let mtu = self.engine.query_qp(qpn).unwrap().path_mtu.unwrap_or(self.mtu).bytes();
+        Responder { pair: index, domain, allowed: access, mtu }
+    }
+
+    /// A packet may use only its request's key, and its own queue pair's buffers.
     pub(super) fn receive(&mut self, now: Time, network: &Network, bytes: &[u8]) {
-        let headers = Packet::parse(bytes).ok().map(|packet| packet.headers);
-        let index = self
-            .pairs
-            .iter()
-            .position(|pair| Some(pair.qpn) == headers.map(|headers| headers.bth.dest_qp));
-        if let Some((index, headers)) = index.zip(headers) {
-            self.warden.grant_packet(
-                &headers,
-                index,
-                self.pairs[index].domain,
-                self.pairs[index].access,
-            );
+        let packet = Packet::parse(bytes).ok();
+        let index = packet.and_then(|packet| {
+            self.pairs.iter().position(|pair| pair.qpn == packet.headers.bth.dest_qp)
+        });
+        if let Some((index, packet)) =
+            index.zip(packet).filter(|(_, packet)| !is_read_response(packet))
+        {
+            self.warden.grant_packet(&packet, self.responder(index));
         }
         self.engine.handle_packet(now, network, bytes);
-        let is_its = |holder, index, pair: &Pair| match holder {
-            Holder::Peer(own) => own == index,
+        let is_its = |holder, pair: &Pair| match holder {
+            Holder::Packets => true,
             Holder::Work(id) => {
                 pair.sends.has(id)
                     || pair.receives.has(id)
                     || pair.init.srq.is_some() && self.srq.1.has(id)
             }
         };
-        self.warden
-            .audit(|holder| index.is_some_and(|index| is_its(holder, index, &self.pairs[index])));
+        self.warden.audit(|holder| index.is_some_and(|index| is_its(holder, &self.pairs[index])));
         self.settle(|_| false);
     }
 
     pub(super) fn transmit(&mut self, now: Time, most: usize) -> Vec<(Route, Vec<u8>)> {
-        let mut outbox = Collector { room: [0xdd; _], packets: Vec::new(), most };
+        let mut outbox =
+            Collector { room: [0xdd; _], packets: Vec::new(), most, warden: &self.warden };
         self.engine.poll_transmit(now, &mut outbox);
+        let sent = outbox.packets;
+        for packet in
+            sent.iter().flat_map(|(_, bytes)| Packet::parse(bytes)).filter(is_read_response)
+        {
+            let has_sent = |&index: &usize| {
+                self.engine.query_qp(self.qpn(index)).unwrap().dest_qpn
+                    == Some(packet.headers.bth.dest_qp)
+            };
+            let senders = Vec::from_iter(
+                (0..self.pairs.len()).filter(has_sent).map(|index| self.responder(index)),
+            );
+            senders.into_iter().for_each(|sender| self.warden.grant_packet(&packet, sender));
+        }
         self.settle(|_| true);
-        outbox.packets
+        sent
     }
 
     pub(super) fn run_timers(&mut self, now: Time) {
@@ -275,18 +308,28 @@ impl Node {
             _ => pair.sends.complete(&done),
         };
         ended.into_iter().for_each(|id| self.warden.revoke(Holder::Work(id)));
-        let undone = self
-            .invalidations
-            .iter()
-            .find(|&&(id, _)| id == done.id && done.status == Status::Success)
-            .map(|&(_, key)| key);
-        let is_posted = |id| self.pairs.iter().any(|pair| pair.sends.has(id));
-        let has_failed = |id| id == done.id && done.status != Status::Success;
-        // One that is posted later may have run already, in the same call.
-        self.warden.binds.retain(|&(bind, _, id)| {
-            !has_failed(id) && (Some(bind.rkey.0) != undone || is_posted(id))
-        });
+        self.follow_windows(&done);
         self.completions.push((index, done));
+    }
+
+    /// A window's bindings end when it is invalidated, from either side, or bound again.
+    fn follow_windows(&mut self, done: &Completion) {
+        let invalidated =
+            self.invalidations.iter().find(|&&(id, _)| id == done.id).map(|&(_, key)| key);
+        let bound = self
+            .warden
+            .bindings
+            .iter()
+            .find(|binding| binding.work == done.id)
+            .map(|binding| binding.bind.rkey);
+        let changed =
+            invalidated.or(bound).or(done.invalidated).filter(|_| done.status == Status::Success);
+        // One that is still posted may have run since, in the same call.
+        let is_posted = |id| self.pairs.iter().any(|pair| pair.sends.has(id));
+        self.warden.bindings.retain(|&Binding { bind, work, .. }| match work == done.id {
+            true => done.status == Status::Success,
+            false => is_posted(work) || changed.is_none_or(|key| !is_same_window(key, bind.rkey)),
+        });
     }
 
     /// Flushes every queue pair, after which nothing may be outstanding.
@@ -296,22 +339,46 @@ impl Node {
             self.pairs[index].sends.assert_flushed();
             self.pairs[index].receives.assert_flushed();
         }
+        assert!(
+            self.srq.1.passed_over() <= self.srq_resets,
+            "a receive of the shared queue is lost"
+        );
         self.warden.check_guards();
     }
 }
 
-struct Collector {
+fn is_same_window(one: Rkey, other: Rkey) -> bool {
+    one.0 >> 8 == other.0 >> 8
+}
+
+fn is_read_response(packet: &Packet<'_>) -> bool {
+    packet
+        .headers
+        .bth
+        .opcode
+        .split()
+        .is_some_and(|(_, operation)| operation.kind() == Kind::ReadResponse)
+}
+
+struct Collector<'a> {
+    warden: &'a Warden,
     room: [u8; MAX_PACKET_LEN],
     packets: Vec<(Route, Vec<u8>)>,
     most: usize,
 }
 
-impl Outbox for Collector {
+impl Outbox for Collector<'_> {
     fn room(&mut self) -> Option<&mut [u8; MAX_PACKET_LEN]> {
         (self.packets.len() < self.most).then_some(&mut self.room)
     }
 
     fn commit(&mut self, route: &Route, length: usize) {
         self.packets.push((*route, self.room[..length].into()));
+    }
+
+    fn commit_lent(&mut self, route: &Route, length: usize, loan: Loan<'_>) {
+        loan.copy_to(&mut self.room[length - loan.range.len()..length]);
+        self.warden.note_loan(&loan.range);
+        self.commit(route, length);
     }
 }

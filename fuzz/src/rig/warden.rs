@@ -1,13 +1,13 @@
 //! The oracle for memory. It works out by itself what may be touched, and hears of all that is.
 //!
-//! A work request grants its buffers until it completes. A packet grants the range that it names,
-//! if it has a key to that. Every access has to lie within a grant.
+//! A work request grants its buffers until it completes. A packet grants its own part of the range
+//! that its request names, if the key is good at that moment. Every access has to lie within a grant.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use softrnic_packet::{Headers, Kind, Rkey};
-use softrnic_qp::{Access, Bind, Keys, Memory, Remote, Sge};
+use softrnic_packet::{Kind, Packet, Psn, Reth};
+use softrnic_qp::{Access, Bind, Keys, Lender, Memory, Remote, Sge};
 
 const GUARD: [u8; 64] = [0xa5; 64];
 
@@ -24,6 +24,8 @@ pub(crate) struct Ram {
     /// With a guard at each end.
     bytes: Arc<Mutex<Vec<u8>>>,
     touches: Arc<Mutex<Vec<Touch>>>,
+    /// The same bytes.
+    lender: Option<Arc<dyn Lender>>,
 }
 
 impl Ram {
@@ -64,6 +66,17 @@ impl Memory for Ram {
             old
         })
     }
+
+    fn lender(&self) -> Option<&Arc<dyn Lender>> {
+        self.lender.as_ref()
+    }
+}
+
+impl Lender for Ram {
+    /// Which part is taken, [`Warden::note_loan`] hears next.
+    fn lend(&self, borrower: &mut dyn FnMut(&[u8])) {
+        self.touch(0, self.size(), false, |bytes| borrower(bytes));
+    }
 }
 
 pub(crate) struct Region {
@@ -101,15 +114,43 @@ fn place((start, length): (u64, u64), (outer, outer_length): (u64, u64)) -> Opti
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Holder {
     Work(u64),
-    /// The peer of this queue pair.
-    Peer(usize),
+    /// Those that are being received or sent.
+    Packets,
+}
+
+/// A queue pair, as far as it matters here.
+#[derive(Clone, Copy)]
+pub(super) struct Responder {
+    pub(super) pair: usize,
+    pub(super) domain: usize,
+    pub(super) allowed: Access,
+    pub(super) mtu: u32,
+}
+
+/// A bind that has been posted, until it is surely undone.
+#[derive(Clone, Copy)]
+pub(super) struct Binding {
+    pub(super) bind: Bind,
+    pub(super) domain: usize,
+    pub(super) work: u64,
+    /// The one queue pair that may use a window of type 2.
+    pub(super) owner: Option<usize>,
+}
+
+/// A READ, or the first packet of a WRITE, which later packets go by.
+#[derive(Clone, Copy)]
+struct Request {
+    pair: usize,
+    psn: Psn,
+    range: Reth,
+    right: Access,
 }
 
 #[derive(Default)]
 pub(super) struct Warden {
     pub(super) regions: Vec<Region>,
-    /// Each that has been posted, with its domain and its work request, until it is surely undone.
-    pub(super) binds: Vec<(Bind, usize, u64)>,
+    pub(super) bindings: Vec<Binding>,
+    requests: Vec<Request>,
     grants: Vec<(Holder, Touch)>,
     touches: Arc<Mutex<Vec<Touch>>>,
 }
@@ -118,7 +159,18 @@ impl Warden {
     /// For the next region.
     pub(super) fn ram(&self, contents: &[u8]) -> Ram {
         let bytes = Arc::new(Mutex::new([&GUARD, contents, &GUARD].concat()));
-        Ram { index: self.regions.len(), bytes, touches: Arc::clone(&self.touches) }
+        let ram = Ram {
+            index: self.regions.len(),
+            bytes,
+            touches: Arc::clone(&self.touches),
+            lender: None,
+        };
+        Ram { lender: Some(Arc::new(ram.clone())), ..ram }
+    }
+
+    pub(super) fn note_loan(&self, range: &Range<usize>) {
+        self.touches.lock().unwrap().last_mut().unwrap().range =
+            range.start as u64..range.end as u64;
     }
 
     fn grant(
@@ -165,50 +217,69 @@ impl Warden {
         }
     }
 
-    /// `allowed` are the rights of the queue pair that the packet is for.
-    pub(super) fn grant_packet(
-        &mut self,
-        headers: &Headers,
-        pair: usize,
-        domain: usize,
-        allowed: Access,
-    ) {
+    /// For a packet that has arrived, or a READ response that has left.
+    pub(super) fn grant_packet(&mut self, packet: &Packet<'_>, at: Responder) {
+        let (headers, length) = (&packet.headers, packet.payload.len() as u32);
         let Some((_, operation)) = headers.bth.opcode.split() else { return };
-        let (right, (Rkey(key), address, length)) =
-            match (operation.kind(), headers.reth, headers.atomic) {
-                (Kind::Read, Some(reth), _) => {
-                    (Access::REMOTE_READ, (reth.rkey, reth.address, reth.length))
-                }
-                (Kind::Write | Kind::AtomicWrite, Some(reth), _) => {
-                    (Access::REMOTE_WRITE, (reth.rkey, reth.address, reth.length))
-                }
-                (Kind::Atomic, _, Some(atomic)) => {
-                    (Access::REMOTE_ATOMIC, (atomic.rkey, atomic.address, 8))
-                }
-                _ => return,
-            };
-        let (holder, writes, length) =
-            (Holder::Peer(pair), right != Access::REMOTE_READ, u64::from(length));
-        if !allowed.contains(right) {
-            return;
+        let word =
+            headers.atomic.map(|word| Reth { address: word.address, rkey: word.rkey, length: 8 });
+        let right = match operation.kind() {
+            Kind::Read | Kind::ReadResponse => Access::REMOTE_READ,
+            Kind::Write | Kind::AtomicWrite => Access::REMOTE_WRITE,
+            Kind::Atomic => Access::REMOTE_ATOMIC,
+            _ => return,
+        };
+        let Some(range) = headers.reth.or(word) else {
+            return self.grant_part(headers.bth.psn, length, right, at);
+        };
+        if at.allowed.contains(right) {
+            self.requests.push(Request { pair: at.pair, psn: headers.bth.psn, range, right });
+            if right != Access::REMOTE_READ {
+                self.grant_remote(range, right, at);
+            }
         }
-        self.grant(holder, (key, domain), (address, length), right, writes);
-        for (bind, ..) in self.binds.clone().into_iter().filter(|&(bind, own, _)| {
-            (bind.rkey.0, own) == (key, domain) && bind.access.contains(right)
-        }) {
+    }
+
+    /// The part that `psn` stands for, of each request that it could belong to.
+    fn grant_part(&mut self, psn: Psn, length: u32, right: Access, at: Responder) {
+        let part = |request: &Request| {
+            let offset = u64::try_from(psn.since(request.psn)).ok()? * u64::from(at.mtu);
+            let is_within = offset + u64::from(length) <= request.range.length.into();
+            let address = request.range.address.wrapping_add(offset);
+            (is_within && (request.pair, request.right) == (at.pair, right)).then_some(Reth {
+                address,
+                length,
+                ..request.range
+            })
+        };
+        for range in Vec::from_iter(self.requests.iter().filter_map(part)) {
+            self.grant_remote(range, right, at);
+        }
+    }
+
+    fn grant_remote(&mut self, Reth { address, rkey, length }: Reth, right: Access, at: Responder) {
+        let (writes, length) = (right != Access::REMOTE_READ, u64::from(length));
+        self.grant(Holder::Packets, (rkey.0, at.domain), (address, length), right, writes);
+        let opens = |Binding { bind, domain, owner, .. }: &Binding| {
+            (bind.rkey, *domain) == (rkey, at.domain)
+                && bind.access.contains(right)
+                && owner.is_none_or(|owner| owner == at.pair)
+        };
+        for Binding { bind, .. } in self.bindings.clone().into_iter().filter(opens) {
             let rights =
                 Access::MW_BIND | if writes { Access::LOCAL_WRITE } else { Access::empty() };
             let window = (if bind.zero_based { 0 } else { bind.address }, bind.length);
             if let Some(range) = place((address, length), window) {
-                self.grant(
-                    holder,
-                    (bind.region.0, domain),
-                    (bind.address.wrapping_add(range.start), length),
-                    rights,
-                    writes,
-                );
+                let range = (bind.address.wrapping_add(range.start), length);
+                self.grant(Holder::Packets, (bind.region.0, at.domain), range, rights, writes);
             }
         }
+    }
+
+    /// A queue pair has been reset.
+    pub(super) fn forget(&mut self, pair: usize) {
+        self.requests.retain(|request| request.pair != pair);
+        self.bindings.retain(|binding| binding.owner != Some(pair));
     }
 
     pub(super) fn revoke(&mut self, holder: Holder) {
@@ -216,7 +287,7 @@ impl Warden {
     }
 
     /// Judges what has been touched since the last time, for which `may` names the possible holders.
-    pub(super) fn audit(&self, may: impl Fn(Holder) -> bool) {
+    pub(super) fn audit(&mut self, may: impl Fn(Holder) -> bool) {
         for touch in self.touches.lock().unwrap().drain(..).filter(|touch| !touch.range.is_empty())
         {
             let covers = |&(holder, ref grant): &(Holder, Touch)| {
@@ -231,6 +302,7 @@ impl Warden {
                 "nothing allows {touch:?}"
             );
         }
+        self.revoke(Holder::Packets);
     }
 
     pub(super) fn check_guards(&self) {

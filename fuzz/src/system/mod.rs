@@ -103,7 +103,7 @@ impl System {
             rnr_retry: 7,
         };
         self.model.hear(&mut self.rig);
-        self.rig.is_confusing = true;
+        self.rig.confuse();
         self.rig.connect(pair, terms);
         self.model.start_afresh(&mut self.rig, pair, &mut self.random);
     }
