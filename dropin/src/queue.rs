@@ -1,9 +1,11 @@
 //! Events for the program, behind a descriptor that behaves as the kernel's does.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::{Condvar, Mutex};
@@ -13,18 +15,24 @@ use crate::edge::{Outcome, attempt};
 /// Taking an event is a `read`. So it blocks, or not, and is interrupted, or restarted, as the
 /// program has set up its descriptor and its signals.
 pub(crate) struct Queue<T> {
-    count: EventFd,
+    count: Arc<EventFd>,
     events: Mutex<VecDeque<T>>,
 }
 
 impl<T> Queue<T> {
     pub(crate) fn new() -> io::Result<Self> {
         let count = EventFd::from_flags(EfdFlags::EFD_SEMAPHORE | EfdFlags::EFD_CLOEXEC)?;
-        Ok(Self { count, events: Mutex::default() })
+        Ok(Self { count: Arc::new(count), events: Mutex::default() })
     }
 
     pub(crate) fn fd(&self) -> c_int {
         self.count.as_raw_fd()
+    }
+
+    /// The descriptor, for this thread's next [`await_event`].
+    pub(crate) fn prepare_wait(&self) -> c_int {
+        let _ = WAIT.try_with(|wait| wait.counter.set(Some(Arc::clone(&self.count))));
+        self.fd()
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -63,23 +71,41 @@ impl<T> Queue<T> {
     }
 }
 
-/// Reads counts from a queue's descriptor, until `take` has an event for one. Returns 0 or -1.
+/// A cancellation can act just after `read` has taken a count. The thread's end then gives it back.
+struct Wait {
+    counter: Cell<Option<Arc<EventFd>>>,
+    taken: Cell<u64>,
+}
+
+thread_local! {
+    static WAIT: Wait = const { Wait { counter: Cell::new(None), taken: Cell::new(0) } };
+}
+
+impl Drop for Wait {
+    fn drop(&mut self) {
+        self.counter.take().filter(|_| self.taken.get() > 0).map(|counter| counter.write(1));
+    }
+}
+
+/// Reads counts from a [prepared](Queue::prepare_wait) descriptor, until `take` has an event for
+/// one. Returns 0 or -1.
 ///
 /// This is where a program cancels its event thread, so its callers hold nothing to drop.
 pub(crate) fn await_event(fd: c_int, mut take: impl FnMut() -> Outcome<Option<()>>) -> c_int {
     unsafe extern "C-unwind" {
         fn read(fd: c_int, into: *mut u64, length: usize) -> isize;
     }
-    let mut one = 0u64;
-    // SAFETY: it reads into the 8 bytes of `one`.
-    while unsafe { read(fd, &raw mut one, 8) } > 0 {
-        match attempt(&mut take) {
-            Ok(Some(())) => return 0,
-            Ok(None) => {}
-            Err(_) => break,
-        }
+    let mut spare = 0;
+    let taken = WAIT.try_with(|wait| wait.taken.as_ptr()).unwrap_or(&raw mut spare);
+    // SAFETY: those 8 bytes are this thread's own, and last for as long as it runs here.
+    let take_count = || unsafe { read(fd, taken, 8) > 0 && taken.replace(0) > 0 };
+    let mut outcome = Ok(None);
+    while outcome == Ok(None) && take_count() {
+        outcome = attempt(&mut take);
     }
-    -1
+    // The queue may have been destroyed meanwhile, and then this closes its descriptor.
+    let _ = attempt(|| Ok(WAIT.try_with(|wait| drop(wait.counter.take()))));
+    if outcome == Ok(Some(())) { 0 } else { -1 }
 }
 
 /// The events that name an object, and that the program has taken and not acknowledged.

@@ -65,6 +65,34 @@ static void cancel_the_rivals_for_an_event(struct rdma_event_channel *channel, s
 	}
 }
 
+static void *take_and_acknowledge(void *channel)
+{
+	struct rdma_cm_event *event;
+	while (!rdma_get_cm_event(channel, &event))
+		rdma_ack_cm_event(event);
+	return NULL;
+}
+
+/* The thread has the event or leaves it whole: either way, the next one is not held up behind it. */
+static void cancel_as_an_event_comes(struct rdma_event_channel *channel, struct sockaddr *peer)
+{
+	pthread_t thread;
+	struct rdma_cm_id *ids[2], *last = NULL;
+	struct rdma_cm_event *event;
+	for (int each = 0; each < 2; each++)
+		rdma_create_id(channel, &ids[each], NULL, RDMA_PS_TCP);
+	pthread_create(&thread, NULL, take_and_acknowledge, channel);
+	usleep(1000);
+	rdma_resolve_addr(ids[0], NULL, peer, 1000);
+	pthread_cancel(thread);
+	pthread_join(thread, NULL);
+	rdma_resolve_addr(ids[1], NULL, peer, 1000);
+	fcntl(channel->fd, F_SETFL, O_NONBLOCK);
+	for (; !rdma_get_cm_event(channel, &event); rdma_ack_cm_event(event))
+		last = event->id;
+	assert(last == ids[1]);
+}
+
 int main(void)
 {
 	struct ibv_context *context = ibv_open_device(ibv_get_device_list(NULL)[0]);
@@ -78,8 +106,10 @@ int main(void)
 	cancel(await_request, listener);
 
 	struct sockaddr_in peer = { .sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK) };
-	for (int round = 0; round < 50; round++)
+	for (int round = 0; round < 50; round++) {
 		cancel_the_rivals_for_an_event(rdma_create_event_channel(), (struct sockaddr *)&peer);
+		cancel_as_an_event_comes(rdma_create_event_channel(), (struct sockaddr *)&peer);
+	}
 
 	struct rdma_cm_id *id;
 	struct rdma_cm_event *event;

@@ -173,7 +173,7 @@ unsafe extern "C-unwind" fn rdma_get_request(
 ) -> c_int {
     let prepare = || {
         let listener = Id::live(listener)?;
-        Ok((listener, requests_of(listener)?.fd(), given(into)?))
+        Ok((listener, requests_of(listener)?.prepare_wait(), given(into)?))
     };
     let Ok((listener, fd, into)) = attempt(prepare) else { return -1 };
     await_event(fd, || {

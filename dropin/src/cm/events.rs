@@ -219,7 +219,7 @@ unsafe extern "C-unwind" fn rdma_get_cm_event(
     let hold = || {
         // SAFETY: the caller's word, for the start of the call.
         let letters = given(unsafe { channel.as_ref() })?.queue()?;
-        let fd = letters.fd();
+        let fd = letters.prepare_wait();
         AWAITED.set(Some(letters));
         Ok((fd, given(into)?))
     };

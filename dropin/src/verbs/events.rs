@@ -153,7 +153,7 @@ extern "C-unwind" fn ibv_get_async_event(
     let Ok((context, into)) = attempt(|| Ok((Context::live(context)?, given(into)?))) else {
         return -1;
     };
-    await_event(context.fd(), || {
+    await_event(context.prepare_wait(), || {
         let event = context.take(|(subject, _)| subject.unacknowledged.add());
         Ok(event.map(|(subject, event_type)| {
             let element = std::ptr::with_exposed_provenance_mut(subject.address);
@@ -217,7 +217,7 @@ extern "C-unwind" fn ibv_get_cq_event(
         Ok((channel, given(cq)?, given(cq_context)?))
     };
     let Ok((channel, cq, cq_context)) = attempt(prepare) else { return -1 };
-    await_event(channel.fd(), || {
+    await_event(channel.prepare_wait(), || {
         let Some(subject) = channel.take(|subject| subject.unacknowledged.add()) else {
             return Ok(None);
         };
