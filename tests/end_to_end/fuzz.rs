@@ -30,13 +30,13 @@ fn a_live_device_gets_no_more_than_the_rate() {
     let report = fuzz(&format!("{target} --addr 127.69.0.2 --rounds 100 --rate 500 --patience 5s"));
     let [packets, seconds] = ["packets", "seconds"].map(|key| report[key].as_f64().unwrap());
     assert!(packets > 400.0 && packets <= 500.0 * seconds + 3.0, "{report}");
-    // The time runs out in the middle of the first round.
+    // The time runs out in the middle of the first round. A probe of three packets is at each end.
     let capture = rxe_captures().join("rc-write.pcap");
     let report = fuzz(&format!(
         "{target} --addr 127.69.0.2 {} --rate 10 --duration 50ms --patience 5s",
         capture.display()
     ));
-    assert!(report["packets"].as_u64() <= Some(4), "{report}");
+    assert!(report["packets"].as_u64() <= Some(3 + 1 + 3), "{report}");
 }
 
 #[test]

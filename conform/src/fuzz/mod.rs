@@ -144,15 +144,22 @@ impl<'a> Campaign<'a> {
         // Shrinking may take away a field that a statement needs. Then nothing is sent.
         let cases = script::parse(&round::script(rounds, self.has_agent)).unwrap_or_default();
         self.tally.cut_short += u64::from(cases.is_empty());
-        let mut tester = Tester::new(bench, self.settings.clone(), self.serial);
-        self.serial = self.serial.wrapping_add(cases.len() as u16);
         for (index, case) in cases.iter().enumerate() {
+            // A probe that was cut short would pass for a good one.
+            let is_interrupted =
+                if index < rounds.len() { self.settings.is_interrupted } else { || false };
+            let mut tester = Tester::new(
+                bench,
+                Settings { is_interrupted, ..self.settings.clone() },
+                self.serial,
+            );
+            self.serial = self.serial.wrapping_add(1);
             let outcome = tester.run(case).map_err(|trouble| lost(trouble.to_string()))?;
             let (expected, actual) = (outcome.expected, outcome.actual);
             self.tally.packets += outcome.injected;
             match outcome.verdict {
                 Verdict::Pass => {}
-                _ if (self.settings.is_interrupted)() => break,
+                _ if is_interrupted() => {}
                 Verdict::Skip if index == rounds.len() => {
                     return Err((Symptom::Probe, format!("the probe cannot run: {actual}")));
                 }

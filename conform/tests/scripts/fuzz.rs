@@ -101,3 +101,13 @@ fn our_engine_survives_and_nearly_all_rounds_are_played_to_their_end() {
     assert!(finding.is_none(), "seed 1: {finding:?}");
     assert!(campaign.tally.cut_short < 50, "{}", campaign.tally.cut_short);
 }
+
+#[test]
+fn a_round_is_probed_though_the_time_runs_out_in_it() {
+    let defect = Defect::Takes(|parcel, _| wedge(parcel, is(parcel, Kind::Atomic), 1));
+    let settings = Settings { is_interrupted: || STRIKES.get() > 0, ..Settings::default() };
+    let reopen = &mut || unreachable!();
+    let mut campaign = Campaign::new(fresh(defect), reopen, sources(), 1, settings, 0).unwrap();
+    let last = std::iter::from_fn(|| (STRIKES.get() == 0).then(|| campaign.play())).last();
+    assert_eq!(last.flatten().map(|finding| finding.symptom), Some(Symptom::Probe));
+}
