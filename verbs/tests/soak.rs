@@ -246,5 +246,5 @@ fn a_thousand_queue_pairs_outlast_their_peers_with_no_wrong_byte_and_no_leak() {
     );
     let heaps = samples.iter().step_by(restarts.div_ceil(30)).map(|(heap, _)| heap >> 10);
     println!("its heap in KiB, along the way: {:?}", Vec::from_iter(heaps));
-    assert!(counters.retransmits > 0 && last.0 < heap + (1 << 20) && last.1 == descriptors);
+    assert!(counters.retransmits > 0 && last.0 < heap + (512 << 10) && last.1 == descriptors);
 }

@@ -126,3 +126,18 @@ fn a_new_peer_for_an_old_queue_pair_number_is_a_new_connection() {
     assert_has(&connections(&capture(script)), &json!(expected));
     assert_eq!(rules_of(&check(&capture(script))), ["qp-reused"]);
 }
+
+#[test]
+fn beyond_their_limits_episodes_and_messages_are_counted_and_not_listed() {
+    let lossy = |psn: u32| {
+        format!("> SEND_ONLY psn={psn}; +67; > SEND_ONLY psn={psn}; < ACK psn={psn} msn={psn};")
+    };
+    let flow =
+        connections(&capture(&String::from_iter((1..=10_001).map(lossy))))[0]["flows"][0].take();
+    let listed = ["episodes", "message_list"].map(|key| flow[key].as_array().unwrap().len());
+    assert_eq!(listed, [10_000, 100]);
+    assert_has(
+        &flow,
+        &json!({ "loss_episodes": 10_001, "messages": { "send": { "count": 10_001 } } }),
+    );
+}

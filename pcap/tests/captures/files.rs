@@ -169,3 +169,19 @@ fn what_is_no_capture_is_named() {
     assert_eq!(refusal(&gzip(b"some text")), "it is not a pcap or pcapng capture");
     assert!(refusal(&[0x28, 0xb5, 0x2f, 0xfd, 0, 0]).contains("zstd"));
 }
+
+#[test]
+fn a_record_may_have_16_mib() {
+    let ending = |length: usize| {
+        let mut file = crate::script::file([(Default::default(), vec![0; 60])]);
+        let is_big_endian = file[0] == 0xa1;
+        let length = length as u32;
+        file[32..40].copy_from_slice(
+            &[if is_big_endian { length.to_be_bytes() } else { length.to_le_bytes() }; 2].concat(),
+        );
+        file.resize(40 + length as usize, 0);
+        crate::read(&file[..], |_| ()).map(|error| error.to_string())
+    };
+    assert_eq!(ending((16 << 20) - 16), None);
+    assert!(ending(16 << 20).unwrap().contains("more than 16 MiB"));
+}

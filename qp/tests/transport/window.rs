@@ -99,15 +99,15 @@ fn a_storm_of_reads_on_one_queue_pair_does_not_starve_another() {
     let other = another_writer(&mut t, peer, 9);
     t.expect(&["WRITE_ONLY 0 qp=0x9"]);
     for turn in 0..100 {
-        // Each asks for more than the link takes in a turn, and the repeats need no free resources.
+        // They ask for twice what the link takes, and the repeats need no free resources.
         (0..2).for_each(|read| {
             t.inject(&format!("READ_REQUEST {} at=0 total=16384 qp={stormed}", 64 * read))
         });
         t.inject(&format!("WRITE_ONLY {turn} at=0 len=8 total=8 ackreq qp={other}"));
-        let sent = t.transmit(Time::ZERO, 2 * 64 + 1);
+        let sent = t.transmit(Time::ZERO, 64 + 1);
         let is_other_s =
             |packet: &Vec<u8>| Packet::parse(packet).unwrap().headers.bth.dest_qp.get() == 9;
-        assert_eq!((sent.len(), sent.iter().filter(|packet| is_other_s(packet)).count()), (129, 1));
+        assert_eq!((sent.len(), sent.iter().filter(|packet| is_other_s(packet)).count()), (65, 1));
     }
 }
 
