@@ -80,26 +80,34 @@ pub fn bare_across(far: &Host, link: &str, mtu: u32) -> f64 {
     number(&receiver.succeed(), 0) * f64::from(mtu) * 8e-9
 }
 
-/// The options with which perftest prints one number.
+/// The options with which perftest prints little else than the figure.
 fn terse(test: &str, unit: Unit) -> String {
     match unit {
         Unit::Gbps => format!("{test} -F -N --output bandwidth --report_gbits"),
         Unit::Mpps => format!("{test} -F -N --output message_rate"),
-        Unit::Microseconds => format!("{test} -F --output latency"),
+        Unit::Microseconds => format!("{test} -F"),
     }
+}
+
+/// Of latencies it is the median.
+fn figure(output: &str, unit: Unit) -> f64 {
+    let row = output
+        .lines()
+        .rfind(|line| line.trim_start().starts_with(|first: char| first.is_ascii_digit()));
+    number(row.expect(output), if unit == Unit::Microseconds { 4 } else { 0 })
 }
 
 pub fn perftest(test: &str, unit: Unit) -> f64 {
     let line = format!("run -- {}", terse(test, unit));
     let mut server = start(SOFTRNIC, &line);
     await_port(&mut server, PERFTEST_PORT);
-    let figure = number(&start(SOFTRNIC, &format!("{line} 127.0.0.1")).succeed(), 0);
+    let output = start(SOFTRNIC, &format!("{line} 127.0.0.1")).succeed();
     server.succeed();
-    figure
+    figure(&output, unit)
 }
 
 pub fn guest() -> Option<Lab> {
-    Lab::with_cores(2)
+    Lab::for_racing()
         .inspect(|lab| _ = std::fs::copy(SOFTRNIC, lab.folder().join("softrnic")).unwrap())
 }
 
@@ -113,7 +121,7 @@ pub fn perftest_in(lab: &Lab, link: Option<&str>, test: &str, unit: Unit) -> f64
     lab.await_listener(PERFTEST_PORT);
     let output = lab.run(&format!("{line} 127.0.0.1"));
     server.succeed();
-    number(output.trim().lines().last().unwrap_or_default(), 0)
+    figure(&output, unit)
 }
 
 pub fn tcp(size: u32, unit: Unit) -> f64 {

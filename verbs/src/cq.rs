@@ -10,7 +10,7 @@ use crate::{Completion, CompletionChannel, CqId, Error, Notify};
 /// microseconds, which would double a round trip.
 const SPIN: Duration = Duration::from_micros(200);
 
-/// About a round trip's worth. Yielding is a system call, and an answer may come during it.
+/// About a round trip's worth. Until then a wait neither yields nor reads the clock.
 pub(crate) const POLLS_BEFORE_YIELDING: u32 = 32;
 
 /// A completion queue: `ibv_cq`. It can notify without a [`CompletionChannel`] too.
@@ -53,20 +53,22 @@ impl CompletionQueue {
         most: usize,
         timeout: Duration,
     ) -> Result<usize, Error> {
-        let (mut start, mut last_busy, mut idle_polls) = (None, None, 0);
+        let (mut start, mut last_busy, mut idle_polls) = (None, None, 0_u32);
         loop {
             let polled = self.0.backend.poll_cq(self.0.id, into, most)?;
             if polled.completions > 0 || most == 0 {
                 return Ok(polled.completions);
+            }
+            idle_polls = if polled.moved_packets { 0 } else { idle_polls.saturating_add(1) };
+            if (1..POLLS_BEFORE_YIELDING).contains(&idle_polls) && !timeout.is_zero() {
+                continue;
             }
             let now = Instant::now();
             let left = timeout.saturating_sub(now - *start.get_or_insert(now));
             if left.is_zero() {
                 return Ok(0);
             } else if polled.moved_packets {
-                (last_busy, idle_polls) = (Some(now), 0);
-            } else if idle_polls < POLLS_BEFORE_YIELDING {
-                idle_polls += 1;
+                last_busy = Some(now);
             } else if now - *last_busy.get_or_insert(now) < SPIN {
                 // With too few cores, the peer that we wait for may need this one.
                 std::thread::yield_now();

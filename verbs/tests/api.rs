@@ -333,3 +333,39 @@ fn the_partition_table_and_the_events_that_wait_have_their_limits() {
     }
     assert_eq!(std::iter::from_fn(|| device.wait_event(Duration::ZERO)).count(), 4096);
 }
+
+#[test]
+fn posts_that_wait_for_company_leave_though_the_program_calls_no_more() {
+    let (near, far) = connected(&DeviceOptions::default());
+    let target = far.pd.register(8, Access::all()).unwrap();
+    for last in (10..=200_u64).step_by(10) {
+        // From here on the device counts on being polled.
+        near.cq.poll(&mut Vec::new(), usize::MAX).unwrap();
+        for word in (last - 9..=last).map(u64::to_ne_bytes) {
+            near.qp.post_send(&SendRequest::write(Data::Inline(&word), target.remote())).unwrap();
+        }
+        let start = std::time::Instant::now();
+        while target.read_u64(0).unwrap() != last {
+            assert!(start.elapsed() < PATIENCE);
+            std::thread::yield_now();
+        }
+    }
+    assert_eq!(near.device.counters().timeouts, 0);
+}
+
+#[test]
+fn an_ack_that_waits_for_an_answer_leaves_though_none_comes() {
+    for is_closed in [false, true].repeat(10) {
+        let (near, far) = connected(&DeviceOptions::default());
+        let (receive, send) = (RecvRequest::new(Data::EMPTY), SendRequest::send(Data::EMPTY));
+        [&near, &far].iter().for_each(|end| end.qp.post_recv_list(&[receive; 11]).unwrap());
+        for (from, to) in [(&near, &far), (&far, &near)].repeat(10) {
+            from.qp.post_send(&send.unsignaled()).unwrap();
+            assert_eq!(status(to), Status::Success);
+        }
+        near.qp.post_send(&send).unwrap();
+        assert_eq!(status(&far), Status::Success);
+        let _idle = (!is_closed).then_some(far);
+        assert_eq!((status(&near), near.device.counters().timeouts), (Status::Success, 0));
+    }
+}

@@ -33,6 +33,7 @@ use crate::{Arrival, Base, Batch, Error, Kind, Link, Options, Port, Report, inte
 const BLOCKS: u8 = 254;
 /// How often a link that is polled without a pause looks at its doors and calls.
 const ROUNDS: Duration = Duration::from_micros(200);
+const BUSY_CALLS: u8 = 16;
 /// With no descriptor to spare, a door stays readable.
 const BREATHER: Duration = Duration::from_millis(1);
 
@@ -45,6 +46,7 @@ pub(crate) struct Shm {
     /// Of all doors and calls.
     epoll: Epoll,
     next_round: Instant,
+    busy_calls: u8,
     /// Whether the driver may have slept since the last round, and so been woken by a call.
     has_slept: Cell<bool>,
     groups: Vec<(Gid, Door)>,
@@ -78,6 +80,7 @@ impl Shm {
             stamp: Stamp::of_socket(local, block, options),
             outlets: Outlets::new(names.clone(), local.source, capacity),
             next_round: Instant::now(),
+            busy_calls: 0,
             has_slept: Cell::new(false),
             groups: Vec::new(),
             _address: address,
@@ -157,7 +160,9 @@ impl Link for Shm {
 
     fn receive(&mut self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
         let any = self.read_rings(deliver);
-        if !any && self.has_slept.get() || Instant::now() >= self.next_round {
+        // Packets do not wait for the clock to be read, unless they never stop coming.
+        self.busy_calls = if any { (self.busy_calls + 1) % BUSY_CALLS } else { 0 };
+        if self.busy_calls == 0 && (self.has_slept.get() || Instant::now() >= self.next_round) {
             self.make_round();
             return any || self.read_rings(deliver);
         }

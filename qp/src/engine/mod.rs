@@ -27,8 +27,8 @@ use crate::pause::Pauses;
 use crate::srq::SharedReceives;
 use crate::window::{Peer, Windows};
 use crate::{
-    Completion, Config, Counters, CqId, DomainId, Error, Event, QpAttributes, QpInit, QpState,
-    QpStatus, RecvRequest, Route, SendRequest, SrqId, Time,
+    Completion, CompletionKind, Config, Counters, CqId, DomainId, Error, Event, QpAttributes,
+    QpInit, QpState, QpStatus, RecvRequest, Route, SendRequest, SrqId, Time,
 };
 
 /// One RoCE device's transport.
@@ -58,6 +58,7 @@ pub(crate) struct Shared {
     /// The latest time that the driver has told.
     pub(crate) now: Time,
     completions: u64,
+    messages: u64,
 }
 
 impl Shared {
@@ -76,6 +77,8 @@ impl Shared {
         let cq = self.cqs.get_mut(id.0).expect("a queue pair holds its completion queues");
         self.events.extend(cq.push(id, completion, solicited));
         self.completions += 1;
+        self.messages +=
+            u64::from(matches!(completion.kind, CompletionKind::Recv | CompletionKind::RecvWrite));
         !cq.has_overrun()
     }
 }
@@ -100,7 +103,7 @@ impl Engine {
                 counters: Counters::default(),
                 events: VecDeque::new(),
                 completions: 0,
-
+                messages: 0,
                 now: Time::ZERO,
                 srqs: Table::new("shared receive queue", "shared receive queues", &mut random),
                 cqs: Table::new("completion queue", "completion queues", &mut random),

@@ -51,11 +51,16 @@ impl Lab {
     /// Moves this thread into a namespace of its own and boots a guest there, on a link that
     /// carries a path MTU of 4096. This side has `eth0`, and a free `tap0`. Returns nothing if the test has to be skipped.
     pub fn start() -> Option<Self> {
-        Self::with_cores(1)
+        Self::on("-cpu max")
     }
 
-    /// The same, for programs that poll at both ends.
-    pub fn with_cores(cores: u8) -> Option<Self> {
+    /// The same, with a core for each end. It lacks the carry-less multiply, which is slower than a
+    /// table when it is emulated, and which rxe does not use here.
+    pub fn for_racing() -> Option<Self> {
+        Self::on("-cpu max,-pclmulqdq -smp 2")
+    }
+
+    fn on(machine: &str) -> Option<Self> {
         if !cfg!(target_arch = "x86_64") {
             skip("the guest runs this machine's programs, and is x86-64");
             return None;
@@ -89,8 +94,7 @@ impl Lab {
         run(&format!("ip addr add {}/64 dev eth0", Self::HOST_V6));
 
         let folder = TempDir::new().unwrap();
-        let mut qemu =
-            Process::spawn(qemu(image, folder.path()).args(["-smp", &cores.to_string()]));
+        let mut qemu = Process::spawn(qemu(image, folder.path()).args(machine.split(' ')));
         qemu.await_condition("the guest to boot", || connect().is_ok());
         Some(Self { _qemu: qemu, folder })
     }
@@ -182,7 +186,7 @@ fn connect() -> std::io::Result<TcpStream> {
 fn qemu(image: &Path, folder: &Path) -> Command {
     // With this, a test that is killed takes its guest along.
     let mut qemu = Command::new("setpriv");
-    qemu.args("--pdeathsig KILL qemu-system-x86_64 -accel tcg -cpu max -m 1024".split(' '));
+    qemu.args("--pdeathsig KILL qemu-system-x86_64 -accel tcg -m 1024".split(' '));
     qemu.args("-display none -no-reboot -nodefaults -serial file:/dev/stderr".split(' '));
     qemu.arg("-kernel").arg(image.join("vmlinuz")).arg("-initrd").arg(image.join("initrd"));
     let settings = format!("ipv4={}/24 ipv6={}/64 port={SHELL_PORT}", Lab::GUEST, Lab::GUEST_V6);

@@ -1,9 +1,10 @@
 //! The memory behind a region of the soft backend.
 
+use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use softrnic_qp::{Lender, Memory};
+use softrnic_qp::{Lender, Loan, Memory};
 use zerocopy::FromZeros;
 
 use crate::Error;
@@ -19,7 +20,37 @@ pub(super) struct Buffer {
     lender: Arc<dyn Lender>,
 }
 
-struct Bytes(Mutex<Box<[u8]>>);
+struct Bytes(Mutex<Pages>);
+
+/// A long region starts on a page. From where the allocator puts it, just behind the start of one,
+/// some CPUs copy into the kernel's packets several times as slowly.
+struct Pages {
+    whole: Box<[u8]>,
+    used: Range<usize>,
+}
+
+impl Pages {
+    fn zeroed(length: usize) -> Option<Self> {
+        let alignment = if length >= Loan::LEAST { super::PAGE as usize } else { 1 };
+        let whole = <[u8]>::new_box_zeroed_with_elems(length.checked_add(alignment - 1)?).ok()?;
+        let start = whole.as_ptr().addr().wrapping_neg() % alignment;
+        Some(Self { whole, used: start..start + length })
+    }
+}
+
+impl Deref for Pages {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.whole[self.used.clone()]
+    }
+}
+
+impl DerefMut for Pages {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.whole[self.used.clone()]
+    }
+}
 
 impl Lender for Bytes {
     fn lend(&self, borrower: &mut dyn FnMut(&[u8])) {
@@ -29,8 +60,7 @@ impl Lender for Bytes {
 
 impl Buffer {
     pub(super) fn zeroed(length: usize) -> Result<Self, Error> {
-        let bytes =
-            <[u8]>::new_box_zeroed_with_elems(length).map_err(|_| Error::OutOfMemory(length))?;
+        let bytes = Pages::zeroed(length).ok_or(Error::OutOfMemory(length))?;
         let bytes = Arc::new(Bytes(Mutex::new(bytes)));
         Ok(Self { lender: bytes.clone(), bytes })
     }

@@ -24,9 +24,9 @@ pub use self::simulated::Simulated;
 use crate::backend::{Backend, Polled, Registered};
 use crate::notices::Notices;
 use crate::{
-    Access, Completion, CompletionKind, Counters, DeviceOptions, Error, Gid, LinkError, Lkey,
-    Notify, Pkey, Port, PostError, QpAttributes, QpStatus, Qpn, RecvRequest, Refusal, Rkey, Route,
-    SendRequest, SrqAttributes, SrqId, Tcp, WindowType, limits,
+    Access, Completion, Counters, DeviceOptions, Error, Gid, LinkError, Lkey, Notify, Pkey, Port,
+    PostError, QpAttributes, QpStatus, Qpn, RecvRequest, Refusal, Rkey, Route, SendRequest,
+    SrqAttributes, SrqId, Tcp, WindowType, limits,
 };
 
 const PAGE: u64 = 4096;
@@ -262,28 +262,28 @@ impl Backend for Soft {
     /// Completions that are waiting go first. They free the receives that new packets will need.
     fn poll_cq(&self, cq: CqId, into: &mut Vec<Completion>, most: usize) -> Result<Polled, Error> {
         self.progress.with(|nic| {
+            // Once an armed queue is empty, the program is going to sleep.
+            if !nic.engine.cq_is_armed(cq) {
+                self.progress.take_over();
+            }
             let completions = nic.engine.poll_cq(cq, into, most)?;
             if completions > 0 {
                 return Ok(Polled { completions, moved_packets: false });
             }
-            // After an empty poll of an armed queue, the program is going to sleep.
-            if !nic.engine.cq_is_armed(cq) {
-                self.progress.take_over();
-            }
-            let (now, before) = (nic.now(), into.len());
+            let (now, before) = (nic.now(), nic.engine.messages());
             nic.echo.note_poll();
             let received = nic.receive(now);
             let completions = nic.engine.poll_cq(cq, into, most)?;
-            let has_message = into[before..]
-                .iter()
-                .any(|done| matches!(done.kind, CompletionKind::Recv | CompletionKind::RecvWrite));
+            let has_message = nic.engine.messages() > before;
             if has_message && nic.echo.note_message(now) && self.progress.is_polled() {
                 return Ok(Polled { completions, moved_packets: true });
             }
-            let moved_packets = nic.transmit() || received;
-            let completions =
-                completions + nic.engine.poll_cq(cq, into, most - completions).unwrap_or(0);
-            Ok(Polled { completions, moved_packets })
+            if !nic.transmit() {
+                return Ok(Polled { completions, moved_packets: received });
+            }
+            // A datagram completes as it is sent. An overrun is reported by the next poll.
+            let more = nic.engine.poll_cq(cq, into, most - completions).unwrap_or(0);
+            Ok(Polled { completions: completions + more, moved_packets: true })
         })
     }
 

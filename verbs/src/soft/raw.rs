@@ -12,8 +12,13 @@ use crate::backend::Backend;
 use crate::cq::POLLS_BEFORE_YIELDING;
 use crate::{Completion, CompletionKind, CqId, DeviceOptions, Error, Gid, Qpn, Route};
 
+/// So many posts in a row are followed by more, and not by a wait for an answer.
+const STREAM: u32 = 32;
+
 thread_local! {
     static IDLE_POLLS: Cell<u32> = const { Cell::new(0) };
+    /// Since a send queue was last seen empty.
+    static POSTS: Cell<u32> = const { Cell::new(0) };
 }
 
 /// A device with no ownership of its objects.
@@ -37,6 +42,7 @@ impl Raw {
 
     /// The same, for posting to a send queue.
     pub fn post<T>(&self, qpn: Qpn, verb: impl FnOnce(&mut Engine) -> T) -> T {
+        POSTS.set(POSTS.get().saturating_add(1));
         self.0.post(qpn, verb)
     }
 
@@ -59,7 +65,11 @@ impl Raw {
             // The peer may need this core.
             None if idle_polls > POLLS_BEFORE_YIELDING => std::thread::yield_now(),
             // After its last WRITE, a program may wait for the answer by spinning on memory.
-            Some(done) if done.kind == CompletionKind::Write && is_idle(done.qpn) => {
+            Some(done)
+                if done.kind == CompletionKind::Write
+                    && is_idle(done.qpn)
+                    && POSTS.take() < STREAM =>
+            {
                 self.0.hand_back()
             }
             _ => {}
