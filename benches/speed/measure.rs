@@ -45,10 +45,22 @@ fn await_port(server: &mut Process, port: u16) {
     server.await_condition("the server", || !run(&format!("ss -Hltn sport {port}")).is_empty());
 }
 
-pub fn perf(arguments: &str, unit: Unit) -> f64 {
-    let report = start(SOFTRNIC, &format!("perf {arguments} --duration 700ms --json")).succeed();
+fn perf_client(arguments: &str, unit: Unit) -> f64 {
+    let duration = if arguments.contains("--duration") { "" } else { "--duration 700ms" };
+    let report = start(SOFTRNIC, &format!("perf {arguments} {duration} --json")).succeed();
     let report: Value = serde_json::from_str(&report).unwrap();
     report.pointer(["/gbps", "/mpps", "/latency_us/p50"][unit as usize]).unwrap().as_f64().unwrap()
+}
+
+/// Two processes, as the baselines have. Any fault comes last, and is the client's alone.
+pub fn perf(arguments: &str, unit: Unit) -> f64 {
+    let (shared, _) = arguments.split_once("--fault").unwrap_or((arguments, ""));
+    let mut server = start(SOFTRNIC, &format!("perf {shared} --listen --port 0"));
+    let listening = server.await_log("listening on ");
+    let address = listening.split(' ').next().unwrap_or_default();
+    let figure = perf_client(&format!("{arguments} --connect {address}"), unit);
+    server.succeed();
+    figure
 }
 
 pub fn bare_udp(arguments: &str, unit: Unit) -> f64 {
@@ -64,7 +76,7 @@ pub fn perf_across(far: &Host, link: &str, mtu: u32) -> f64 {
     let mut server = far
         .enter(|| start(SOFTRNIC, &format!("perf {test} --listen --iface eth0 --addr 10.0.0.2")));
     server.await_log("listening on ");
-    let gbps = perf(
+    let gbps = perf_client(
         &format!("{test} --connect 10.0.0.2 --iface near --addr 10.0.0.1 --size 1M"),
         Unit::Gbps,
     );

@@ -39,7 +39,7 @@ fn udp(take: Take<'_>) {
         ("1 MiB SEND", "send -s 1M", "Bare, trains of 15", "bw 4096 15", Gbps, 0.75),
         ("64 KiB WRITE", "write", "Bare, trains of 15", "bw 4096 15", Gbps, 0.6),
         ("64 KiB WRITE, MTU 1024", "write -m 1024", "Bare, trains of 62", "bw 1024 62", Gbps, 0.6),
-        ("64-byte WRITE", "write -s 64", "Bare, one a call", "bw 64 1", Mpps, 10.0),
+        ("64-byte WRITE, in lists", "write -s 64", "Bare, one a call", "bw 64 1", Mpps, 10.0),
         ("8-byte SEND, latency", "send --latency", "Bare ping-pong", "lat", Microseconds, 1.3),
     ] {
         let round = &|| [perf(ours, unit), bare_udp(bare, unit)];
@@ -49,7 +49,7 @@ fn udp(take: Take<'_>) {
 
 fn scale(take: Take<'_>) {
     for (work, options, baseline, goal) in [
-        ("10,000 queue pairs", "--qps 10000", "One", Some(0.7)),
+        ("10,000 queue pairs", "--qps 10000 --duration 2s", "One", Some(0.7)),
         ("1% loss", "--fault loss=1%", "No loss", Some(0.5)),
         ("a socket buffer of 208 KiB", "--socket-buffer 208K", "4 MiB", None),
     ] {
@@ -70,7 +70,13 @@ fn frames(take: Take<'_>) {
 fn run(take: Take<'_>) {
     for (work, theirs, ours, unit, goal) in [
         ("ib_write_bw", "ib_write_bw -n 30000", "write", Gbps, Some(0.9)),
-        ("ib_write_bw, 64 bytes", "ib_write_bw -s 64 -n 1000000", "write -s 64", Mpps, None),
+        (
+            "ib_write_bw, 64 bytes, posted singly",
+            "ib_write_bw -s 64 -n 1000000",
+            "write -s 64",
+            Mpps,
+            None,
+        ),
         ("ib_send_lat", "ib_send_lat -s 8 -n 30000", "send --latency", Microseconds, None),
     ] {
         if has_programs(&["ib_write_bw"]) {
@@ -140,7 +146,7 @@ fn shm(take: Take<'_>) {
         let round = &|| [perf("send --latency --link shm", Microseconds), tcp(8, Microseconds)];
         take(Row {
             work: "shm, 8-byte SEND, latency".into(),
-            baseline: "TCP",
+            baseline: "TCP's mean",
             unit: Microseconds,
             goal: None,
             round,

@@ -3,7 +3,7 @@
 use std::net::{Ipv6Addr, UdpSocket};
 use std::time::Duration;
 
-use softrnic_link::{Link, Options, Report, Waker, open};
+use softrnic_link::{Kind, Link, Options, Report, Waker, open};
 use softrnic_packet::{Envelope, Gid};
 use softrnic_qp::{DropReason, Outbox, Route};
 
@@ -194,4 +194,21 @@ fn what_cannot_be_opened_says_what_to_change() {
         let error = open(&options).err().unwrap().to_string();
         assert!(error.contains(message), "{error}");
     }
+}
+
+#[test]
+fn a_full_ring_is_counted_and_what_fitted_outlives_its_sender() {
+    let small = options(|o| (o.kind, o.socket_buffer) = (Kind::Shm, 64 << 10));
+    let [mut near, mut far] = [(); 2].map(|()| open(&small).unwrap());
+    let mut batch = near.new_batch();
+    for _ in 0..20 {
+        batch.room().unwrap()[5] = far.base().block().0;
+        batch.commit(&Route::to(far.port().gid), 4096);
+    }
+    near.transmit(&mut batch);
+    let mut report = Report::default();
+    near.report(&mut report);
+    drop(near);
+    let intact = drain(&mut *far).iter().filter(|packet| packet.intact).count();
+    assert_eq!((intact, report.drops.get(DropReason::SocketOverflow)), (15, 5));
 }

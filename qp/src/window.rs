@@ -64,15 +64,15 @@ impl Windows {
     }
 
     /// How many PSNs one queue pair may have in flight to `peer`. A crowd does better to wait in line
-    /// for whole turns than to send a packet each.
-    pub(crate) fn share(&self, peer: Peer, mtu: Mtu) -> u32 {
+    /// for whole turns than to send a few packets each, but one that is not answered gets no such turn.
+    pub(crate) fn share(&self, peer: Peer, mtu: Mtu, is_answered: bool) -> u32 {
         if !self.is_shared() {
             return self.most_packets;
         }
         let busy = self.peers.get(&peer).map_or(1, |peer| peer.busy);
         let whole = self.bytes / cost(mtu);
-        let share =
-            if busy == 1 { whole } else { (whole / busy).max(Turn::PACKETS.min(whole / 4)) };
+        let (even, turn) = (whole / busy, Turn::PACKETS.min(whole / 4));
+        let share = if is_answered && 8 * even < turn { turn } else { even };
         share.clamp(1, self.most_packets)
     }
 

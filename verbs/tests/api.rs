@@ -369,3 +369,25 @@ fn an_ack_that_waits_for_an_answer_leaves_though_none_comes() {
         assert_eq!((status(&near), near.device.counters().timeouts), (Status::Success, 0));
     }
 }
+
+#[test]
+fn the_device_goes_on_while_the_program_works_through_a_backlog() {
+    const BACKLOG: usize = 60;
+    let (near, far) = connected(&DeviceOptions::default());
+    let target = far.pd.register(8, Access::all()).unwrap();
+    let write = |word: u64| {
+        near.qp
+            .post_send(&SendRequest::write(Data::Inline(&word.to_ne_bytes()), target.remote()))
+            .unwrap()
+    };
+    (0..BACKLOG).for_each(|_| write(0));
+    while near.qp.status().unwrap().sends > 0 {
+        std::thread::yield_now();
+    }
+    let take_one = || near.cq.poll(&mut Vec::new(), 1).unwrap();
+    take_one();
+    (1..=3).for_each(write);
+    std::thread::sleep(Duration::from_micros(200));
+    take_one();
+    assert_eq!(near.device.counters().packets_sent, BACKLOG as u64 + 3);
+}

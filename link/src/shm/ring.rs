@@ -16,7 +16,7 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicUsize, fence};
 
-use memmap2::MmapRaw;
+use memmap2::{Advice, MmapRaw};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
@@ -55,6 +55,8 @@ impl Ring {
         // A file that shrank would kill whoever touched its pages.
         let seals = SealFlag::from_bits_retain(fcntl(file, FcntlArg::F_GET_SEALS)?);
         let map = MmapRaw::map_raw(file)?;
+        // A child would keep the memory after both ends have gone.
+        map.advise(Advice::DontFork)?;
         let capacity = map.len().saturating_sub(CONTROL);
         let is_ring = seals.contains(SealFlag::F_SEAL_SHRINK)
             && capacity.is_power_of_two()

@@ -142,7 +142,7 @@ fn lose_one(t: &mut Exchange, next: &mut usize) -> usize {
 fn on_a_lossy_path() -> (Exchange, usize) {
     let (mut t, mut next) = (with_window(512), 0);
     let flights = [(); 40].map(|()| lose_one(&mut t, &mut next));
-    assert_eq!((&flights[..5], flights[39]), (&[512; 5][..], 16));
+    assert_eq!((&flights[..7], flights[39]), (&[512, 512, 512, 512, 512, 512, 352][..], 16));
     (t, next)
 }
 
@@ -156,6 +156,7 @@ fn losses_that_go_on_shrink_the_window_and_a_clean_run_restores_it() {
         sent
     });
     assert!(flights.is_sorted() && flights[1] < 32 && flights[79] == 512, "{flights:?}");
+    assert_eq!([(); 2].map(|()| lose_one(&mut t, &mut next)), [512; 2]);
 }
 
 #[test]
@@ -190,4 +191,7 @@ fn a_crowd_takes_whole_turns() {
     }
     let sent = t.transmit(Time::ZERO, usize::MAX);
     assert_eq!((sent.len(), sent.iter().filter(|packet| packet[0] == 0).count()), (5 * 16, 5));
+    // Those five get no answer. They now have a packet each, and leave the window to others.
+    t.wait(TIMEOUT);
+    assert!(t.discard_output() > 64 && (1..=5).contains(&t.engine.counters().retransmits));
 }

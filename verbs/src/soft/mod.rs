@@ -259,7 +259,8 @@ impl Backend for Soft {
         self.call(|engine| engine.destroy_cq(cq))
     }
 
-    /// Completions that are waiting go first. They free the receives that new packets will need.
+    /// Completions that are waiting go first. They free the receives that new packets will need. But a
+    /// long backlog of them must not stop the device.
     fn poll_cq(&self, cq: CqId, into: &mut Vec<Completion>, most: usize) -> Result<Polled, Error> {
         self.progress.with(|nic| {
             // Once an armed queue is empty, the program is going to sleep.
@@ -268,14 +269,15 @@ impl Backend for Soft {
             }
             let completions = nic.engine.poll_cq(cq, into, most)?;
             if completions > 0 {
-                return Ok(Polled { completions, moved_packets: false });
+                return Ok(Polled { completions, moved_packets: nic.is_overdue() && nic.turn() });
             }
             let (now, before) = (nic.now(), nic.engine.messages());
+            let may_hold = self.progress.is_polled() && !nic.engine.has_packets();
             nic.echo.note_poll();
             let received = nic.receive(now);
             let completions = nic.engine.poll_cq(cq, into, most)?;
             let has_message = nic.engine.messages() > before;
-            if has_message && nic.echo.note_message(now) && self.progress.is_polled() {
+            if has_message && nic.echo.note_message(now) && may_hold {
                 return Ok(Polled { completions, moved_packets: true });
             }
             if !nic.transmit() {

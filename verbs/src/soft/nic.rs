@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use softrnic_link::{Base, Batch, Link, Report};
 use softrnic_packet::{Pause, icrc};
@@ -12,6 +12,9 @@ use softrnic_qp::{Config, Engine, Time};
 use super::echo::Echo;
 use crate::notices::Notices;
 use crate::{Counters, DropReason, Error, Gid, Qpn};
+
+/// Between two turns, while the program polls.
+const LONGEST_REST: Duration = Duration::from_micros(100);
 
 pub(super) struct Nic {
     pub(super) engine: Engine,
@@ -22,6 +25,7 @@ pub(super) struct Nic {
     link: Box<dyn Link>,
     batch: Batch,
     bad_icrcs: u64,
+    last_turn: Time,
 }
 
 #[derive(Clone, Copy)]
@@ -50,6 +54,7 @@ impl Nic {
             batch: link.new_batch(),
             link,
             bad_icrcs: 0,
+            last_turn: Time::ZERO,
         }
     }
 
@@ -58,8 +63,13 @@ impl Nic {
         self.receive(self.now()) | self.transmit()
     }
 
+    pub(super) fn is_overdue(&self) -> bool {
+        self.now().since(self.last_turn) > LONGEST_REST
+    }
+
     /// The first half of a turn.
     pub(super) fn receive(&mut self, now: Time) -> bool {
+        self.last_turn = now;
         let received = self.link.receive(&mut |arrival| match arrival
             .datagram
             .split_last_chunk::<{ icrc::LEN }>()

@@ -12,7 +12,7 @@ use crate::pair::queues::Seq;
 
 /// A path is lossy while fewer packets than this get through from one loss to the next.
 const CLEAN_RUN: u32 = 8192;
-/// Where the average starts, so that it takes five losses close together to fall below that.
+/// Where the average starts, so that it takes six losses close together to fall below that.
 const LONGEST_RUN: u32 = 4 * CLEAN_RUN;
 /// A smaller window would not fill a train.
 const LEAST_WINDOW: u32 = 16;
@@ -49,12 +49,10 @@ impl Caution {
 
     /// A packet that is lost again and again counts once.
     pub(super) fn note_loss(&mut self, unacked: Seq) {
-        self.losses = Some(match self.losses {
+        self.losses = Some(match self.losses.filter(|&(last, _)| unacked < last + CLEAN_RUN) {
             None => (unacked, LONGEST_RUN),
             Some(same @ (last, _)) if last == unacked => same,
-            Some((last, average)) => {
-                (unacked, (3 * average + unacked.min(last + LONGEST_RUN).since(last)) / 4)
-            }
+            Some((last, average)) => (unacked, (3 * average + unacked.since(last)) / 4),
         });
     }
 

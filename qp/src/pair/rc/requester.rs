@@ -113,7 +113,10 @@ impl Requester {
     }
 
     fn window(&self, core: &Core, shared: &Shared) -> u32 {
-        shared.windows.share(core.path.peer(), core.path.mtu).min(self.caution.window(self.unacked))
+        shared
+            .windows
+            .share(core.path.peer(), core.path.mtu, self.retries_spent == 0)
+            .min(self.caution.window(self.unacked))
     }
 
     /// Whether several requests are on their way, and what waits behind them would not fill a turn.
