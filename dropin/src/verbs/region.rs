@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
-use softrnic_qp::{DomainId, Memory};
+use softrnic_qp::{DomainId, Lender, Memory};
 use softrnic_verbs::Access;
 use softrnic_verbs::Lkey;
 use softrnic_verbs::abi::*;
@@ -26,7 +26,8 @@ pub(super) struct Region {
     _backing: Option<Arc<[AtomicU64]>>,
 }
 
-/// The program and its peers change it at any time, as under a NIC. So it is only ever copied.
+/// The program and its peers change it at any time, as under a NIC. So it is copied, but for the first
+/// sending of a long request, during which the program has promised to leave it alone.
 #[derive(Clone, Copy)]
 pub(super) struct Foreign {
     pub(super) start: *mut u8,
@@ -36,14 +37,36 @@ pub(super) struct Foreign {
 // SAFETY: the program has given the memory to the device, on whichever thread that runs.
 unsafe impl Send for Foreign {}
 
-impl Memory for Foreign {
+// SAFETY: as above.
+unsafe impl Sync for Foreign {}
+
+impl Lender for Foreign {
+    fn lend(&self, borrower: &mut dyn FnMut(&[u8])) {
+        // SAFETY: it stays mapped while it is registered, and a loan ends before the device's lock
+        // is let go. Only a request's own bytes are read, which are the device's until it completes.
+        borrower(unsafe { std::slice::from_raw_parts(self.start, self.length) });
+    }
+
+    fn is_steady(&self) -> bool {
+        false
+    }
+}
+
+/// With the same, under the type that a link keeps.
+struct Registered(Foreign, Arc<dyn Lender>);
+
+impl Memory for Registered {
     fn size(&self) -> usize {
-        self.length
+        self.0.length
+    }
+
+    fn lender(&self) -> Option<&Arc<dyn Lender>> {
+        Some(&self.1)
     }
 
     fn read(&self, offset: usize, into: &mut [u8]) {
         // SAFETY: the gate has checked the range, and the program keeps it mapped while it is registered.
-        unsafe { self.start.add(offset).copy_to(into.as_mut_ptr(), into.len()) };
+        unsafe { self.0.start.add(offset).copy_to(into.as_mut_ptr(), into.len()) };
     }
 
     /// Programs spin on a message's last byte, so that comes last.
@@ -51,13 +74,14 @@ impl Memory for Foreign {
         let Some((&last, rest)) = bytes.split_last() else { return };
         // SAFETY: as for `read`.
         unsafe {
-            self.start.add(offset).copy_from(rest.as_ptr(), rest.len());
-            AtomicU8::from_ptr(self.start.add(offset + rest.len())).store(last, Ordering::Release);
+            self.0.start.add(offset).copy_from(rest.as_ptr(), rest.len());
+            AtomicU8::from_ptr(self.0.start.add(offset + rest.len()))
+                .store(last, Ordering::Release);
         }
     }
 
     fn update(&self, offset: usize, change: &dyn Fn(u64) -> u64) -> u64 {
-        let word = self.start.wrapping_add(offset).cast::<u64>();
+        let word = self.0.start.wrapping_add(offset).cast::<u64>();
         // SAFETY: as for `read`. A word that is aligned only by its IOVA has the device's lock alone.
         unsafe {
             if word.is_aligned() {
@@ -75,6 +99,10 @@ impl Memory for Foreign {
 }
 
 impl Foreign {
+    pub(super) fn into_memory(self) -> Box<dyn Memory> {
+        Box::new(Registered(self, Arc::new(self)))
+    }
+
     /// Does what pinning would: brings the pages in, and finds those that cannot be used.
     fn check(self, access: Access) -> Outcome<Self> {
         // SAFETY: it only asks.
@@ -117,7 +145,7 @@ pub(super) fn register(
 ) -> Outcome<*mut Mr> {
     let (access, iova) =
         (read_access(flags)?, if flags & IBV_ACCESS_ZERO_BASED == 0 { iova } else { 0 });
-    let (checked, events) = (Box::new(memory.check(access)?), pd.events()?);
+    let (checked, events) = (memory.check(access)?.into_memory(), pd.events()?);
     let keys = pd.host.device.engine(|engine| engine.register(pd.id(), iova, checked, access))?;
     let region = ibv_mr {
         context: get!(pd, context),
@@ -196,7 +224,7 @@ extern "C" fn ibv_rereg_mr(
         if changes(IBV_REREG_MR_CHANGE_PD) {
             (domain, owner) = Pd::live(pd).map(|pd| (pd.id(), pd.pointer()))?;
         }
-        let checked = Box::new(memory.check(access)?);
+        let checked = memory.check(access)?.into_memory();
         mr.host.device.engine(|engine| {
             engine.reregister(Lkey(get!(mr, lkey)), domain, iova, Some(checked), access)
         })?;

@@ -23,7 +23,7 @@ pub trait Memory: Send {
     fn write(&self, offset: usize, bytes: &[u8]);
     /// Replaces the native-endian word at `offset` in one step, and returns what it held.
     fn update(&self, offset: usize, change: &dyn Fn(u64) -> u64) -> u64;
-    /// A way for a link to send straight from these bytes, if they can be held still meanwhile.
+    /// A way for a link to send straight from these bytes, with no copy.
     fn lender(&self) -> Option<&Arc<dyn Lender>> {
         None
     }
@@ -31,8 +31,12 @@ pub trait Memory: Send {
 
 /// Memory that can be borrowed whole.
 pub trait Lender: Send + Sync {
-    /// Calls `borrower` with all the bytes. Nothing changes them until it returns.
+    /// Calls `borrower` with all the bytes.
     fn lend(&self, borrower: &mut dyn FnMut(&[u8]));
+    /// Whether nothing can change them meanwhile, and so leave a packet with a wrong ICRC.
+    fn is_steady(&self) -> bool {
+        true
+    }
 }
 
 /// A payload that has passed the gate, and has been left where it is.

@@ -199,10 +199,10 @@ impl Requester {
                 || wqe.op.fetches()
                 || end == wqe.seqs.end
                 || end.since(self.asked.max(self.unacked)) >= ack_interval;
-            let gate = core.gate(&shared.regions);
+            let is_repeat = self.next < self.frontier;
+            let gate = core.gate(&shared.regions).taking_risk(!is_repeat);
             match segment::send(core, wqe, self.next..end, ask, gate, turn) {
                 Ok(()) => {
-                    let is_repeat = self.next < self.frontier;
                     self.note_sent(now, wqe, end, ask);
                     self.stopwatch.count(turn.latest());
                     if is_timed {
