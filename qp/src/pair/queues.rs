@@ -65,6 +65,12 @@ impl<T: Copy> Spool<T> {
         start..start + items.len() as u64
     }
 
+    pub(super) fn append_from(&mut self, other: &Self, range: &Range<u64>) -> Range<u64> {
+        let start = self.released + self.items.len() as u64;
+        self.items.extend(other.get(range));
+        start..start + (range.end - range.start)
+    }
+
     pub(super) fn get(&self, range: &Range<u64>) -> impl Iterator<Item = T> + use<'_, T> {
         let index = |position: u64| (position - self.released) as usize;
         (index(range.start)..index(range.end)).map(|index| self.items[index])

@@ -51,9 +51,7 @@ impl RecvQueue {
 
     pub(crate) fn move_oldest(&mut self, to: &mut Self) {
         if let Some(wqe) = self.oldest() {
-            let sges = self
-                .sges(wqe)
-                .fold(to.sges.append(&[]), |all, sge| all.start..to.sges.append(&[sge]).end);
+            let sges = to.sges.append_from(&self.sges, &wqe.sges);
             to.wqes.push_back(RecvWqe { sges, ..*wqe });
             self.pop();
         }

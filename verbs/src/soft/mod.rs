@@ -90,6 +90,7 @@ impl Soft {
     }
 
     /// What the connection manager has to say leaves at once, in case the device is about to close.
+    /// As in [`Self::call`], what was held back leaves first.
     fn manage<T>(&self, verb: impl FnOnce(&mut Engine) -> T) -> T {
         self.progress.with(|nic| {
             nic.transmit();
