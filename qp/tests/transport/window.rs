@@ -195,3 +195,26 @@ fn a_crowd_takes_whole_turns() {
     t.wait(TIMEOUT);
     assert!(t.discard_output() > 64 && (1..=5).contains(&t.engine.counters().retransmits));
 }
+
+#[test]
+fn a_packet_that_is_lost_again_and_again_does_not_make_the_path_lossy() {
+    let mut t = with_window(512);
+    for _ in 0..7 {
+        assert_eq!(fill(&mut t), 512);
+        t.inject("ACK 0 syndrome=0x60");
+    }
+    assert_eq!(fill(&mut t), 512);
+}
+
+#[test]
+fn posts_may_wait_behind_two_requests_until_they_fill_a_turn() {
+    let mut t = with_window(512);
+    let post = |t: &mut Exchange| {
+        t.post_send(0, 8);
+        t.engine.is_streaming(t.qpn)
+    };
+    for _ in 0..2 {
+        assert!(!post(&mut t) && t.discard_output() == 1);
+    }
+    assert_eq!((0..100).take_while(|_| post(&mut t)).count(), 63);
+}
