@@ -13,7 +13,7 @@ mod warden;
 use std::time::Duration;
 
 use softrnic_packet::{Envelope, Ethernet, Mtu, Network, Psn, ROCE_V2_PORT, icrc};
-use softrnic_pcap::check::{Checker, Rule, Severity, Text};
+use softrnic_pcap::check::{Checker, Finding, Rule, Severity, Text};
 use softrnic_pcap::{LinkType, Record, dissect};
 use softrnic_qp::{Config, ResumedRead, Time};
 
@@ -66,8 +66,9 @@ pub(crate) struct Rig {
     /// A queue pair has started afresh, or a packet was made up. Connections then make no sense to
     /// a sniffer, and only single packets are judged.
     pub(crate) is_confusing: bool,
-    /// What has left each engine, and what has reached the first.
-    frames: Vec<(Time, Vec<u8>)>,
+    /// What has left each engine and reached it. Each is judged at its own port, since the wire may
+    /// hold a packet back for any time, and so make a patient sender look hasty.
+    frames: [Vec<(Time, Vec<u8>)>; 2],
     next_psn: Psn,
 }
 
@@ -78,7 +79,7 @@ impl Rig {
             nodes,
             now: Time::ZERO,
             is_confusing: false,
-            frames: Vec::new(),
+            frames: Default::default(),
             next_psn: Psn::MAX - 5,
         }
     }
@@ -101,14 +102,7 @@ impl Rig {
             traffic_class: route.traffic_class,
             bytes,
         }));
-        // The sniffer is at the first node's port. Without it, the second's packets are judged as they leave.
-        parcels
-            .iter()
-            .filter(|_| from == 0 || self.is_confusing)
-            .cloned()
-            .collect::<Vec<_>>()
-            .iter()
-            .for_each(|parcel| self.sniff(parcel));
+        parcels.iter().for_each(|parcel| self.sniff(from, parcel));
         parcels
     }
 
@@ -118,19 +112,19 @@ impl Rig {
         Network::Udp(envelope)
     }
 
-    fn sniff(&mut self, parcel: &Parcel) {
+    fn sniff(&mut self, side: usize, parcel: &Parcel) {
         let (network, ethernet) = (self.network(parcel), Ethernet::default());
         let mut frame = vec![0; ethernet.wire_len() + network.wire_len()];
         let start = network.emit(&ethernet, parcel.bytes.len() + icrc::LEN, &mut frame).unwrap();
         frame.extend(parcel.bytes.iter().chain(&[0; icrc::LEN]));
         icrc::seal(&network, &mut frame[start..]);
-        self.frames.push((self.now, frame));
+        self.frames[side].push((self.now, frame));
     }
 
     /// It counts as having a right ICRC, whatever has been done to it.
     pub(crate) fn deliver(&mut self, parcel: &Parcel) {
-        if parcel.to == 0 && !self.is_confusing {
-            self.sniff(parcel);
+        if !self.is_confusing {
+            self.sniff(parcel.to, parcel);
         }
         let network = self.network(parcel);
         self.nodes[parcel.to].receive(self.now, &network, &parcel.bytes);
@@ -149,11 +143,15 @@ impl Rig {
     pub(crate) fn confuse(&mut self) {
         if !self.is_confusing {
             self.check();
-            (self.is_confusing, self.frames) = (true, Vec::new());
+            (self.is_confusing, self.frames) = (true, Default::default());
         }
     }
 
     pub(crate) fn check(&self) {
+        (0..2).for_each(|side| self.check_at(side));
+    }
+
+    fn check_at(&self, side: usize) {
         use Rule::{
             BthVersion, CmMalformed, CnpFormat, Icrc, Malformed, OpcodeService, Pad, PadBytes,
             PayloadLength, ReservedBits, Syndrome, UnknownOpcode,
@@ -173,7 +171,7 @@ impl Rig {
             UnknownOpcode,
         ];
         let mut checker = Checker::new(0);
-        for (number, (time, bytes)) in (1..).zip(&self.frames) {
+        for (number, (time, bytes)) in (1..).zip(&self.frames[side]) {
             let record = Record {
                 number,
                 time: time.since_start(),
@@ -185,14 +183,11 @@ impl Rig {
             dissect(&record, ROCE_V2_PORT, |sighting| _ = checker.see(sighting));
         }
         let report = checker.finish(None);
-        let is_wrong = |rule: Rule| {
+        let is_wrong = |&Finding { rule, sender, .. }: &Finding| {
+            let is_own = sender != Some(self.nodes[1 - side].gid);
             OF_ONE_PACKET.contains(&rule)
-                || rule.severity() == Severity::Error && !self.is_confusing
+                || rule.severity() == Severity::Error && is_own && !self.is_confusing
         };
-        assert!(
-            !report.findings.iter().any(|finding| is_wrong(finding.rule)),
-            "{}",
-            Text { report: &report, all: false }
-        );
+        assert!(!report.findings.iter().any(is_wrong), "{}", Text { report: &report, all: false });
     }
 }
