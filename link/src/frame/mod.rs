@@ -56,7 +56,7 @@ trait Medium: Send {
     fn send(&mut self, frames: &[Pieces<'_>]) -> io::Result<usize>;
     /// Hands over a bounded batch without blocking, and returns whether there was anything.
     fn receive(&mut self, deliver: &mut Deliver<'_>) -> bool;
-    fn descriptor(&self) -> BorrowedFd<'_>;
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
     /// Has it bring the RoCE frames of multicast groups too, if it does not already.
     fn hear_groups(&mut self, _: &Identity) -> io::Result<()> {
         Ok(())
@@ -217,7 +217,7 @@ impl Link for FrameLink {
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        vec![self.medium.descriptor()]
+        self.medium.descriptors()
     }
 
     fn deadline(&self) -> Option<Instant> {

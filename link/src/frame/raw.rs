@@ -42,8 +42,8 @@ impl Medium for Raw {
         self.socket.receive(deliver)
     }
 
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.socket.as_fd()]
     }
 
     fn overflow(&self) -> u64 {

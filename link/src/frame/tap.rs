@@ -93,8 +93,8 @@ impl Medium for Tap {
         true
     }
 
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        self.epoll.0.as_fd()
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.epoll.0.as_fd()]
     }
 
     /// The kernel counts them on the interface, as dropped on transmit.

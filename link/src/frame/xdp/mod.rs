@@ -33,6 +33,7 @@ struct Xdp {
     /// The program passes multicast on, since others on this machine may want it too.
     groups: Option<PacketSocket>,
     interface: u32,
+    /// Of all but the first socket. The kernel would call it for each frame that is sent.
     epoll: Epoll,
 }
 
@@ -92,7 +93,7 @@ pub(super) fn open(
     let limit = is_too_small.then_some(Mtu::B2048);
     // Half of the frames, and a packet of 4096 bytes takes two.
     let window = frames / 2 * limit.unwrap_or(mtu).min(Mtu::B2048).bytes();
-    let epoll = watch(sockets.iter().map(AsFd::as_fd))?;
+    let epoll = watch(sockets.iter().skip(1).map(AsFd::as_fd))?;
     let xdp = Xdp { _attachment: link, sockets, groups: None, interface: attachment.index, epoll };
     let mut opened = Opened::new(xdp, window as usize, mode);
     opened.mtu = limit;
@@ -202,8 +203,8 @@ impl Medium for Xdp {
         Ok(())
     }
 
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        self.epoll.0.as_fd()
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.sockets[0].as_fd(), self.epoll.0.as_fd()]
     }
 
     fn overflow(&self) -> u64 {
