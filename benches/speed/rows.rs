@@ -45,6 +45,13 @@ fn udp(take: Take<'_>) {
         let round = &|| [perf(ours, unit), bare_udp(bare, unit)];
         take(Row { work: format!("udp, {work}"), baseline, unit, goal: Some(goal), round });
     }
+    take(Row {
+        work: "udp, 8-byte SEND, latency".into(),
+        baseline: "Bare, with RC's system calls",
+        unit: Microseconds,
+        goal: None,
+        round: &|| [perf("send --latency", Microseconds), bare_udp("lat rc", Microseconds)],
+    });
 }
 
 fn scale(take: Take<'_>) {

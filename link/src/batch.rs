@@ -14,8 +14,10 @@ use crate::recipient;
 /// Eight full GSO trains: enough to spread a system call's cost, and still in the L2 cache.
 const BYTES: usize = 483 << 10;
 const PACKETS: usize = 256;
-/// The most holes in a batch, since only long payloads are lent.
-pub(crate) const MAX_HOLES: usize = BYTES / Loan::LEAST;
+/// Below this, a copy costs less than cutting a train into further pieces for the kernel to gather.
+const LEAST_HOLE_IN_A_TRAIN: usize = 2048;
+/// The most holes in a batch of trains.
+pub(crate) const MAX_HOLES: usize = BYTES / LEAST_HOLE_IN_A_TRAIN;
 
 /// The buffer that an engine builds its packets in.
 pub struct Batch {
@@ -24,6 +26,7 @@ pub struct Batch {
     stamp: Stamp,
     /// The one region that payloads are borrowed from. Any other's are copied.
     lender: Option<Arc<dyn Lender>>,
+    least_hole: usize,
 }
 
 /// One packet of a batch.
@@ -64,7 +67,12 @@ impl Batch {
             slots: Vec::with_capacity(PACKETS),
             stamp,
             lender: None,
+            least_hole: 0,
         }
+    }
+
+    pub(crate) fn of_trains(stamp: Stamp) -> Self {
+        Self { least_hole: LEAST_HOLE_IN_A_TRAIN, ..Self::new(stamp) }
     }
 
     /// Whether it holds no packet.
@@ -185,7 +193,9 @@ impl Outbox for Batch {
         self.commit(route, length);
         let Some(slot) = self.slots.last_mut() else { return };
         slot.lent = loan.range.clone();
-        if !Arc::ptr_eq(self.lender.get_or_insert_with(|| Arc::clone(loan.lender)), loan.lender) {
+        if slot.lent.len() < self.least_hole
+            || !Arc::ptr_eq(self.lender.get_or_insert_with(|| Arc::clone(loan.lender)), loan.lender)
+        {
             loan.copy_to(&mut self.bytes[slot.hole()]);
             slot.lent = 0..0;
         }

@@ -135,7 +135,7 @@ impl Envelope {
         let read_ip = if ether_type == EtherType::IPV4 { read_ipv4 } else { read_ipv6 };
         let (mut envelope, ip) = read_ip(reader)?;
         let offset = reader.offset();
-        let udp = UdpHeader::from_bytes(reader.take("UDP header")?);
+        let udp = UdpHeader::from_bytes(*reader.take("UDP header")?);
         if udp.destination_port != udp_port {
             return Err(ParseError::other_protocol(
                 "UDP destination port",
@@ -221,7 +221,7 @@ fn read_ipv4(reader: &mut Reader<'_>) -> Result<(Envelope, IpFacts), ParseError>
 
 fn read_ipv6(reader: &mut Reader<'_>) -> Result<(Envelope, IpFacts), ParseError> {
     let offset = reader.offset();
-    let ip = GrhAndPayload::from_bytes(reader.take("IPv6 header")?, offset)?;
+    let ip = GrhAndPayload::from_bytes(*reader.take("IPv6 header")?, offset)?;
     if ip.next_header != IpNumber::UDP.0 {
         return Err(ParseError::other_protocol("IPv6 next header", offset + 6, ip.next_header));
     }

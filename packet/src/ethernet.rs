@@ -91,12 +91,12 @@ impl Ethernet {
     }
 
     pub(crate) fn read(reader: &mut Reader<'_>) -> Result<(Self, EtherType), ParseError> {
-        let header = Ethernet2Header::from_bytes(reader.take("Ethernet header")?);
+        let header = Ethernet2Header::from_bytes(*reader.take("Ethernet header")?);
         let mut ether_type = EtherType(header.ether_type.0);
         let mut vlans = [None; 2];
         for vlan in &mut vlans {
             if ether_type.is_vlan() {
-                let tag = SingleVlanHeader::from_bytes(reader.take("VLAN tag")?);
+                let tag = SingleVlanHeader::from_bytes(*reader.take("VLAN tag")?);
                 *vlan = Some(Vlan {
                     tpid: ether_type,
                     priority: tag.pcp.value(),

@@ -109,7 +109,7 @@ impl Network {
                 Ok((Self::Udp(envelope), length))
             }
             EtherType::ROCE_V1 => {
-                let header = GrhAndPayload::from_bytes(reader.take("GRH")?, offset)?;
+                let header = GrhAndPayload::from_bytes(*reader.take("GRH")?, offset)?;
                 if header.next_header != Grh::NEXT_IS_BTH {
                     let (value, reason) = (header.next_header, "a BTH is announced by 27");
                     return Err(ParseError::invalid("GRH next header", offset + 6, value, reason));

@@ -26,7 +26,7 @@ pub fn compute_gathered(network: &Network, head: &[u8], tail: &[u8]) -> u32 {
     let length = head.len() + tail.len() + LEN;
     // Bytes too few for a BTH are no packet, but still get an answer.
     let (bth, rest) = head.split_first_chunk().unwrap_or((&[0; Bth::LEN], head));
-    let bth = mask_bth(*bth);
+    let bth = mask_bth(bth);
     // The headers go in as one piece, since each piece has a fixed cost.
     let mut crc = crc32fast::Hasher::new();
     match network {
@@ -120,9 +120,10 @@ fn mask_udp(mut header: [u8; UDP_LEN]) -> [u8; UDP_LEN] {
 }
 
 /// FECN, BECN and the six reserved bits beside them.
-fn mask_bth(mut header: [u8; Bth::LEN]) -> [u8; Bth::LEN] {
-    header[4] = 0xff;
-    header
+fn mask_bth(header: &[u8; Bth::LEN]) -> [u8; Bth::LEN] {
+    // By the word, since a load that spans a stored byte has to wait for it.
+    let masked = u64::from_be_bytes(field(header, 0)) | 0xff00_0000;
+    join(&[&masked.to_be_bytes(), &header[8..]])
 }
 
 // Polynomials over GF(2), modulo the CRC's own, in the register's bit order: bit 31 is x^0.

@@ -161,6 +161,7 @@ macro_rules! operations {
                 }
             }
 
+            #[inline]
             const fn row(self) -> &'static Row {
                 match self {
                     $(Self::$variant => const { &Row {
@@ -205,11 +206,13 @@ operations! {
 
 impl Operation {
     /// What the packet is part of.
+    #[inline]
     pub const fn kind(self) -> Kind {
         self.row().kind
     }
 
     /// Where the packet stands in its message.
+    #[inline]
     pub const fn position(self) -> Position {
         self.row().position
     }

@@ -55,7 +55,7 @@ impl Pause {
         if ether_type != EtherType::MAC_CONTROL {
             return Err(ParseError::other_protocol("EtherType", offset - 2, ether_type.0));
         }
-        let mut word = |field| reader.take(field).map(u16::from_be_bytes);
+        let mut word = |field| reader.take(field).copied().map(u16::from_be_bytes);
         let pause = match word("MAC control opcode")? {
             PAUSE_OPCODE => Self::Link { quanta: word("PAUSE time")? },
             PFC_OPCODE => {

@@ -39,9 +39,9 @@ macro_rules! headers {
 
             #[inline(always)]
             pub(crate) fn read(reader: &mut Reader<'_>) -> Result<Self, ParseError> {
-                let mut headers = Self::new(Bth::from_bytes(reader.take("BTH")?));
+                let mut headers = Self::new(Bth::from_bytes(*reader.take("BTH")?));
                 $(if headers.bth.opcode.carries(Extension::$extension) {
-                    let bytes = reader.take::<$length>(Extension::$extension.name())?;
+                    let bytes = *reader.take::<$length>(Extension::$extension.name())?;
                     headers.$field = Some($read(bytes));
                 })*
                 Ok(headers)

@@ -29,10 +29,10 @@ impl<'a> Reader<'a> {
     pub(crate) fn take<const N: usize>(
         &mut self,
         field: &'static str,
-    ) -> Result<[u8; N], ParseError> {
+    ) -> Result<&'a [u8; N], ParseError> {
         let (taken, rest) = self.rest.split_first_chunk().ok_or(self.truncated(field, N))?;
         *self = Self::at(rest, self.offset + N);
-        Ok(*taken)
+        Ok(taken)
     }
 
     pub(crate) fn truncated(&self, field: &'static str, needed: usize) -> ParseError {

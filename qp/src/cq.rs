@@ -58,6 +58,7 @@ impl CompletionQueue {
         self.entries.is_empty() && !self.overrun
     }
 
+    #[inline(always)]
     pub(crate) fn push(&mut self, id: CqId, entry: Completion, solicited: bool) -> Option<Event> {
         if self.overrun {
             return None;

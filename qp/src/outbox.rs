@@ -57,6 +57,7 @@ impl<'a> Turn<'a> {
     }
 
     /// Sends a packet whose payload `fill` provides. If that fails, nothing is sent.
+    #[inline(always)]
     pub(crate) fn send<'m>(
         &mut self,
         route: &Route,

@@ -46,3 +46,12 @@ impl Sub<Duration> for Time {
         Self { nanoseconds: self.since_start().saturating_sub(duration).as_nanos() as u64 }
     }
 }
+
+/// Of two deadlines, either of which may be absent.
+#[inline]
+pub(crate) fn earlier(one: Option<Time>, other: Option<Time>) -> Option<Time> {
+    match (one, other) {
+        (Some(one), Some(other)) => Some(one.min(other)),
+        _ => one.or(other),
+    }
+}

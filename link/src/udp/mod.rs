@@ -105,7 +105,7 @@ impl Link for Udp {
     }
 
     fn new_batch(&self) -> Batch {
-        Batch::new(self.stamp)
+        Batch::of_trains(self.stamp)
     }
 
     fn transmit(&mut self, batch: &mut Batch) {

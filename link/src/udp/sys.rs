@@ -1,4 +1,4 @@
-//! Sending and receiving several trains in one system call.
+//! Sending and receiving several trains in one system call. The calls for one are a little quicker.
 
 #![expect(unsafe_code, reason = "system calls")]
 
@@ -33,7 +33,12 @@ pub(super) fn send<'a, const MOST: usize>(
     }
     // SAFETY: `count` headers point into `parts` and the pieces, which outlive the call. The
     // kernel only reads the pieces, and `IoSlice` has the layout of `iovec`.
-    let sent = unsafe { libc::sendmmsg(socket.as_raw_fd(), headers.as_mut_ptr(), count, 0) };
+    let sent = unsafe {
+        match count {
+            1 => libc::sendmsg(socket.as_raw_fd(), &headers[0].msg_hdr, 0).min(1) as _,
+            _ => libc::sendmmsg(socket.as_raw_fd(), headers.as_mut_ptr(), count, 0),
+        }
+    };
     match check(sent)? {
         0 => Err(io::ErrorKind::WriteZero.into()),
         sent => Ok(sent),
@@ -53,13 +58,22 @@ pub(super) fn receive<const MOST: usize>(
     for ((room, parts), header) in rooms.iter_mut().zip(&mut parts).zip(&mut headers) {
         *header = parts.header(ptr::from_mut(room).cast(), 1, Control::LEN);
     }
-    let (fd, count, flags) = (socket.as_raw_fd(), MOST as _, libc::MSG_DONTWAIT as _);
-    // SAFETY: `count` headers point into `parts` and `rooms`, which are ours alone until the call
+    let (fd, flags) = (socket.as_raw_fd(), libc::MSG_DONTWAIT);
+    // SAFETY: `MOST` headers point into `parts` and `rooms`, which are ours alone until the call
     // returns. `IoSliceMut` has the layout of `iovec`.
-    let received =
-        unsafe { libc::recvmmsg(fd, headers.as_mut_ptr(), count, flags, ptr::null_mut()) };
+    let received = unsafe {
+        match &mut headers[..] {
+            [only] => check(libc::recvmsg(fd, &mut only.msg_hdr, flags)).map(|length| {
+                only.msg_len = length as _;
+                1
+            }),
+            all => {
+                check(libc::recvmmsg(fd, all.as_mut_ptr(), MOST as _, flags as _, ptr::null_mut()))
+            }
+        }
+    };
     // An unconnected socket has no errors to report but that nothing has come.
-    let received = check(received).unwrap_or(0);
+    let received = received.unwrap_or(0);
     for ((buffer, parts), header) in
         buffers.chunks(RECEIVE_BUFFER).zip(&parts).zip(&headers[..received])
     {

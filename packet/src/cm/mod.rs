@@ -52,7 +52,7 @@ impl Mad {
     /// Reads the payload of a packet to QP 1.
     pub fn parse(payload: &[u8]) -> Result<Self, ParseError> {
         let mut reader = Reader::new(payload);
-        let header: [u8; HEADER_LEN] = reader.take("MAD header")?;
+        let header: [u8; HEADER_LEN] = *reader.take("MAD header")?;
         if header[1] != CLASS {
             return Err(ParseError::other_protocol("management class", 1, header[1]));
         }
@@ -65,7 +65,7 @@ impl Mad {
             }
         }
         let attribute = u16::from_be_bytes(field(&header, 16));
-        let message = Message::read(attribute, &reader.take("CM message")?)
+        let message = Message::read(attribute, reader.take("CM message")?)
             .ok_or(ParseError::other_protocol("CM attribute", 16, attribute))?;
         if header[3] != METHOD_SEND {
             return Err(ParseError::invalid("MAD method", 3, header[3], "the CM uses Send, 3"));

@@ -67,6 +67,7 @@ impl Shared {
     }
 
     /// Returns whether the completion found room.
+    #[inline(always)]
     pub(crate) fn complete(
         &mut self,
         id: CqId,
@@ -260,12 +261,14 @@ impl Engine {
         let result = act(&mut slot.pair, &mut self.shared);
         slot.pair.settle(&mut self.shared);
         let after = load(&slot.pair);
-        if before != after {
-            self.shared.windows.update(before, after);
-            // The line goes ahead of the queue pair that has just made room.
-            if let Some(load) = before {
-                self.call_next_in_line(load.peer);
-            }
+        if before == after {
+            self.schedule.follow(qpn, slot, &self.shared);
+            return Some(result);
+        }
+        self.shared.windows.update(before, after);
+        // The line goes ahead of the queue pair that has just made room.
+        if let Some(load) = before {
+            self.call_next_in_line(load.peer);
         }
         self.book(qpn);
         Some(result)
@@ -285,9 +288,7 @@ impl Engine {
 
     fn book(&mut self, qpn: Qpn) {
         if let Some(slot) = self.pairs.get_mut(qpn) {
-            let (ready, deadline) =
-                (slot.pair.has_packets(&self.shared), slot.pair.deadline(self.shared.now));
-            self.schedule.book(qpn, &mut slot.booking, ready, deadline);
+            self.schedule.follow(qpn, slot, &self.shared);
         }
     }
 }

@@ -4,6 +4,8 @@ use std::collections::{BTreeSet, VecDeque};
 
 use softrnic_packet::Qpn;
 
+use super::Shared;
+use super::numbers::Slot;
 use crate::Time;
 
 #[derive(Default)]
@@ -24,18 +26,12 @@ pub(super) struct Booking {
 impl Schedule {
     /// Every ACK pushes a deadline back, so an alarm that is early is left to ring and is booked
     /// again then. Only a deadline that has come closer costs anything here.
-    pub(super) fn book(
-        &mut self,
-        qpn: Qpn,
-        booking: &mut Booking,
-        ready: bool,
-        deadline: Option<Time>,
-    ) {
-        if ready && !booking.ready {
+    pub(super) fn follow(&mut self, qpn: Qpn, Slot { pair, booking }: &mut Slot, shared: &Shared) {
+        if !booking.ready && pair.has_packets(shared) {
             booking.ready = true;
             self.ready.push_back(qpn);
         }
-        if let Some(deadline) = deadline
+        if let Some(deadline) = pair.deadline(shared.now)
             && booking.alarm.is_none_or(|alarm| deadline < alarm)
         {
             self.cancel_alarm(qpn, booking);

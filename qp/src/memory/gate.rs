@@ -78,6 +78,7 @@ impl<'a> Gate<'a> {
         Self { takes_risk, ..self }
     }
 
+    #[inline(always)]
     pub(crate) fn remote(
         self,
         rkey: Rkey,

@@ -48,8 +48,8 @@ pub struct Loan<'a> {
 }
 
 impl Loan<'_> {
-    /// Below this, a copy costs less than a further element in the kernel's gather list.
-    pub const LEAST: usize = 2048;
+    /// Below this, a copy costs less than the bookkeeping.
+    pub const LEAST: usize = 1024;
 
     /// Copies the payload after all.
     pub fn copy_to(&self, payload: &mut [u8]) {

@@ -36,21 +36,26 @@ impl Assembly {
     ) -> Result<(), DropReason> {
         let (headers, position) = (&arrival.packet.headers, arrival.operation.position());
         check_payload(arrival.packet.payload, position, core.path.mtu)?;
-        let next = match (*self, arrival.operation.kind(), position.starts(), headers.reth) {
-            (Self::Idle, Kind::Send, true, _) => send(0, arrival, core, shared),
+        match (&mut *self, arrival.operation.kind(), position.starts(), &headers.reth) {
+            (Self::Idle, Kind::Send, true, _) => {
+                *self = Self::Send { received: send(0, arrival, core, shared)? };
+            }
             (Self::Send { received }, Kind::Send, false, _) => {
-                send(received, arrival, core, shared)
+                *received = send(*received, arrival, core, shared)?;
             }
             (Self::Idle, Kind::Write, true, Some(whole)) => {
                 check_target(whole, Access::REMOTE_WRITE, core, shared)?;
-                write(whole, 0, arrival, core, shared)
+                let received = write(whole, 0, arrival, core, shared)?;
+                *self = Self::Write { whole: *whole, received };
             }
             (Self::Write { whole, received }, Kind::Write, false, _) => {
-                write(whole, received, arrival, core, shared)
+                *received = write(whole, *received, arrival, core, shared)?;
             }
-            _ => Err(DropReason::OpcodeOrder),
-        }?;
-        *self = if position.ends() { Self::Idle } else { next };
+            _ => return Err(DropReason::OpcodeOrder),
+        }
+        if position.ends() {
+            *self = Self::Idle;
+        }
         Ok(())
     }
 }
@@ -66,7 +71,7 @@ pub(super) fn receive_status(refusal: DropReason) -> Option<Status> {
 
 /// Checks the whole range of a WRITE or READ, before any of it is touched.
 pub(super) fn check_target(
-    reth: Reth,
+    reth: &Reth,
     access: Access,
     core: &Core,
     shared: &Shared,
@@ -92,12 +97,13 @@ fn check_payload(payload: &[u8], position: Position, mtu: Mtu) -> Result<(), Dro
     require((least..=full).contains(&payload.len()), DropReason::BadLength)
 }
 
+/// Returns how much of the message has now come.
 fn send(
     offset: u32,
     arrival: &Arrival<'_>,
     core: &mut Core,
     shared: &mut Shared,
-) -> Result<Assembly, DropReason> {
+) -> Result<u32, DropReason> {
     let (headers, payload) = (&arrival.packet.headers, arrival.packet.payload);
     let (domain, qpn, received) = (core.init.domain, core.qpn, offset + payload.len() as u32);
     core.claim_receive(0, shared)?;
@@ -108,16 +114,17 @@ fn send(
     if arrival.operation.position().ends() {
         core.complete_recv(headers, CompletionKind::Recv, received, shared);
     }
-    Ok(Assembly::Send { received })
+    Ok(received)
 }
 
+/// Returns how much of the message has now come.
 fn write(
-    whole: Reth,
+    whole: &Reth,
     offset: u32,
     arrival: &Arrival<'_>,
     core: &mut Core,
     shared: &mut Shared,
-) -> Result<Assembly, DropReason> {
+) -> Result<u32, DropReason> {
     let (headers, payload) = (&arrival.packet.headers, arrival.packet.payload);
     let received = offset + payload.len() as u32;
     let ends = arrival.operation.position().ends();
@@ -135,5 +142,5 @@ fn write(
     if headers.immediate.is_some() {
         core.complete_recv(headers, CompletionKind::RecvWrite, received, shared);
     }
-    Ok(Assembly::Write { whole, received })
+    Ok(received)
 }

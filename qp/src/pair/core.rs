@@ -196,6 +196,7 @@ impl Core {
     }
 
     /// A queue pair whose completion is lost must not go on, least of all acknowledge the message.
+    #[inline(always)]
     fn report(&mut self, cq: CqId, entry: Completion, solicited: bool, shared: &mut Shared) {
         if !shared.complete(cq, entry, solicited) && self.state() != QpState::Error {
             self.attributes.state = QpState::Error;

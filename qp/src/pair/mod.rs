@@ -20,6 +20,7 @@ use self::unreliable::{Sender, UcReceiver};
 use crate::engine::Shared;
 use crate::error::require;
 use crate::outbox::Turn;
+use crate::time::earlier;
 use crate::window::{Load, Peer};
 use crate::{
     DropReason, Error, Event, QpAttributes, QpInit, QpState, QpStatus, QpType, RecvRequest, Route,
@@ -300,10 +301,7 @@ impl QueuePair {
             Transport::Rc(rc) => rc.deadline(&self.core),
             _ => None,
         };
-        [retry, self.core.throttle.deadline(now), self.core.notifier.deadline()]
-            .into_iter()
-            .flatten()
-            .min()
+        earlier(retry, earlier(self.core.throttle.deadline(now), self.core.notifier.deadline()))
     }
 
     pub(crate) fn handle_timeout(&mut self, now: Time, shared: &mut Shared) {

@@ -25,25 +25,25 @@ pub(super) fn send(
     let mut headers = headers(core, wqe, &seqs);
     headers.bth.ack_request = ack_request;
     let route = wqe.addressee.as_ref().map_or(&core.path.route, |to| &to.route);
-    if let SendOp::AtomicWrite { value, .. } = wqe.op {
-        turn.send_bytes(route, &mut headers, &value);
-        return Ok(());
-    } else if wqe.op.fetches() {
-        gate.check(core.sends.sges(wqe), Access::LOCAL_WRITE)?;
-        turn.send_headers(route, &mut headers);
-        return Ok(());
-    }
     let (offset, length) = wqe.slice(&seqs, core.path.mtu);
-    if offset == 0 && length < wqe.length {
+    let sges = || core.sends.sges(wqe);
+    let length = match wqe.op {
+        SendOp::AtomicWrite { value, .. } => value.len(),
+        op if op.fetches() => gate.check(sges(), Access::LOCAL_WRITE).map(|()| 0)?,
         // Do not start a message that cannot be finished.
-        gate.check(core.sends.sges(wqe), Access::empty())?;
-    }
-    turn.send(route, &mut headers, length as usize, |payload| {
-        if wqe.is_inline() {
-            core.sends.copy_inline(wqe, offset, payload);
-            return Ok(None);
+        _ if offset == 0 && length < wqe.length => {
+            gate.check(sges(), Access::empty()).map(|()| length as usize)?
         }
-        gate.gather(core.sends.sges(wqe), offset, payload)
+        _ => length as usize,
+    };
+    // With a single call, the headers never leave the registers.
+    turn.send(route, &mut headers, length, |payload| {
+        match wqe.op {
+            SendOp::AtomicWrite { value, .. } => payload.copy_from_slice(&value),
+            _ if wqe.is_inline() => core.sends.copy_inline(wqe, offset, payload),
+            _ => return gate.gather(sges(), offset, payload),
+        }
+        Ok(None)
     })
 }
 

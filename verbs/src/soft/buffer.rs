@@ -4,9 +4,10 @@ use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use softrnic_qp::{Lender, Loan, Memory};
+use softrnic_qp::{Lender, Memory};
 use zerocopy::FromZeros;
 
+use super::PAGE;
 use crate::Error;
 
 /// A long copy lets go of the lock this often, so that it does not hold up the whole device.
@@ -31,7 +32,7 @@ struct Pages {
 
 impl Pages {
     fn zeroed(length: usize) -> Option<Self> {
-        let alignment = if length >= Loan::LEAST { super::PAGE as usize } else { 1 };
+        let alignment = if length >= PAGE as usize / 2 { PAGE as usize } else { 1 };
         let whole = <[u8]>::new_box_zeroed_with_elems(length.checked_add(alignment - 1)?).ok()?;
         let start = whole.as_ptr().addr().wrapping_neg() % alignment;
         Some(Self { whole, used: start..start + length })

@@ -112,7 +112,7 @@ impl Responder {
         shared: &Shared,
     ) -> Result<(), DropReason> {
         self.check_fetch(arrival, core)?;
-        check_target(reth, Access::REMOTE_READ, core, shared)?;
+        check_target(&reth, Access::REMOTE_READ, core, shared)?;
         self.accept_fetch(Answer::Read(reth), core.path.mtu.packets(reth.length), core);
         Ok(())
     }
