@@ -9,6 +9,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 fn main() -> Result<(), Box<dyn Error>> {
+    if var_os("CARGO_FEATURE_COMMAND").is_none() {
+        println!("cargo::rerun-if-changed=build.rs");
+        return Ok(());
+    }
     for input in ["Cargo.lock", "arguments", "dropin", "Cargo.toml", "pcap/templates"] {
         println!("cargo::rerun-if-changed={input}");
     }

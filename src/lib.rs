@@ -24,9 +24,18 @@
 //!
 //! Start at [`Device`] for the verbs, or at [`packet`] to build and parse frames.
 
-#[doc(hidden)]
-pub use softrnic_arguments as arguments;
-
 pub use softrnic_arguments::device_options_from_args;
+#[doc(inline)]
 pub use softrnic_packet as packet;
-pub use softrnic_verbs::*;
+// By name, since the crate also has items that are only for the command and the C library.
+pub use softrnic_verbs::{
+    Access, AddressHandle, BackendKind, Bind, CmOptions, CmPeer, Completion, CompletionChannel,
+    CompletionKind, CompletionQueue, Congestion, CongestionError, ConnectOptions, Connection,
+    ConnectionRequest, Counters, CqId, Data, Destination, Device, DeviceOptions, DropReason, Drops,
+    Ending, Endpoint, Error, Event, Faults, FaultsError, GRH_LEN, Gid, Immediate, LinkError,
+    LinkKind, LinkOptions, Listener, Lkey, Mac, MemoryRegion, MemoryWindow, Mtu, Notify, Pkey,
+    Port, PostError, ProtectionDomain, Psn, Qkey, QpAttributes, QpCapacity, QpState, QpStatus,
+    QpType, Qpn, QueuePair, RecvRequest, Refusal, RejectReason, Remote, ResumedRead, Rkey, Route,
+    SendOp, SendRequest, Sge, SharedReceiveQueue, SrqAttributes, SrqId, Status, Tcp, TcpListener,
+    WindowType, XdpMode, connect_pair, limits,
+};

@@ -39,7 +39,10 @@ pub fn run(arguments: &Arguments) -> Outcome {
         )));
     }
     let has_gid = |ip| {
-        softrnic::system_ports().iter().flat_map(|port| &port.gids).any(|gid| gid.address == ip)
+        softrnic_verbs::system_ports()
+            .iter()
+            .flat_map(|port| &port.gids)
+            .any(|gid| gid.address == ip)
     };
     let own = Some(address.ip())
         .filter(|&ip| !ip.is_unspecified() && (!arguments.device.is_system() || has_gid(ip)));

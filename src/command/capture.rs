@@ -1,10 +1,8 @@
-//! The capture that `decode`, `check` and `explain` read.
+//! The capture that a command reads.
 
 use std::cell::Cell;
-use std::fs::File;
 use std::io::{self, IsTerminal, Read};
 use std::ops::ControlFlow;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::rc::Rc;
 use std::time::Instant;
@@ -13,7 +11,8 @@ use clap::value_parser;
 use softrnic::packet::ROCE_V2_PORT;
 use softrnic_pcap::{ReadError, Reader, Record};
 
-use crate::failure::{Failure, Outcome};
+use crate::failure::Outcome;
+use crate::file::{self, is_standard, unreadable};
 use crate::terminal::{self, Progress};
 
 #[derive(clap::Args)]
@@ -21,44 +20,6 @@ pub struct PortArgument {
     /// The UDP port that is RoCEv2 in this capture
     #[arg(long, env = "SOFTRNIC_UDP_PORT", value_name = "PORT", default_value_t = ROCE_V2_PORT, value_parser = value_parser!(u16).range(1..))]
     pub udp_port: u16,
-}
-
-/// A file's name, made safe to show.
-pub fn name(path: &Path) -> String {
-    if is_standard(path) {
-        "standard input".into()
-    } else {
-        terminal::printable(&path.to_string_lossy())
-    }
-}
-
-pub fn is_standard(path: &Path) -> bool {
-    path == Path::new("-")
-}
-
-/// Whether writing to `output` would destroy `input`.
-pub fn is_same_file(output: &Path, input: &Path) -> bool {
-    let identity = |path: &Path| path.metadata().ok().map(|about| (about.dev(), about.ino()));
-    let input = if is_standard(input) { Path::new("/dev/stdin") } else { input };
-    identity(output).is_some_and(|output| identity(input) == Some(output))
-}
-
-pub fn unreadable(path: &Path, cause: impl std::fmt::Display) -> Failure {
-    Failure::Usage(format!("cannot read {}: {cause}", name(path)))
-}
-
-pub fn unwritable(path: &Path, cause: impl std::fmt::Display) -> Failure {
-    Failure::Usage(format!("cannot write {}: {cause}", name(path)))
-}
-
-/// The bytes of a file or of standard input, and how many there are if that is known.
-pub fn open(path: &Path) -> Outcome<(Box<dyn Read>, Option<u64>)> {
-    if is_standard(path) {
-        return Ok((Box::new(io::stdin()), None));
-    }
-    let file = File::open(path).map_err(|cause| unreadable(path, cause))?;
-    let size = file.metadata().ok().filter(|about| about.is_file()).map(|about| about.len());
-    Ok((Box::new(file), size))
 }
 
 pub struct Capture {
@@ -75,7 +36,7 @@ impl Capture {
                 "it is a terminal; pipe a capture in, as from tcpdump -w -",
             ));
         }
-        let (input, size) = open(path)?;
+        let (input, size) = file::open(path)?;
         Self::new(input, size).map_err(|cause| unreadable(path, cause))
     }
 

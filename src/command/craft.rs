@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use softrnic_pcap::{Seal, Writer, craft, hex};
 
-use crate::capture::{self, Capture};
+use crate::capture::Capture;
 use crate::failure::{Failure, Outcome};
+use crate::file;
 use crate::{terminal, values};
 
 /// How long after the frame before it an appended one comes.
@@ -77,7 +78,7 @@ pub fn run(arguments: &Arguments) -> Outcome {
         softrnic_pcap::add_fcs(&mut frame);
     }
     match (&arguments.pcap, arguments.format) {
-        (Some(path), _) if capture::is_standard(path) => {
+        (Some(path), _) if file::is_standard(path) => {
             terminal::written(write(io::stdout(), &frame))
         }
         (Some(path), _) if arguments.append && path.exists() => {
@@ -85,7 +86,7 @@ pub fn run(arguments: &Arguments) -> Outcome {
         }
         (Some(path), _) => File::create(path)
             .and_then(|file| write(file, &frame))
-            .map_err(|cause| capture::unwritable(path, cause)),
+            .map_err(|cause| file::unwritable(path, cause)),
         (None, Format::Hex) => terminal::print(hex::join(&frame, "")),
         (None, Format::Mem) => terminal::print(hex::join(&frame, "\n")),
         (None, Format::Dump) => terminal::print(hex::dump(&frame)),
@@ -105,8 +106,8 @@ fn append(path: &Path, frame: &[u8], gap: Duration) -> Outcome {
         time = record.time.saturating_add(gap);
         ControlFlow::Continue(())
     });
-    ending.map_or(Ok(()), |cause| Err(capture::unreadable(path, cause)))?;
+    ending.map_or(Ok(()), |cause| Err(file::unreadable(path, cause)))?;
     let file = File::options().read(true).append(true).open(path);
     file.and_then(|file| softrnic_pcap::append(file, time, frame))
-        .map_err(|cause| capture::unwritable(path, cause))
+        .map_err(|cause| file::unwritable(path, cause))
 }

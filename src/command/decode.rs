@@ -9,8 +9,9 @@ use softrnic::packet::{Gid, Qpn};
 use softrnic_pcap::decode::{Filter, Json, Line, OpcodePattern};
 use softrnic_pcap::{Content, Record, Sighting, Unreadable, dissect, no_roce};
 
-use crate::capture::{self, Capture, PortArgument};
+use crate::capture::{Capture, PortArgument};
 use crate::failure::Outcome;
+use crate::file;
 use crate::terminal::{self, Progress};
 use crate::values;
 
@@ -73,6 +74,10 @@ fn frames(text: &str) -> Result<RangeInclusive<u64>, &'static str> {
 pub fn run(arguments: &Arguments) -> Outcome {
     let mut capture = Capture::open(&arguments.file)?;
     let mut printer = Printer::new(arguments, capture.is_live());
+    // A pipe may be silent for long, and its lines are not held back.
+    if !capture.is_live() {
+        terminal::catch_interrupts();
+    }
     // On a terminal the lines themselves show progress.
     let progress = (!io::stdout().is_terminal() && !capture.is_live()).then(Progress::start);
     let ending = capture.read(progress, |record| printer.frame(record));
@@ -84,7 +89,7 @@ pub fn run(arguments: &Arguments) -> Outcome {
         unreadable.map(|(frame, reason)| format!("frame {frame} is skipped: {reason}")),
         (!has_roce).then(|| no_roce(frames)),
     ];
-    let name = capture::name(&arguments.file);
+    let name = file::name(&arguments.file);
     terminal::warn(warnings.into_iter().flatten().map(|warning| format!("{name}: {warning}")));
     Ok(())
 }

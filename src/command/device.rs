@@ -1,7 +1,7 @@
 //! Opening the device that a command's options describe.
 
-pub use softrnic::arguments::{DeviceArguments, Link};
 use softrnic::{Device, DeviceOptions, Error, LinkKind};
+pub use softrnic_arguments::{DeviceArguments, Link};
 
 use crate::terminal;
 

@@ -1,7 +1,7 @@
 //! `softrnic devices`: what can be opened.
 
-use softrnic::{SystemGid, SystemPort, system_ports};
 use softrnic_link::survey::{self, Interface};
+use softrnic_verbs::{SystemGid, SystemPort, system_ports};
 
 use crate::failure::Outcome;
 use crate::terminal;
@@ -31,10 +31,10 @@ pub fn run(arguments: &Arguments) -> Outcome {
             &serde_json::json!({ "devices": interfaces, "system": ports }),
         );
     }
-    let titles = ["INTERFACE", "STATE", "PATH MTU", "LINKS", "ADDRESSES"];
+    let titles = ["interface", "state", "path MTU", "links", "addresses"];
     let soft = wants("soft").then(|| terminal::table("", titles, interfaces.iter().map(row)));
     let gids = ports.iter().flat_map(|port| port.gids.iter().map(move |gid| gid_row(port, gid)));
-    let titles = ["RDMA DEVICE", "PORT", "STATE", "GID", "ROCE", "INTERFACE", "ADDRESS"];
+    let titles = ["RDMA device", "port", "state", "GID", "RoCE", "interface", "address"];
     let system = (!ports.is_empty()).then(|| terminal::table("", titles, gids));
     let tables = Vec::from_iter(soft.into_iter().chain(system));
     terminal::print(if tables.is_empty() {

@@ -61,6 +61,15 @@ impl Check {
             message: terminal::printable(&message.into()),
         }
     }
+
+    fn line(&self) -> String {
+        let verdict = match self.result {
+            Verdict::Ok => "ok",
+            Verdict::Warn => "warn",
+            Verdict::Fail => "FAIL",
+        };
+        format!("{verdict:<5} {:<14} {}", self.name, self.message)
+    }
 }
 
 pub fn run(arguments: &Arguments) -> Outcome {
@@ -88,15 +97,7 @@ pub fn run(arguments: &Arguments) -> Outcome {
     if arguments.json {
         terminal::print_json(&serde_json::json!({ "checks": checks }))?;
     } else {
-        let line = |check: &Check| {
-            format!(
-                "{:<5} {:<14} {}",
-                ["ok", "warn", "FAIL"][check.result as usize],
-                check.name,
-                check.message
-            )
-        };
-        terminal::print(checks.iter().map(line).collect::<Vec<_>>().join("\n"))?;
+        terminal::print_verdicts(Vec::from_iter(checks.iter().map(Check::line)).join("\n"))?;
     }
     let named = interfaces.first().filter(|_| arguments.iface.is_some());
     let place = match (named.map(|one| one.links.contains(&wanted)), survey::probe(wanted)) {

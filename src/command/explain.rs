@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use softrnic_pcap::{Content, Explanation, LinkType, ReadError, Record, dissect, hex, no_roce};
 
-use crate::capture::{self, Capture, PortArgument};
+use crate::capture::{Capture, PortArgument};
 use crate::failure::{Failure, Outcome};
+use crate::file;
 use crate::terminal::{self, Progress};
 
 /// The most text that is taken as a dump.
-const LONGEST_DUMP: u64 = 16 << 20;
+const LONGEST_DUMP: usize = 16 << 20;
 
 /// Show each field of one frame, and work its ICRC step by step
 #[derive(clap::Args)]
@@ -76,24 +77,21 @@ struct Search<'a> {
 
 impl Search<'_> {
     fn file(&mut self, path: &Path) -> Outcome<Option<ReadError>> {
-        let (mut input, size) = capture::open(path)?;
+        let (mut input, size) = file::open(path)?;
         let mut start = Vec::new();
         input
             .by_ref()
             .take(16)
             .read_to_end(&mut start)
-            .map_err(|cause| capture::unreadable(path, cause))?;
+            .map_err(|cause| file::unreadable(path, cause))?;
         let is_text = !start.is_empty()
             && matches!(Capture::new(Cursor::new(start.clone()), None), Err(ReadError::NoCapture));
         let input = Cursor::new(start).chain(input);
         if is_text {
-            let frames = hex::parse(&text(input, path)?);
-            return Ok(self.dump(&frames.map_err(|cause| {
-                capture::unreadable(path, format!("it is no capture, nor a hex dump: {cause}"))
-            })?));
+            return Ok(self.dump(&read_dump(input).map_err(|cause| file::unreadable(path, cause))?));
         }
         let mut capture =
-            Capture::new(input, size).map_err(|cause| capture::unreadable(path, cause))?;
+            Capture::new(input, size).map_err(|cause| file::unreadable(path, cause))?;
         Ok(capture.read(Some(Progress::start()), |record| self.frame(record, false)))
     }
 
@@ -155,25 +153,8 @@ impl Search<'_> {
     }
 }
 
-/// UTF-8, or the UTF-16 that Windows' shells write.
-fn text(input: impl Read, path: &Path) -> Outcome<String> {
-    let mut bytes = Vec::new();
-    input
-        .take(LONGEST_DUMP + 1)
-        .read_to_end(&mut bytes)
-        .map_err(|cause| capture::unreadable(path, cause))?;
-    if bytes.len() as u64 > LONGEST_DUMP {
-        return Err(capture::unreadable(
-            path,
-            "it is no capture, and a hex dump may have 16 MiB at most",
-        ));
-    }
-    let units = |read: fn([u8; 2]) -> u16| {
-        bytes.as_chunks().0.iter().map(|&pair| read(pair)).collect::<Vec<_>>()
-    };
-    Ok(match bytes.first_chunk() {
-        Some([0xff, 0xfe]) => String::from_utf16_lossy(&units(u16::from_le_bytes)),
-        Some([0xfe, 0xff]) => String::from_utf16_lossy(&units(u16::from_be_bytes)),
-        _ => String::from_utf8_lossy(&bytes).into(),
-    })
+fn read_dump(input: impl Read) -> Result<Vec<Vec<u8>>, String> {
+    let text = file::take_text(input, LONGEST_DUMP).map_err(|cause| cause.to_string())?;
+    let text = text.ok_or("it is no capture, and a hex dump may have 16 MiB at most")?;
+    hex::parse(&text).map_err(|cause| format!("it is no capture, nor a hex dump: {cause}"))
 }

@@ -17,16 +17,22 @@ pub enum Failure {
     Usage(String),
 }
 
-impl Failure {
-    pub fn report(self) -> ExitCode {
-        if !matches!(self, Self::Reported) {
-            terminal::log(format_args!("error: {self}"));
-        }
-        ExitCode::from(match self {
-            Self::Found(_) | Self::Reported => 1,
-            Self::Usage(_) => 2,
-        })
+/// Says what has gone wrong, if anything, and returns the exit status.
+pub fn conclude(outcome: Outcome) -> ExitCode {
+    let interrupted = terminal::interrupted_status();
+    let status = match &outcome {
+        Ok(()) => 0,
+        Err(Failure::Found(_) | Failure::Reported) => 1,
+        Err(Failure::Usage(_)) => 2,
+    };
+    match outcome {
+        Ok(()) | Err(Failure::Reported) => {}
+        Err(failure) => terminal::log(format_args!("error: {failure}")),
     }
+    if interrupted.is_some() {
+        terminal::warn(["interrupted: the results are of what had run"]);
+    }
+    ExitCode::from(interrupted.unwrap_or(status))
 }
 
 impl fmt::Display for Failure {

@@ -13,9 +13,10 @@ use softrnic_conform::fuzz::{Campaign, Finding, Source, Tally};
 use softrnic_conform::replay::Style;
 use softrnic_conform::run::Settings;
 use softrnic_conform::{Trouble, suite};
+use softrnic_pcap::units;
 
-use crate::capture::{self, unwritable};
 use crate::failure::{Failure, Outcome};
+use crate::file::{self, unwritable};
 use crate::target::{self, TargetArguments};
 use crate::terminal::{self, Progress};
 use crate::{replay, values};
@@ -118,13 +119,12 @@ pub fn run(arguments: &Arguments) -> Outcome {
         script,
     };
     if arguments.json {
-        terminal::print_json(&report)
+        terminal::print_json_so_far(&report)
     } else {
         terminal::print(describe(&report))
     }?;
     match kept.transpose()? {
         Some(_) => Err(Failure::Reported),
-        None if terminal::interrupted() => Err(Failure::Found("interrupted".into())),
         None if report.tally.cut_short == report.tally.rounds => {
             Err(Failure::Found("no round could be played to its end".into()))
         }
@@ -154,7 +154,7 @@ fn sources(arguments: &Arguments) -> Outcome<Vec<Source>> {
         }
     };
     let all: Result<Vec<_>, _> = scripts.iter().map(|text: &String| Source::all_in(text)).collect();
-    let name = arguments.capture.as_deref().map(capture::name).unwrap_or_default();
+    let name = arguments.capture.as_deref().map(file::name).unwrap_or_default();
     all.map(|all| all.concat())
         .map_err(|mistake| Failure::Usage(format!("{name} cannot be played: {}", mistake.problem)))
 }
@@ -231,8 +231,8 @@ fn describe(report: &Report) -> String {
     let short =
         Some(cut_short).filter(|&&count| count > 0).map(|count| format!(" ({count} cut short)"));
     let mut lines = vec![format!(
-        "{target}, seed {seed}: {rounds} round{}{} and {packets} packets in {seconds:.1} s",
-        if *rounds == 1 { "" } else { "s" },
+        "{target}, seed {seed}: {}{} and {packets} packets in {seconds:.1} s",
+        units::count(*rounds, "round"),
         short.unwrap_or_default()
     )];
     lines.push(

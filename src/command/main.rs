@@ -11,8 +11,10 @@ mod devices;
 mod doctor;
 mod explain;
 mod failure;
+mod file;
 mod fuzz;
 mod interop;
+mod manual;
 mod perf;
 mod pingpong;
 mod rendezvous;
@@ -23,16 +25,24 @@ mod sim;
 mod stats;
 mod target;
 mod terminal;
-mod text;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use softrnic::arguments::values;
+use softrnic_arguments::values;
+
+const EXAMPLES: &str = "\
+The exit status is 0 if all is well, 1 if the work found a failure, 2 for bad usage or unreadable input, \
+and 130 after Ctrl-C.
+
+Examples:
+  softrnic perf write --verify       move checked data between two soft-RNICs
+  softrnic run -- ibv_devinfo        give a verbs program a device
+  softrnic check roce.pcap           say what went wrong in a capture";
 
 /// A RoCEv2 network card in userspace. It needs no root, kernel module or RDMA hardware.
 #[derive(Parser)]
-#[command(version, after_help = "Example:\n  softrnic perf write --verify")]
+#[command(version, after_help = EXAMPLES)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -56,6 +66,8 @@ enum Command {
     Devices(devices::Arguments),
     Stats(stats::Arguments),
     Doctor(doctor::Arguments),
+    Completions(manual::Completions),
+    Manpages(manual::Pages),
 }
 
 /// The system backend asks for this.
@@ -87,6 +99,8 @@ fn main() -> ExitCode {
         Command::Devices(arguments) => devices::run(&arguments),
         Command::Stats(arguments) => stats::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::Completions(arguments) => manual::completions(&arguments),
+        Command::Manpages(arguments) => manual::pages(&arguments),
     };
-    outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
+    failure::conclude(outcome)
 }

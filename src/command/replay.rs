@@ -1,5 +1,6 @@
 //! `softrnic replay`: a capture's requests, played to our engine or to a device.
 
+use std::io::Write;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
@@ -10,10 +11,11 @@ use softrnic_conform::Verdict;
 use softrnic_conform::replay::{self, Difference, Flow, Flows, Style};
 use softrnic_conform::run::{Settings, Tester};
 use softrnic_conform::script::{self, HEADER};
-use softrnic_pcap::dissect;
+use softrnic_pcap::{dissect, units};
 
-use crate::capture::{self, Capture};
+use crate::capture::Capture;
 use crate::failure::{Failure, Outcome};
+use crate::file::{self, Output};
 use crate::target::TargetArguments;
 use crate::terminal::{self, Progress};
 use crate::values;
@@ -40,15 +42,15 @@ pub struct Arguments {
     qp: Option<Qpn>,
     /// Only the requests to this address
     #[arg(long, value_name = "IP")]
-    to: Option<std::net::IpAddr>,
+    dst: Option<std::net::IpAddr>,
     /// Write a script for `conform` that expects the recorded answers, and play nothing; - for standard output
-    #[arg(long, value_name = "OUT", conflicts_with_all = ["agent", "peer", "json"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["agent", "peer", "json"])]
     script: Option<PathBuf>,
     /// Do not wait for each packet's recorded time
     #[arg(long)]
     flat_out: bool,
     /// Show every difference, not only the first ten of each flow
-    #[arg(long)]
+    #[arg(long, short)]
     all: bool,
     /// Print one JSON object
     #[arg(long)]
@@ -76,7 +78,7 @@ struct Replayed {
 pub fn run(arguments: &Arguments) -> Outcome {
     let flows = read(&arguments.file, &arguments.target, |flow| {
         arguments.qp.is_none_or(|qpn| qpn == flow.qpn)
-            && arguments.to.is_none_or(|address| address == flow.responder.ip())
+            && arguments.dst.is_none_or(|address| address == flow.responder.ip())
     })?;
     if let Some(path) = &arguments.script {
         return write_script(&flows, path, &arguments.file);
@@ -98,15 +100,17 @@ pub fn run(arguments: &Arguments) -> Outcome {
     for flow in flows.iter().take_while(|_| !terminal::interrupted()) {
         let progress =
             Progress::now(replayed.len() as f64 / flows.len() as f64, &format!("QP {}", flow.qpn));
-        replayed.push(play(flow, style, &mut tester)?);
+        let played = play(flow, style, &mut tester)?;
         drop(progress);
-        replayed
-            .last()
-            .filter(|_| !arguments.json)
-            .map_or(Ok(()), |last| terminal::print(describe(last, arguments.all)))?;
+        if !arguments.json {
+            terminal::print(describe(&played, arguments.all))?;
+        }
+        replayed.push(played);
     }
     if arguments.json {
-        terminal::print_json(&serde_json::json!({ "target": about.name, "flows": replayed }))?;
+        terminal::print_json_so_far(
+            &serde_json::json!({ "target": about.name, "flows": replayed }),
+        )?;
     }
     if replayed.iter().all(|flow| flow.skipped.is_some()) {
         Err(Failure::Found("nothing could be played".into()))
@@ -118,15 +122,16 @@ pub fn run(arguments: &Arguments) -> Outcome {
 }
 
 pub fn read(
-    file: &Path,
+    path: &Path,
     target: &TargetArguments,
     is_wanted: impl Fn(&Flow) -> bool,
 ) -> Outcome<Vec<Flow>> {
     let (mut flows, port) = (Flows::default(), target.device.udp_port.unwrap_or(ROCE_V2_PORT));
-    let ending = Capture::open(file)?.read(Some(Progress::start()), |record| {
+    let ending = Capture::open(path)?.read(Some(Progress::start()), |record| {
         dissect(record, port, |sighting| flows.see(sighting));
         if flows.is_full() {
-            terminal::warn([format!("only the frames up to {} are used: a replay takes 200,000 packets, 96 MiB of payload or 4,096 flows", record.number)]);
+            let limits = "a replay takes 200,000 packets, 96 MiB of payload or 4,096 flows";
+            terminal::warn([format!("only the frames up to {} are used: {limits}", record.number)]);
             return ControlFlow::Break(());
         }
         ControlFlow::Continue(())
@@ -137,7 +142,7 @@ pub fn read(
     if flows.is_empty() {
         return Err(Failure::Usage(format!(
             "{} has no such RC, UC or UD requests: `softrnic check` lists its connections",
-            capture::name(file)
+            file::name(path)
         )));
     }
     Ok(flows)
@@ -157,12 +162,10 @@ pub fn script_of(flows: &[Flow], style: Style) -> String {
 
 fn write_script(flows: &[Flow], path: &Path, capture: &Path) -> Outcome {
     let text = script_of(flows, Style { is_paced: false, expects: true, bare: None });
-    if capture::is_standard(path) {
+    if file::is_standard(path) {
         terminal::print(text.trim_end())
-    } else if capture::is_same_file(path, capture) {
-        Err(capture::unwritable(path, "that is the capture itself"))
     } else {
-        std::fs::write(path, text).map_err(|cause| capture::unwritable(path, cause))
+        Output::open(path, capture, "capture")?.write(|file| file.write_all(text.as_bytes()))
     }
 }
 
@@ -202,8 +205,7 @@ fn play(flow: &Flow, style: Style, tester: &mut Tester<'_>) -> Outcome<Replayed>
 }
 
 fn describe(flow: &Replayed, all: bool) -> String {
-    let count =
-        |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+    let count = |count: usize, noun| units::count(count as u64, noun);
     let verdict = match (&flow.skipped, flow.answers, flow.differences.len()) {
         (Some(reason), ..) => format!("not played: {reason}"),
         (_, 0, _) => "no answer is recorded".into(),
@@ -226,7 +228,7 @@ fn describe(flow: &Replayed, all: bool) -> String {
     let table = (shown > 0).then(|| {
         terminal::table(
             "  ",
-            [">FRAME", "RECORDED", "REPLAYED"],
+            [">frame", "recorded", "replayed"],
             flow.differences[..shown].iter().map(row),
         )
     });

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Instant;
@@ -11,8 +11,8 @@ use softrnic_pcap::Writer;
 use softrnic_sim::report::{Report, Run, Table};
 use softrnic_sim::{Fabric, Mistake, Plan, Scenario, lessons};
 
-use crate::capture::{self, unwritable};
 use crate::failure::{Failure, Outcome};
+use crate::file::{self, Output, unwritable};
 use crate::terminal::{self, Progress};
 
 const EXAMPLES: &str = "\
@@ -39,7 +39,7 @@ pub struct Arguments {
     #[arg(long, value_name = "RUN", requires = "scenario")]
     run: Option<String>,
     /// Also write a page with charts of rates, queues, pauses, marks and drops
-    #[arg(long, value_name = "OUT", requires = "scenario")]
+    #[arg(long, value_name = "FILE", requires = "scenario")]
     html: Option<PathBuf>,
     /// Write what one port sends and receives to a capture file
     #[arg(long, value_name = "FILE", requires = "scenario")]
@@ -51,7 +51,7 @@ pub struct Arguments {
     #[arg(long, requires = "scenario")]
     json: bool,
     /// List every flow and queue of every run
-    #[arg(long, requires = "scenario")]
+    #[arg(long, short, requires = "scenario")]
     all: bool,
     /// Print the scenario's text, and run nothing
     #[arg(long, requires = "scenario", conflicts_with_all = ["set", "seed", "run", "html", "pcap", "json", "all"])]
@@ -60,7 +60,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Outcome {
     let Some(path) = &arguments.scenario else { return list_lessons() };
-    let (name, text) = (capture::name(path), read(path)?);
+    let (name, text) = (file::name(path), read(path)?);
     if arguments.show {
         return terminal::print(text.trim_end());
     }
@@ -75,11 +75,10 @@ pub fn run(arguments: &Arguments) -> Outcome {
     terminal::warn(
         warnings.iter().map(|warning| terminal::printable(&format!("{name}: {warning}"))),
     );
-    // The file is opened first, so that a wrong path does not cost a long run, and emptied last.
-    let page = arguments.html.as_deref().map(|out| open(out, path).map(|file| (out, file)));
+    let page = arguments.html.as_deref().map(|out| Output::open(out, path, "scenario"));
     let page = page.transpose()?;
-    if let (Some((page, _)), Some(capture)) = (&page, &arguments.pcap)
-        && capture::is_same_file(page, capture)
+    if let (Some(page), Some(capture)) = (&page, &arguments.pcap)
+        && file::is_same_file(page.path, capture)
     {
         return Err(Failure::Usage("--html and --pcap name the same file".into()));
     }
@@ -101,22 +100,11 @@ pub fn run(arguments: &Arguments) -> Outcome {
     let report =
         Report::new(if title.is_empty() { name.clone() } else { title }, about, runs, warnings);
     if arguments.json {
-        terminal::print_json(&report)
+        terminal::print_json_so_far(&report)
     } else {
         terminal::print(describe(&report, arguments.all))
     }?;
-    if let Some((out, file)) = page {
-        let mut file = emptied(file);
-        report
-            .write_page(&mut file)
-            .and_then(|()| file.flush())
-            .map_err(|cause| unwritable(out, cause))?;
-    }
-    if terminal::interrupted() {
-        Err(Failure::Found("it was interrupted, and the results are of what had run".into()))
-    } else {
-        Ok(())
-    }
+    page.map_or(Ok(()), |output| output.write(|file| report.write_page(file)))
 }
 
 fn list_lessons() -> Outcome {
@@ -140,11 +128,11 @@ fn read(path: &Path) -> Outcome<String> {
         .find(|(lesson, _)| lesson.eq_ignore_ascii_case(name.trim_end_matches(".toml")))
     {
         Some((_, text)) if !path.is_file() => Ok((*text).into()),
-        None if !path.exists() && !name.contains(['/', '.']) && !capture::is_standard(path) => {
+        None if !path.exists() && !name.contains(['/', '.']) && !file::is_standard(path) => {
             let hint = softrnic_pcap::hint(&name, lessons::ALL.iter().map(|(lesson, _)| lesson));
             Err(Failure::Usage(format!("there is no file or lesson {name:?}: {hint}")))
         }
-        _ => crate::text::read(path, Plan::LARGEST),
+        _ => file::read_text(path, Plan::LARGEST),
     }
 }
 
@@ -190,23 +178,6 @@ fn simulate(mut fabric: Fabric, place: usize, runs: usize) -> Result<Run, Mistak
     fabric.finish()
 }
 
-fn open(out: &Path, scenario: &Path) -> Outcome<File> {
-    if capture::is_same_file(out, scenario) {
-        Err(unwritable(out, "that is the scenario itself"))
-    } else if capture::is_standard(out) {
-        Err(Failure::Usage("name a file, since the results go to standard output".into()))
-    } else {
-        let opened = File::options().write(true).create(true).truncate(false).open(out);
-        opened.map_err(|cause| unwritable(out, cause))
-    }
-}
-
-fn emptied(file: File) -> BufWriter<File> {
-    // A pipe or a device has no length to set.
-    let _ = file.set_len(0);
-    BufWriter::new(file)
-}
-
 /// A capture, which its first failure ends.
 struct Tap<'a> {
     path: &'a Path,
@@ -225,7 +196,7 @@ impl<'a> Tap<'a> {
             }
         };
         fabric.capture(port, record).map_err(|fault| Failure::Usage(format!("--port: {fault}")))?;
-        *writer.borrow_mut() = Writer::new(emptied(open(path, scenario)?));
+        *writer.borrow_mut() = Writer::new(Output::open(path, scenario, "scenario")?.emptied());
         Ok(Self { path, writer })
     }
 

@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use softrnic::packet::{Psn, Qpn, Rkey};
-use softrnic::{DeviceOptions, Mtu, ResumedRead};
+use softrnic::{DeviceOptions, Faults, Mtu, ResumedRead};
 use softrnic_conform::Trouble;
 use softrnic_conform::agent::{Client, Control, DEFAULT_PORT, Description};
 use softrnic_conform::bench::{Bare, Bench, Live, Responder, Virtual, Wire};
@@ -76,12 +76,10 @@ impl From<Trouble> for Failure {
 impl AgentArguments {
     pub fn connect(&self) -> Outcome<Option<(Client, Description)>> {
         let Some(agent) = &self.agent else { return Ok(None) };
-        let mut client =
-            Client::connect(rendezvous::resolve(agent, DEFAULT_PORT)?[0], self.token.clone())?;
+        let address = rendezvous::resolve(agent, DEFAULT_PORT)?[0];
+        let mut client = Client::connect(address, self.token.clone())?;
         let description = client.describe()?;
-        if description.address.is_loopback()
-            && !rendezvous::resolve(agent, DEFAULT_PORT)?[0].ip().is_loopback()
-        {
+        if description.address.is_loopback() && !address.ip().is_loopback() {
             return Err(Failure::Usage(format!(
                 "the agent's device is on its own loopback, at {}: give the agent an --addr",
                 description.address
@@ -148,13 +146,21 @@ impl TargetArguments {
             )));
         }
         let options = self.device.options(None);
-        match self.bare.peer {
-            Some(peer) => Ok(Box::new(Bare::new(self.responder(), self.wire(peer, options.link.roce_v1)?, is_single_case))),
-            None if self.device.is_placed() || self.device.is_system() || options.link.pcap.is_some() || options.link.faults != Default::default() => {
-                Err(Failure::Usage("on virtual time there is no link to set up: name a device to test (--agent or --peer)".into()))
-            }
-            None => Ok(Box::new(Virtual::new(options.link.seed, resumed_read)?)),
+        if let Some(peer) = self.bare.peer {
+            let wire = self.wire(peer, options.link.roce_v1)?;
+            return Ok(Box::new(Bare::new(self.responder(), wire, is_single_case)));
         }
+        let has_link = self.device.is_placed()
+            || self.device.is_system()
+            || options.link.pcap.is_some()
+            || options.link.faults != Faults::default();
+        if has_link {
+            let remedy = "name a device to test (--agent or --peer)";
+            return Err(Failure::Usage(format!(
+                "on virtual time there is no link to set up: {remedy}"
+            )));
+        }
+        Ok(Box::new(Virtual::new(options.link.seed, resumed_read)?))
     }
 
     fn wire(&self, peer: IpAddr, roce_v1: bool) -> Outcome<Wire> {

@@ -86,8 +86,7 @@ fn exchange_among_deaths(link: &str) {
 
     let mut steady = steady.into_iter();
     while let (Some(server), Some(client)) = (steady.next(), steady.next()) {
-        client.interrupt();
-        let report: Value = serde_json::from_str(&client.succeed()).unwrap();
+        let report: Value = serde_json::from_str(&client.cut_short()).unwrap();
         assert!(
             report["verified"] == true && report["client"]["counters"]["timeouts"] == 0,
             "{report}"

@@ -9,8 +9,8 @@ use softrnic_conform::suite;
 
 use super::Arguments;
 use crate::failure::{Failure, Outcome};
+use crate::file;
 use crate::terminal::{self, printable};
-use crate::{capture, text};
 
 pub struct Chosen {
     pub file: String,
@@ -22,19 +22,17 @@ pub struct Chosen {
 pub fn cases(scripts: &[PathBuf], only: &[String]) -> Outcome<Vec<Chosen>> {
     let mut files = scripts
         .iter()
-        .map(|path| Ok((capture::name(path), text::read(path, LONGEST_SCRIPT)?)))
+        .map(|path| Ok((file::name(path), file::read_text(path, LONGEST_SCRIPT)?)))
         .collect::<Outcome<Vec<_>>>()?;
     if scripts.is_empty() {
         files.extend(suite::FILES.iter().map(|&(name, text)| (name.into(), text.into())));
     }
     let mut all = Vec::new();
     for (file, text) in files {
-        let (cases, text) = (
-            script::parse(&text).map_err(|mistake| {
-                Failure::Usage(format!("{file}:{}", printable(&mistake.to_string())))
-            })?,
-            Rc::from(text),
-        );
+        let cases = script::parse(&text).map_err(|mistake| {
+            Failure::Usage(format!("{file}:{}", printable(&mistake.to_string())))
+        })?;
+        let text = Rc::from(text);
         all.extend(cases.into_iter().map(|case| Chosen {
             file: file.clone(),
             text: Rc::clone(&text),
@@ -66,7 +64,7 @@ pub fn known_failures(
     cases: &[Chosen],
     arguments: &Arguments,
 ) -> Outcome<HashSet<String>> {
-    let text = text::read(path, LONGEST_SCRIPT)?.to_lowercase();
+    let text = file::read_text(path, LONGEST_SCRIPT)?.to_lowercase();
     let words = text
         .trim_start_matches('\u{feff}')
         .lines()
@@ -76,7 +74,7 @@ pub fn known_failures(
         let unknown =
             names.iter().filter(|&name| !cases.iter().any(|one| one.case.name == *name)).take(20);
         terminal::warn(unknown.map(|name| {
-            format!("{} names {}, which is no case here", capture::name(path), printable(name))
+            format!("{} names {}, which is no case here", file::name(path), printable(name))
         }));
     }
     Ok(names)

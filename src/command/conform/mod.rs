@@ -17,9 +17,9 @@ use softrnic_conform::script::Case;
 use softrnic_pcap::Writer;
 
 use self::choose::Chosen;
-use crate::capture::unwritable;
 use crate::failure::Outcome;
-use crate::results::{Entry, Results};
+use crate::file::unwritable;
+use crate::results::{Entry, Junit, Results};
 use crate::target::TargetArguments;
 use crate::terminal::{self, Progress};
 use crate::values;
@@ -111,47 +111,30 @@ pub fn run(arguments: &Arguments) -> Outcome {
         .map(|path| choose::known_failures(path, &cases, arguments))
         .transpose()?
         .unwrap_or_default();
-    // A wrong path should not cost a long run.
-    arguments
-        .junit
-        .iter()
-        .try_for_each(|path| Results::<()>::new(String::new()).write_junit("conform", path))?;
+    let junit = arguments.junit.as_deref().map(|path| Junit::start("conform", path)).transpose()?;
     let mut bench = arguments.target.open(cases.len() == 1, ResumedRead::default())?;
     let mut results = Results::new(bench.about().name.clone());
     let mut tester = Tester::new(&mut *bench, settings(arguments), arguments.target.first_serial());
     terminal::catch_interrupts();
     for (index, chosen) in cases.iter().enumerate().take_while(|_| !terminal::interrupted()) {
-        let progress = Progress::now(index as f64 / cases.len() as f64, &chosen.case.name);
+        let name = &chosen.case.name;
+        let progress = Progress::now(index as f64 / cases.len() as f64, name);
         let (start, outcome) = (Instant::now(), tester.run(&chosen.case));
         drop(progress);
-        match outcome {
-            Ok(outcome) => results.cases.push(conclude(
-                chosen,
-                outcome,
-                known.contains(&chosen.case.name),
-                start.elapsed(),
-                arguments,
-            )),
+        let outcome = match outcome {
+            Ok(outcome) => outcome,
             Err(trouble) => {
-                results.error =
-                    Some(terminal::printable(&format!("in {}: {trouble}", chosen.case.name)));
+                results.error = Some(terminal::printable(&format!("in {name}: {trouble}")));
                 break;
             }
+        };
+        let entry = conclude(chosen, outcome, known.contains(name), start.elapsed(), arguments);
+        if !arguments.json {
+            terminal::print_verdicts(show::entry(&entry))?;
         }
-        results
-            .cases
-            .last()
-            .filter(|_| !arguments.json)
-            .map_or(Ok(()), |entry| terminal::print(show::entry(entry)))?;
+        results.cases.push(entry);
     }
-    results.error = results.error.or(terminal::interrupted().then(|| "interrupted".into()));
-    if arguments.json {
-        terminal::print_json(&results)
-    } else {
-        terminal::print(format_args!("\n{}", results.summary()))
-    }?;
-    arguments.junit.iter().try_for_each(|path| results.write_junit("conform", path))?;
-    results.outcome()
+    results.conclude(arguments.json, junit, |results| format!("\n{}", results.summary()))
 }
 
 fn settings(arguments: &Arguments) -> Settings {
@@ -179,15 +162,12 @@ fn conclude(
     elapsed: Duration,
     arguments: &Arguments,
 ) -> Entry<Detail> {
-    let (Case { name, rule, source, is_advisory: advisory, .. }, result) =
-        (chosen.case.clone(), outcome.verdict);
+    let Case { name, rule, source, is_advisory: advisory, .. } = chosen.case.clone();
+    let result = outcome.verdict;
     let is_kept = result == Verdict::Fail || result == Verdict::Pass && arguments.keep_all;
     let path = arguments.captures.join(format!("{}.pcap", name.replace('/', "-")));
-    let capture = is_kept
-        .then(|| {
-            keep(&path, &outcome.capture).inspect_err(|failure| terminal::warn([failure])).ok()
-        })
-        .flatten();
+    let is_kept = is_kept
+        && keep(&path, &outcome.capture).inspect_err(|failure| terminal::warn([failure])).is_ok();
     let (line, actual) = (outcome.line, terminal::printable(&outcome.actual));
     let message = match result {
         Verdict::Pass => (outcome.unchecked > 0).then(|| {
@@ -200,11 +180,9 @@ fn conclude(
     };
     let [expected, actual] =
         [outcome.expected, actual].map(|text| (result == Verdict::Fail).then_some(text));
-    let (script, line, capture) = (
-        chosen.file.clone(),
-        (result != Verdict::Pass).then_some(line),
-        capture.map(|()| path.to_string_lossy().into()),
-    );
+    let script = chosen.file.clone();
+    let line = (result != Verdict::Pass).then_some(line);
+    let capture = is_kept.then(|| path.to_string_lossy().into());
     let excuse = if known { Some("known") } else { advisory.then_some("advisory") };
     Entry {
         name,

@@ -19,7 +19,7 @@ pub fn without_running(cases: &[Chosen], arguments: &Arguments) -> Outcome {
     }
     let cases = cases.iter().map(|one| &one.case);
     if arguments.json {
-        let entry = |case: &Case| json!({ "name": case.name, "rule": case.rule, "source": case.source, "advisory": case.is_advisory });
+        let entry = |Case { name, rule, source, is_advisory, .. }: &Case| json!({ "name": name, "rule": rule, "source": source, "advisory": is_advisory });
         return terminal::print_json(&json!({ "cases": Vec::from_iter(cases.map(entry)) }));
     }
     let row = |case: &Case| {
@@ -33,7 +33,7 @@ pub fn without_running(cases: &[Chosen], arguments: &Arguments) -> Outcome {
             ),
         ]
     };
-    terminal::print(terminal::table("", ["CASE", "RULE"], cases.map(row)))
+    terminal::print(terminal::table("", ["case", "rule"], cases.map(row)))
 }
 
 fn source_text(chosen: &Chosen) -> String {

@@ -57,7 +57,7 @@ pub struct Arguments {
     #[arg(long, short, default_value_t = rendezvous::DEFAULT_PORT)]
     port: u16,
 
-    /// Print the result as one JSON object
+    /// Print one JSON object
     #[arg(long)]
     json: bool,
 
@@ -102,6 +102,7 @@ struct Test {
     /// Check every byte and every atomic result
     #[arg(long)]
     verify: bool,
+
     /// Connect the queue pairs through the connection manager
     #[arg(long)]
     cm: bool,
@@ -115,7 +116,7 @@ pub fn run(arguments: &Arguments) -> Outcome {
     };
     terminal::warn(report.warnings());
     if arguments.json {
-        terminal::print(serde_json::to_string(&report).expect("a report is plain data"))?;
+        terminal::print_json(&report)?;
     } else {
         terminal::print(&report)?;
     }

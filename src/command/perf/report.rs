@@ -8,6 +8,7 @@ use std::time::Duration;
 use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
 use softrnic::{Counters, Device};
+use softrnic_pcap::units;
 
 use super::plan::Operation;
 use super::station::Station;
@@ -222,8 +223,8 @@ impl fmt::Display for Report {
         let cut = if self.interrupted { ", then interrupted" } else { "" };
         writeln!(
             f,
-            "  messages    {share}{sent} in {:.2?}{cut}",
-            Duration::try_from_secs_f64(*seconds).unwrap_or_default()
+            "  messages    {share}{sent} in {}{cut}",
+            units::time(Duration::try_from_secs_f64(*seconds).unwrap_or_default())
         )?;
         if self.verified {
             writeln!(

@@ -2,6 +2,7 @@
 
 mod exchange;
 mod player;
+mod report;
 
 use std::time::{Duration, Instant};
 
@@ -10,6 +11,7 @@ use softrnic::{Device, Endpoint, Mtu};
 
 use self::exchange::Exchange;
 use self::player::Player;
+use self::report::Report;
 use crate::device::DeviceArguments;
 use crate::failure::Outcome;
 use crate::rendezvous;
@@ -51,6 +53,10 @@ pub struct Arguments {
     #[arg(long, requires = "server")]
     verify: bool,
 
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+
     #[command(flatten)]
     device: DeviceArguments,
 }
@@ -83,34 +89,48 @@ fn play(arguments: &Arguments, device: &Device, exchange: Exchange) -> Outcome {
     meet(arguments, &mut player, exchange)?;
     terminal::catch_interrupts();
 
-    let (start, mut progress) = (Instant::now(), Progress::start());
-    for round in 0..arguments.iters {
-        if arguments.server.is_none() {
-            player.echo()?;
-        } else {
-            player.round_trip(arguments.verify.then(|| pattern(round, size)).as_deref())?;
-        }
-        progress.update(Instant::now(), || {
-            (Some(round as f64 / arguments.iters as f64), format!("{round} round trips"))
-        });
-    }
+    let start = Instant::now();
+    let (iters, outcome) = rally(arguments, &mut player, size);
     let elapsed = start.elapsed();
-    drop(progress);
 
     // A client's last message is proven by its answer. A server's is proven only by an ACK, which
     // nobody is left to repeat if it is lost.
-    if arguments.server.is_none()
+    if iters == arguments.iters
+        && arguments.server.is_none()
         && let Err(failure) = player.finish()
     {
         terminal::warn([format!(
             "the client left without acknowledging the last answer: {failure}"
         )]);
     }
-    report(arguments, size, elapsed, device)?;
-    if arguments.transport == Transport::Rc {
+    let report = Report::new(arguments, size, iters, elapsed, device, &outcome);
+    if arguments.json {
+        terminal::print_json_so_far(&report)?;
+    } else if iters > 0 {
+        terminal::print(&report)?;
+    }
+    if outcome.is_ok() && arguments.transport == Transport::Rc {
         linger(device);
     }
-    Ok(())
+    outcome
+}
+
+/// Returns how many round trips were made, and any failure that ended them.
+fn rally(arguments: &Arguments, player: &mut Player, size: u32) -> (u64, Outcome) {
+    let mut progress = Progress::start();
+    for round in 0..arguments.iters {
+        let played = match arguments.server {
+            None => player.echo(),
+            Some(_) => player.round_trip(arguments.verify.then(|| pattern(round, size)).as_deref()),
+        };
+        if played.is_err() {
+            return (round, if terminal::interrupted() { Ok(()) } else { played });
+        }
+        progress.update(Instant::now(), || {
+            (Some(round as f64 / arguments.iters as f64), format!("{round} round trips"))
+        });
+    }
+    (arguments.iters, Ok(()))
 }
 
 /// Each end is ready to receive before the other can learn enough to send.
@@ -127,6 +147,9 @@ fn meet(arguments: &Arguments, player: &mut Player, mut exchange: Exchange) -> O
         exchange.send(&local)?;
         exchange.receive_done()?;
     }
+    if arguments.json {
+        return Ok(());
+    }
     let show =
         |end: Endpoint| format!("QPN {}, PSN {:#08x}, GID {}", end.qpn, end.psn.get(), end.gid);
     terminal::print(format_args!(
@@ -140,28 +163,15 @@ fn pattern(round: u64, size: u32) -> Vec<u8> {
     (round..).take(size as usize).map(|index| (index % 251) as u8).collect()
 }
 
-fn report(arguments: &Arguments, size: u32, elapsed: Duration, device: &Device) -> Outcome {
-    let (iters, seconds) = (arguments.iters, elapsed.as_secs_f64());
-    let bytes = 2 * u128::from(iters) * u128::from(size);
-    let (rate, each) = (bytes as f64 * 8e-6 / seconds, seconds * 1e6 / iters as f64);
-    terminal::print(format_args!(
-        "{bytes} bytes in {seconds:.2} seconds = {rate:.2} Mbit/sec\n\
-         {iters} iters in {seconds:.2} seconds = {each:.2} usec/iter\n\
-         {} packets retransmitted{}",
-        device.counters().retransmits,
-        if arguments.verify { "; every byte came back" } else { "" },
-    ))
-}
-
 /// If our last ACK was lost the peer will ask again, so stay until it has stopped asking.
 fn linger(device: &Device) {
     /// Four of the stock programs' ACK timeouts.
     const QUIET: Duration = Duration::from_millis(270);
     let heard = || device.counters().packets_received;
-    for _ in 0..8 {
+    for _ in (0..8).take_while(|_| !terminal::interrupted()) {
         let before = heard();
         std::thread::sleep(QUIET);
-        if heard() == before || terminal::interrupted() {
+        if heard() == before {
             return;
         }
     }

@@ -12,9 +12,9 @@ use std::process::Command;
 use clap::CommandFactory;
 use clap::parser::ValueSource;
 
-use crate::capture::unwritable;
 use crate::device::{self, DeviceArguments};
 use crate::failure::{Failure, Outcome};
+use crate::file::unwritable;
 use crate::terminal;
 
 const EXAMPLES: &str = "\

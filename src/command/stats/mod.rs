@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use softrnic::{counter_names, limits};
 use softrnic_link::door::{self, Call, Guests};
+use softrnic_verbs::{counter_names, limits};
 
 use crate::failure::{Failure, Outcome};
 use crate::terminal;

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use softrnic::{Counters, counter_names};
+use softrnic_verbs::{Counters, counter_names};
 
 use super::{Counts, Device, QueuePair};
 use crate::terminal::{self, printable};
@@ -33,7 +33,7 @@ fn counters(counts: &Counts, all: bool) -> String {
     let shown = known.filter(|name| all || ROUTINE.contains(name) || counts.get(name) > 0);
     let drops = counts.drops.keys().map(|reason| row(format!("dropped: {reason}"), reason));
     let rows = shown.map(|name| row(name.into(), name)).chain(drops);
-    terminal::table("  ", ["COUNTER", ">VALUE", "ON RXE", "ON MLX5"], rows)
+    terminal::table("  ", ["counter", ">value", "on rxe", "on mlx5"], rows)
 }
 
 fn queue_pairs(qps: &[QueuePair], all: bool) -> String {
@@ -45,7 +45,7 @@ fn queue_pairs(qps: &[QueuePair], all: bool) -> String {
         shown.truncate(BUSIEST);
     }
     shown.sort_by_key(|qp| qp.qpn);
-    let titles = ["QP", "TYPE", "STATE", "PEER", ">SQ", ">RQ", ">SENT", ">RECEIVED", "TROUBLE"];
+    let titles = ["QP", "type", "state", "peer", ">SQ", ">RQ", ">sent", ">received", "trouble"];
     let table = terminal::table("  ", titles, shown.iter().copied().map(queue_pair));
     match qps.len() - shown.len() {
         0 => table,

@@ -90,9 +90,13 @@ impl Process {
         );
     }
 
-    /// Presses Ctrl-C.
-    pub fn interrupt(&self) {
+    /// Presses Ctrl-C, waits for it to end with status 130, and returns its output.
+    #[track_caller]
+    pub fn cut_short(self) -> String {
         self.signal(Signal::SIGINT);
+        let Finished { status, stdout, stderr } = self.finish();
+        assert_eq!(status, Some(130), "{stdout}{stderr}");
+        stdout
     }
 
     /// Stops it, as a debugger would.

@@ -1,0 +1,254 @@
+//! `softrnic interop`: every kind of transfer between softrnic and an agent's device.
+
+mod draw;
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use serde::Serialize;
+use softrnic::{Device, DropReason, Faults, Mtu};
+use softrnic_conform::agent::{self, Control, Description, Puppet};
+use softrnic_conform::interop::{self, Cell, Tally, Transfer};
+use softrnic_conform::{Trouble, Verdict};
+
+use crate::device::{self, DeviceArguments};
+use crate::failure::{Failure, Outcome};
+use crate::results::{Entry, Junit, Results};
+use crate::target::{AgentArguments, options_towards};
+use crate::terminal::{self, Progress};
+use crate::values::{self, Transport, show_size};
+
+const LARGEST: u32 = 64 << 20;
+const MOST_ATTEMPTS: usize = 16;
+
+/// Run every transport, operation, size, MTU, direction and loss against a device, and compare the data
+#[derive(clap::Args)]
+#[command(
+    mut_arg("agent", |agent| agent.required(true)),
+    after_help = "Examples:
+  softrnic interop --agent 192.0.2.2 --token secret
+  softrnic interop --agent 127.0.0.1 --transport rc --operation read --size 1M --loss 0%,5%"
+)]
+pub struct Arguments {
+    /// The transport services
+    #[arg(long, value_delimiter = ',', default_value = "rc,uc,ud", ignore_case = true)]
+    transport: Vec<Transport>,
+    /// The operations [default: all]
+    #[arg(long, value_delimiter = ',', ignore_case = true, value_parser = PossibleValuesParser::new(Transfer::ALL.map(Transfer::name)).map(transfer))]
+    operation: Vec<Transfer>,
+    /// The message sizes, up to 64M. Atomics have 8 bytes, and datagrams one MTU at most
+    #[arg(long, short, value_delimiter = ',', default_value = "1,4097,64K", value_parser = values::size)]
+    size: Vec<u32>,
+    /// The path MTUs, or with --mtu only that one
+    #[arg(long, value_name = "BYTES", value_delimiter = ',', default_value = "256,1024,4096", value_parser = values::mtu)]
+    mtus: Vec<Mtu>,
+    /// The chances that a packet is lost, each way
+    #[arg(long, value_name = "PERCENT", value_delimiter = ',', default_value = "0%,2%", value_parser = loss)]
+    loss: Vec<(String, Faults)>,
+    /// The ACK timeout, as the power in 4.096 us * 2^N; 14 is 67 ms
+    #[arg(long, value_name = "N", default_value_t = 14, value_parser = clap::value_parser!(u8).range(1..=18))]
+    timeout: u8,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// Also write the results as JUnit XML
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+    #[command(flatten)]
+    agent: AgentArguments,
+    #[command(flatten)]
+    device: DeviceArguments,
+}
+
+fn transfer(name: String) -> Transfer {
+    Transfer::ALL
+        .into_iter()
+        .find(|transfer| name.eq_ignore_ascii_case(transfer.name()))
+        .unwrap_or(Transfer::Send)
+}
+
+fn loss(text: &str) -> Result<(String, Faults), String> {
+    let text = if text.trim() == "0" { "0%" } else { text.trim() };
+    format!("loss={text}")
+        .parse()
+        .map(|faults| (text.into(), faults))
+        .map_err(|error: softrnic::FaultsError| error.to_string())
+}
+
+#[derive(Serialize)]
+struct Detail {
+    transport: Transport,
+    operation: Transfer,
+    size: u32,
+    mtu: u32,
+    /// `to` the agent's device, or `from` it: which end posts the work.
+    direction: &'static str,
+    loss: String,
+    #[serde(flatten)]
+    tally: Tally,
+    packets_lost: u64,
+    /// The size as it was asked for.
+    #[serde(skip)]
+    row: String,
+}
+
+struct Matrix<'a> {
+    arguments: &'a Arguments,
+    agent: agent::Client,
+    theirs: Description,
+    results: Results<Detail>,
+}
+
+pub fn run(arguments: &Arguments) -> Outcome {
+    if arguments.size.iter().any(|&size| size > LARGEST) {
+        return Err(Failure::Usage("a message here has 64M at most (--size)".into()));
+    } else if arguments.device.options(None).link.faults != Faults::default() {
+        return Err(Failure::Usage(
+            "the matrix has losses of its own: use --loss in place of --fault".into(),
+        ));
+    }
+    let junit = arguments.junit.as_deref().map(|path| Junit::start("interop", path)).transpose()?;
+    let (agent, theirs) =
+        arguments.agent.connect()?.ok_or(Failure::Usage("name the agent (--agent)".into()))?;
+    let mut matrix = Matrix {
+        arguments,
+        results: Results::new(format!("{} at {}", theirs.name, theirs.address)),
+        agent,
+        theirs,
+    };
+    terminal::catch_interrupts();
+    for (index, loss) in arguments.loss.iter().enumerate() {
+        let mut options =
+            options_towards(&arguments.device, matrix.theirs.address, matrix.theirs.roce_v1)?;
+        options.link.faults = loss.1;
+        // Each loss has a device of its own, and so a capture.
+        options.link.pcap = options.link.pcap.map(|path| {
+            if index == 0 { path } else { path.with_extension(format!("{index}.pcap")) }
+        });
+        if let Err(trouble) = matrix.run_under(loss, &device::open(&options)?) {
+            matrix.results.error = Some(terminal::printable(&trouble.to_string()));
+            break;
+        }
+    }
+    matrix.results.conclude(arguments.json, junit, draw::matrix)
+}
+
+impl Arguments {
+    /// Each with its row's title.
+    fn cells(&self, is_lossy: bool) -> Vec<(String, Cell)> {
+        let transfers =
+            if self.operation.is_empty() { &Transfer::ALL[..] } else { &self.operation };
+        let mtus = self.device.mtu.map_or(self.mtus.clone(), |mtu| vec![mtu]);
+        let mut cells = Vec::new();
+        for &transport in &self.transport {
+            for &transfer in transfers.iter().filter(|transfer| transfer.exists_on(transport)) {
+                for size in self.sizes(transport, transfer) {
+                    let is_cut = transport == Transport::Ud && size > Mtu::B256.bytes();
+                    let or = if is_cut { " or the MTU" } else { "" };
+                    let row = format!("{transport} {} {}{or}", transfer.name(), show_size(size));
+                    for mtu in mtus.iter().map(|mtu| mtu.bytes()) {
+                        let size = if is_cut { size.min(mtu) } else { size };
+                        let timeout = self.timeout;
+                        let cell = Cell { transport, transfer, size, mtu, is_lossy, timeout };
+                        cells.push((row.clone(), cell));
+                    }
+                }
+            }
+        }
+        cells
+    }
+
+    fn sizes(&self, transport: Transport, transfer: Transfer) -> Vec<u32> {
+        let fit = |&size: &u32| match transport {
+            _ if transfer.is_atomic() => 8,
+            Transport::Ud => size.min(Mtu::B4096.bytes()),
+            _ => size,
+        };
+        let mut sizes = Vec::from_iter(self.size.iter().map(fit));
+        sizes.dedup();
+        sizes
+    }
+}
+
+impl Matrix<'_> {
+    fn run_under(
+        &mut self,
+        (loss, faults): &(String, Faults),
+        device: &Device,
+    ) -> Result<(), Trouble> {
+        let cells = self.arguments.cells(*faults != Faults::default());
+        let total = 2 * cells.len() * self.arguments.loss.len();
+        let mut ours = Puppet::new(device.clone());
+        let own = ours.describe()?;
+        let lost = || device.counters().drops.get(DropReason::InjectedLoss);
+        for ((row, cell), direction) in cells.iter().flat_map(|cell| [(cell, "to"), (cell, "from")])
+        {
+            let Cell { transport, transfer: operation, size, mtu, .. } = *cell;
+            let work = format!("{transport}/{}/size-{size}/mtu-{mtu}", operation.name());
+            let name = format!("{work}/{direction}/loss-{loss}").to_lowercase();
+            let _progress = Progress::now(self.results.cases.len() as f64 / total as f64, &name);
+            let (start, lost_before) = (Instant::now(), lost());
+            let is_tried = || !cell.is_lossy || lost() > lost_before;
+            let attempt = self.attempt(*cell, direction, (&mut ours, &own), is_tried);
+            let (result, message, tally) = match attempt {
+                Ok(Ok(tally)) => (Verdict::Pass, None, tally),
+                Ok(Err(wrong)) => (Verdict::Fail, Some(wrong), Tally::default()),
+                Err(Trouble::Refused(reason)) => (Verdict::Skip, Some(reason), Tally::default()),
+                Err(lost) => return Err(lost),
+            };
+            let detail = Detail {
+                transport,
+                operation,
+                size,
+                mtu,
+                direction,
+                loss: loss.clone(),
+                tally,
+                packets_lost: lost() - lost_before,
+                row: row.clone(),
+            };
+            let message = message.map(|text| terminal::printable(&text));
+            let seconds = start.elapsed().as_secs_f64();
+            self.results.cases.push(Entry { name, result, message, seconds, detail, excuse: None });
+        }
+        Ok(())
+    }
+
+    fn attempt(
+        &mut self,
+        cell: Cell,
+        direction: &str,
+        (ours, own): (&mut Puppet, &Description),
+        is_tried: impl Fn() -> bool,
+    ) -> Attempt {
+        let most = own.mtu.min(self.theirs.mtu);
+        if terminal::interrupted() {
+            return Err(Trouble::Lost("interrupted".into()));
+        } else if cell.mtu > most {
+            return Err(Trouble::Refused(format!("this path has an MTU of {most}")));
+        }
+        let once = || {
+            let mut ends: [(&mut dyn Control, _); 2] =
+                [(ours, own), (&mut self.agent, &self.theirs)];
+            if direction == "from" {
+                ends.reverse();
+            }
+            interop::run(cell, ends)
+        };
+        until_tried(once, is_tried)
+    }
+}
+
+type Attempt = Result<Result<Tally, String>, Trouble>;
+
+/// A cell under loss that happens to lose nothing has shown nothing, so it runs again.
+fn until_tried(mut attempt: impl FnMut() -> Attempt, is_tried: impl Fn() -> bool) -> Attempt {
+    for _ in 1..MOST_ATTEMPTS {
+        match attempt() {
+            Ok(Ok(_)) if !is_tried() && !terminal::interrupted() => {}
+            ending => return ending,
+        }
+    }
+    attempt()
+}
