@@ -101,10 +101,10 @@ fn dump_line(line: &str) -> Option<(usize, &str)> {
     // Without a colon, only the single bytes after it tell an offset from data.
     let is_marked =
         first.ends_with(':') || rest.split_whitespace().next().is_some_and(|word| word.len() == 2);
-    let offset = usize::from_str_radix(digits, 16)
-        .ok()
-        .filter(|_| is_marked && (4..=8).contains(&digits.len()))?;
-    Some((offset, rest))
+    if !is_marked || !(4..=8).contains(&digits.len()) {
+        return None;
+    }
+    Some((usize::from_str_radix(digits, 16).ok()?, rest))
 }
 
 /// The lines of a dump that a shell has joined with single spaces, found by their offsets.
@@ -127,8 +127,8 @@ fn unjoin(text: &str) -> Option<String> {
         };
         let data = data_words(after);
         let _ = writeln!(lines, "{offset} {}", after[..data].join(" "));
-        rest = &after
-            [after[data..].iter().position(is_next).map_or(after.len(), |text| data + text)..];
+        let text = &after[data..];
+        rest = &text[text.iter().position(is_next).unwrap_or(text.len())..];
     }
     // One line needs no help, and may be longer than 16 bytes.
     Some(lines).filter(|lines| lines.lines().count() > 1)
@@ -137,12 +137,14 @@ fn unjoin(text: &str) -> Option<String> {
 /// How many of `words` are the 16 bytes of a line, or the fewer of a last line.
 fn data_words(words: &[&str]) -> usize {
     let mut bytes = Vec::new();
-    let is_data = |&(index, word): &(usize, &&str)| {
+    for (index, word) in words.iter().enumerate() {
         let is_text = words.len() - index <= 16 && spells(&words[index..].concat(), &bytes);
-        let more = bytes_of(word).filter(|_| bytes.len() < 16 && !is_text);
-        more.map(|more| bytes.extend(more)).is_some()
-    };
-    words.iter().enumerate().take_while(is_data).count()
+        match bytes_of(word) {
+            Some(more) if bytes.len() < 16 && !is_text => bytes.extend(more),
+            _ => return index,
+        }
+    }
+    words.len()
 }
 
 fn parse_dump(text: &str) -> Result<Vec<Vec<u8>>, HexError> {
@@ -154,7 +156,9 @@ fn parse_dump(text: &str) -> Result<Vec<Vec<u8>>, HexError> {
             repeats |= content.trim() == "*";
             continue;
         };
-        frames.extend((offset == 0).then(Vec::new));
+        if offset == 0 {
+            frames.push(Vec::new());
+        }
         let Some(frame) = frames.last_mut() else { continue };
         while repeats && (16..offset).contains(&frame.len()) && repeat_budget > 0 {
             frame.extend_from_within(frame.len() - 16..);

@@ -6,9 +6,14 @@ use std::time::Duration;
 fn scaled(mut value: f64, step: f64, units: &[&str]) -> String {
     let mut unit = 0;
     while value >= step - 0.5 && unit + 1 < units.len() {
-        (value, unit) = (value / step, unit + 1);
+        value /= step;
+        unit += 1;
     }
-    let decimals = [99.95, 9.995].iter().filter(|&&limit| value < limit).count();
+    let decimals = match value {
+        ..9.995 => 2,
+        9.995..99.95 => 1,
+        _ => 0,
+    };
     let number = format!("{value:.decimals$}");
     let number =
         if decimals > 0 { number.trim_end_matches('0').trim_end_matches('.') } else { &number };

@@ -26,14 +26,19 @@ pub(super) fn close(
         let side = usize::from(
             first.handshake.is_some() || !first.flow.has_requests() && first.orphans.is_some(),
         );
-        peer.into_iter().for_each(|peer| places[peer] = (connections.len(), 1 - side));
+        if let Some(peer) = peer {
+            places[peer] = (connections.len(), 1 - side);
+        }
         places[index] = (connections.len(), side);
 
         let mut closing = Closing { allowance: &mut table.allowance, found: Findings::default() };
         let connection = closing.connection(connections.len() + 1, first, second, side);
         let trust = Trust { pairing: connection.paired_by != Some(Pairing::Guess), timing };
-        let found = closing.found.0.into_iter().filter(|finding| finding.rule.holds_with(trust));
-        found.for_each(|finding| findings.merge(finding, Some(connection.id)));
+        for finding in closing.found.0 {
+            if finding.rule.holds_with(trust) {
+                findings.merge(finding, Some(connection.id));
+            }
+        }
         connections.push(connection);
     }
     (connections, places)
@@ -63,8 +68,9 @@ impl Closing<'_> {
         let mut sides = [Some((first, side)), second.map(|second| (second, 1 - side))];
         sides.rotate_left(side);
         for (direction, sender) in sides.into_iter().flatten() {
-            mtu.into_iter()
-                .for_each(|mtu| direction.mtu.judge(mtu, direction.key.source, &mut self.found));
+            if let Some(mtu) = mtu {
+                direction.mtu.judge(mtu, direction.key.source, &mut self.found);
+            }
             self.note_missing_cnps(&direction);
             self.add_direction(&mut connection, direction, sender);
         }
@@ -73,10 +79,15 @@ impl Closing<'_> {
     }
 
     fn note_missing_cnps(&mut self, direction: &Direction) {
-        if let Some(frame) = direction.unanswered_mark.filter(|_| direction.cnps == 0) {
+        if let Some(frame) = direction.unanswered_mark
+            && direction.cnps == 0
+        {
             let receiver = direction.key.source;
             self.found.add(Rule::CnpMissing, At::new(frame, receiver), || {
-                format!("packets to {receiver} are marked, and it never sends a CNP, so their sender cannot know")
+                format!(
+                    "packets to {receiver} are marked, and it never sends a CNP, so their \
+                     sender cannot know"
+                )
             });
         }
     }
@@ -84,11 +95,21 @@ impl Closing<'_> {
     fn note_pairing(&mut self, direction: &Direction) {
         let (at, key) = (At::capture(direction.frames.0), direction.key);
         match direction.peer {
-            None if direction.is_reliable() && direction.packets > 0 => self.found.add(Rule::OneDirection, at, || {
-                format!("no opposite direction was found for the packets from {} to QP {} of {}, so fewer rules are applied", key.source, key.qp, key.destination)
-            }),
+            None if direction.is_reliable() && direction.packets > 0 => {
+                self.found.add(Rule::OneDirection, at, || {
+                    format!(
+                        "no opposite direction was found for the packets from {} to QP {} of {}, \
+                         so fewer rules are applied",
+                        key.source, key.qp, key.destination
+                    )
+                })
+            }
             Some((_, Pairing::Guess)) => self.found.add(Rule::PairingGuessed, at, || {
-                format!("connections between {} and {} use nearly the same PSNs, so no error rests on how they are paired", key.source, key.destination)
+                format!(
+                    "connections between {} and {} use nearly the same PSNs, so no error \
+                     rests on how they are paired",
+                    key.source, key.destination
+                )
             }),
             _ => {}
         }
@@ -113,26 +134,34 @@ impl Closing<'_> {
             handshake.map(|handshake| *handshake).or(connection.handshake.take());
         connection.last_frame = connection.last_frame.max(frames.1);
         let from = &mut connection.ends[sender];
-        (from.qp, from.ecn_marks) = (key.source_qp.or(from.qp), ecn_marks);
+        from.qp = key.source_qp.or(from.qp);
+        from.ecn_marks = ecn_marks;
         let to = &mut connection.ends[1 - sender];
-        (to.qp, to.cnps) = (Some(key.qp), cnps);
+        to.qp = Some(key.qp);
+        to.cnps = cnps;
         self.absorb(findings);
 
         let (report, findings) = flow.close(self.allowance);
-        connection.flows.extend((report.packets > 0).then_some(report));
+        if report.packets > 0 {
+            connection.flows.push(report);
+        }
         self.absorb(findings);
         // The few responses from before a pair was found are no flow of their own.
-        if let Some((report, findings)) = orphans.map(|orphans| orphans.flow.close(self.allowance))
-        {
+        if let Some(orphans) = orphans {
+            let (report, findings) = orphans.flow.close(self.allowance);
             let is_notable = peer.is_none()
                 || report.packets > NEAR as u64
                 || report.loss_episodes + report.rnr_naks > 0;
-            connection.flows.extend(is_notable.then_some(report));
+            if is_notable {
+                connection.flows.push(report);
+            }
             self.absorb(findings);
         }
     }
 
     fn absorb(&mut self, findings: Findings) {
-        findings.0.into_iter().for_each(|finding| self.found.merge(finding, None));
+        for finding in findings.0 {
+            self.found.merge(finding, None);
+        }
     }
 }

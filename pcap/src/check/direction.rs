@@ -123,9 +123,9 @@ impl MtuEvidence {
         let example = Some((length, packet.frame));
         if is_full && Mtu::from_bytes(length).is_some() {
             self.full = self.full.or(example);
-            self.other = self
-                .other
-                .or(example.filter(|_| self.full.is_some_and(|(first, _)| first != length)));
+            if self.full.is_some_and(|(first, _)| first != length) {
+                self.other = self.other.or(example);
+            }
         } else if !is_full
             && packet.content.is_sized
             && self.longest.is_none_or(|(longest, _)| length > longest)

@@ -95,7 +95,9 @@ impl Findings {
     pub(super) fn merge(&mut self, finding: Finding, connection: Option<usize>) {
         let group = self.group(finding.rule, finding.sender, finding.diagnosis);
         group.record(&finding.frames, finding.count, || finding.message);
-        connection.into_iter().for_each(|id| name(&mut group.connections, id));
+        if let Some(id) = connection {
+            keep_lowest(&mut group.connections, id);
+        }
     }
 
     fn group(
@@ -124,32 +126,33 @@ impl Findings {
 
 impl Finding {
     fn new(rule: Rule, sender: Option<Gid>, diagnosis: Option<String>) -> Self {
-        let (message, frames, connections) = Default::default();
-        let severity = rule.severity();
         Self {
             rule,
-            severity,
+            severity: rule.severity(),
             frame: u64::MAX,
-            message,
+            message: String::new(),
             count: 0,
-            frames,
+            frames: Vec::new(),
             sender,
-            connections,
+            connections: Vec::new(),
             diagnosis,
         }
     }
 
     fn record(&mut self, frames: &[u64], count: u64, message: impl FnOnce() -> String) {
         if let Some(&first) = frames.first().filter(|&&first| first < self.frame) {
-            (self.frame, self.message) = (first, message());
+            self.frame = first;
+            self.message = message();
         }
         self.count = self.count.saturating_add(count);
-        frames.iter().for_each(|&frame| name(&mut self.frames, frame));
+        for &frame in frames {
+            keep_lowest(&mut self.frames, frame);
+        }
     }
 }
 
 /// Keeps `list` the lowest few, in order.
-fn name<T: Ord>(list: &mut Vec<T>, item: T) {
+fn keep_lowest<T: Ord>(list: &mut Vec<T>, item: T) {
     if let Err(index @ ..NAMED) = list.binary_search(&item) {
         list.truncate(NAMED - 1);
         list.insert(index, item);

@@ -73,8 +73,9 @@ impl Handshakes {
         };
         let index = self.inbound.get(&name).copied();
         conclude(&mad.message, packet, index, table, findings);
-        table.directions[index?].frames.1 = packet.frame;
-        Some((index?, against))
+        let index = index?;
+        table.directions[index].frames.1 = packet.frame;
+        Some((index, against))
     }
 
     fn is_retry(&mut self, mad: &Mad, packet: &Passage) -> bool {

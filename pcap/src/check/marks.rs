@@ -51,8 +51,10 @@ impl Table {
 
 fn judge_format(at: At, roce: &Roce<'_>, findings: &mut Findings) {
     let Ok(headers) = &roce.headers else { return };
-    let flaw = match roce.payload_len().filter(|_| !roce.may_hide_packets()) {
-        Some(length) if length != 16 => format!("carries {length} bytes, not 16"),
+    let flaw = match roce.payload_len() {
+        Some(length) if length != 16 && !roce.may_hide_packets() => {
+            format!("carries {length} bytes, not 16")
+        }
         _ if !headers.bth.becn => "does not have BECN set".into(),
         _ if headers.bth.psn.get() != 0 => format!("has PSN {}, not 0", headers.bth.psn),
         _ => return,

@@ -77,13 +77,20 @@ pub struct Checker {
     frames: u64,
     packets: u64,
     pauses: Pauses,
-    /// The first frame's time, and the earliest and latest of all.
-    times: Option<[Duration; 3]>,
+    times: Option<Times>,
     echoes: Echoes,
     diagnoses: Diagnoser,
     handshakes: handshake::Handshakes,
     table: Table,
     findings: Findings,
+}
+
+#[derive(Clone, Copy)]
+struct Times {
+    /// The first frame's, which need not be the earliest.
+    start: Duration,
+    earliest: Duration,
+    latest: Duration,
 }
 
 impl Checker {
@@ -105,9 +112,11 @@ impl Checker {
     /// Judges the next packet, and says where it belongs, if anywhere.
     pub fn see(&mut self, sighting: &Sighting<'_>) -> Option<Placement> {
         let (time, frame) = (sighting.time, sighting.number.frame);
-        let [start, earliest, latest] = self.times.unwrap_or([time; 3]);
-        self.times = Some([start, earliest.min(time), latest.max(time)]);
-        (self.frames, self.table.allowance.start) = (frame, start);
+        let times = self.times.get_or_insert(Times { start: time, earliest: time, latest: time });
+        times.earliest = times.earliest.min(time);
+        times.latest = times.latest.max(time);
+        self.table.allowance.start = times.start;
+        self.frames = frame;
         let at = At::capture(frame);
         match sighting.content {
             Content::Roce(roce) => return self.roce(sighting, roce),
@@ -137,7 +146,9 @@ impl Checker {
         let (frame, print) = (sighting.number.frame, Print::new(sighting, roce));
         if self.echoes.is_echo(&print) {
             self.findings.add(Rule::SeenTwice, At::capture(frame), || {
-                "it copies an earlier frame, as a mirror port or tcpdump -i any can, and counts once".into()
+                "it copies an earlier frame, as a mirror port or tcpdump -i any can, and \
+                 counts once"
+                    .into()
             });
             return None;
         }
@@ -148,15 +159,14 @@ impl Checker {
         }
         self.packets += 1;
         let at = At::new(frame, roce.view.network.source());
-        let placement = match (Inspection {
+        let mut inspection = Inspection {
             roce,
             at,
             is_snapped: sighting.is_snapped,
             diagnoses: &mut self.diagnoses,
             findings: &mut self.findings,
-        })
-        .run()
-        {
+        };
+        let placement = match inspection.run() {
             Some(headers) => self.follow(sighting, roce, headers),
             None => roce
                 .headers

@@ -12,7 +12,10 @@ use crate::dissect::Roce;
 use crate::icrc::{Covered, Diagnoser, Diagnosis};
 use crate::layout::syndrome_meaning;
 
-const LONGEST_MESSAGE: u32 = 1 << 31;
+pub(super) const LONGEST_MESSAGE: u32 = 1 << 31;
+/// The bits of an opcode that name its service. The others name its operation.
+const SERVICE_BITS: u8 = 0xe0;
+const DC_SERVICE: u8 = 0x40;
 
 pub(super) struct Inspection<'a> {
     pub(super) roce: &'a Roce<'a>,
@@ -26,9 +29,13 @@ impl Inspection<'_> {
     /// Returns the headers, if they can be believed and a queue pair would look at them.
     pub(super) fn run(&mut self) -> Option<Headers> {
         self.ip_checksum();
-        self.icrc().then_some(())?;
+        if !self.icrc() {
+            return None;
+        }
         let headers = self.headers()?;
-        self.bth(headers.bth).then_some(())?;
+        if !self.bth(headers.bth) {
+            return None;
+        }
         match headers.bth.opcode.split() {
             Some((_, operation)) => {
                 self.pad(headers.bth);
@@ -97,7 +104,12 @@ impl Inspection<'_> {
         let lacks_icrc = !self.is_snapped && there + icrc::LEN == announced;
         if is_whole || lacks_icrc {
             let fault = if is_whole { "ends with a valid ICRC" } else { "has no ICRC, and ends" };
-            self.add(Rule::Malformed, || format!("its headers announce {announced} bytes from BTH to ICRC, but it {fault} after {there}"));
+            self.add(Rule::Malformed, || {
+                format!(
+                    "its headers announce {announced} bytes from BTH to ICRC, but it {fault} \
+                     after {there}"
+                )
+            });
             return false;
         }
         let cause = if self.is_snapped {
@@ -106,7 +118,10 @@ impl Inspection<'_> {
             "by a mirror port, unless its lengths are wrong"
         };
         self.findings.add(Rule::Truncated, At::capture(self.at.frame), || {
-            format!("it is cut to {there} of {announced} bytes from BTH to ICRC, {cause}; the ICRC is not checked")
+            format!(
+                "it is cut to {there} of {announced} bytes from BTH to ICRC, {cause}; \
+                 the ICRC is not checked"
+            )
         });
         true
     }
@@ -137,26 +152,29 @@ impl Inspection<'_> {
             && bth.reserved != [0, 0]
         {
             self.add(Rule::ReservedBits, || {
-                format!("reserved bits are set: {byte_4:#04x} in BTH byte 4, {byte_8:#04x} in byte 8; receivers ignore them")
+                format!(
+                    "reserved bits are set: {byte_4:#04x} in BTH byte 4, {byte_8:#04x} in \
+                     byte 8; receivers ignore them"
+                )
             });
         }
         bth.version == 0 && bth.dest_qp.get() != 0
     }
 
     fn unknown_opcode(&mut self, opcode: Opcode) {
-        let service = [Service::Uc, Service::Ud]
-            .into_iter()
-            .find(|&service| opcode.0 & 0xe0 == service as u8);
-        match (service, Opcode(opcode.0 & 0x1f).split()) {
+        let service_bits = opcode.0 & SERVICE_BITS;
+        let service =
+            [Service::Uc, Service::Ud].into_iter().find(|&service| service_bits == service as u8);
+        let on_rc = Opcode(opcode.0 & !SERVICE_BITS);
+        match (service, on_rc.split()) {
             (Some(service), Some(_)) => self.add(Rule::OpcodeService, || {
                 format!(
                     "opcode {:#04x} would be {} on {service}, which has no such operation",
-                    opcode.0,
-                    Opcode(opcode.0 & 0x1f)
+                    opcode.0, on_rc
                 )
             }),
             _ => self.add(Rule::UnknownOpcode, || {
-                let whose = if opcode.0 & 0xe0 == 0x40 {
+                let whose = if service_bits == DC_SERVICE {
                     "in the range that NVIDIA's DC transport uses"
                 } else {
                     "reserved or a vendor's"
@@ -184,10 +202,10 @@ impl Inspection<'_> {
     }
 
     fn lengths(&mut self, headers: &Headers, operation: Operation) {
-        let Some(payload) = self.roce.payload_len().filter(|_| !self.roce.may_hide_packets())
-        else {
+        if self.roce.may_hide_packets() {
             return;
-        };
+        }
+        let Some(payload) = self.roce.payload_len() else { return };
         let (opcode, payload) = (headers.bth.opcode, payload as u32);
         if let Some(expected) = payload_fault(operation, payload) {
             return self.add(Rule::PayloadLength, || {

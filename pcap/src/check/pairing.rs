@@ -44,7 +44,9 @@ impl Unpaired {
     }
 
     pub(super) fn remove(&mut self, index: usize, direction: &Direction) {
-        Self::entries(index, direction).for_each(|entry| _ = self.requesting.remove(&entry));
+        for entry in Self::entries(index, direction) {
+            self.requesting.remove(&entry);
+        }
     }
 
     /// Those that start nearest below `psn`, or just above it.
@@ -152,10 +154,11 @@ impl Table {
                     .find(&Key { source_qp: Some(qp), ..Key::new(destination, source, source_qp) }),
                 None => lone(source, destination).and(lone(destination, source)),
             };
-            opposite
-                .into_iter()
-                .filter(|&opposite| opposite != index)
-                .for_each(|opposite| self.pair_by_address(index, opposite));
+            if let Some(opposite) = opposite
+                && opposite != index
+            {
+                self.pair_by_address(index, opposite);
+            }
         }
     }
 
@@ -176,7 +179,11 @@ impl Table {
             self.adopt(one, other, Pairing::Address);
         } else if let Some((answer, psn)) = answer.zip(requester.flow.first_psn()) {
             self.directions[other].findings.add(Rule::Unmatched, answer.at(), || {
-                format!("it answers PSN {}, but the requests to it start at {psn}. Its PSN is wrong, or it is of another connection", answer.psn())
+                format!(
+                    "it answers PSN {}, but the requests to it start at {psn}. Its PSN is \
+                     wrong, or it is of another connection",
+                    answer.psn()
+                )
             });
         }
     }

@@ -77,9 +77,9 @@ impl Pauses {
         for (priority, quanta) in pause.times() {
             stops[priority] =
                 (quanta > 0).then(|| Stop::after(stops[priority], frame, now, quanta));
-            storm = storm.or(stops[priority]
-                .filter(|stop| now.saturating_sub(stop.maybe.0) >= STORM)
-                .map(|_| priority));
+            if stops[priority].is_some_and(|stop| now.saturating_sub(stop.maybe.0) >= STORM) {
+                storm.get_or_insert(priority);
+            }
         }
         if let Some(priority) = storm {
             findings.add(Rule::PauseStorm, at, || {
@@ -104,18 +104,19 @@ impl Pauses {
         }
         let Ok((ethernet, ..)) = Ethernet::parse(sighting.ethernet) else { return };
         let priority = ethernet.vlans[0].map_or(roce.traffic_class() >> 5, |tag| tag.priority);
-        let Some(Some(stop)) = self
-            .stops
-            .get_mut(&ethernet.destination)
-            .map(|stops| &mut stops[usize::from(priority)])
-        else {
-            return;
-        };
+        let Some(stops) = self.stops.get_mut(&ethernet.destination) else { return };
+        let Some(stop) = &mut stops[usize::from(priority)] else { return };
         let (now, (start, end)) = (sighting.time, stop.surely);
         stop.maybe.0 = now;
         if now.saturating_sub(start) > GRACE && now < end {
             findings.add(Rule::PauseIgnored, at, || {
-                format!("it is sent on priority {priority}, {} after {} stopped that; the last pause is frame {}", units::time(now - start), ethernet.destination, stop.frame)
+                format!(
+                    "it is sent on priority {priority}, {} after {} stopped that; the last \
+                     pause is frame {}",
+                    units::time(now - start),
+                    ethernet.destination,
+                    stop.frame
+                )
             });
         }
     }

@@ -69,18 +69,17 @@ pub(crate) struct Totals {
 
 impl Connection {
     pub(super) fn new(id: usize, ends: [End; 2], (first_frame, last_frame): (u64, u64)) -> Self {
-        let (transport, paired_by, mtu, handshake, totals, flows) = Default::default();
         Self {
             id,
-            transport,
+            transport: None,
             ends,
-            paired_by,
-            mtu,
+            paired_by: None,
+            mtu: None,
             first_frame,
             last_frame,
-            handshake,
-            totals,
-            flows,
+            handshake: None,
+            totals: Totals::default(),
+            flows: Vec::new(),
         }
     }
 
@@ -194,23 +193,26 @@ impl FlowReport {
             tally.smallest = Some(tally.smallest.unwrap_or(u64::MAX).min(message.bytes));
             tally.largest = tally.largest.max(Some(message.bytes));
         }
-        self.message_list.extend(spend(&mut allowance.messages).then_some(message));
+        if allowance.messages > 0 {
+            allowance.messages -= 1;
+            self.message_list.push(message);
+        }
     }
 
     pub(super) fn count_episode(&mut self, episode: Episode, allowance: &mut Allowance) {
         self.loss_episodes += 1;
         self.loss_cost = self.loss_cost.saturating_add(episode.cost);
-        self.episodes.extend(spend(&mut allowance.episodes).then_some(episode));
+        if allowance.episodes > 0 {
+            allowance.episodes -= 1;
+            self.episodes.push(episode);
+        }
     }
 
     pub(super) fn set_goodput(&mut self, bytes: u64, duration: Duration) {
-        (self.bytes, self.seconds) = (bytes, duration.as_secs_f64());
+        self.bytes = bytes;
+        self.seconds = duration.as_secs_f64();
         self.gbps = (!duration.is_zero()).then(|| 8.0 * bytes as f64 / duration.as_nanos() as f64);
     }
-}
-
-fn spend(allowance: &mut usize) -> bool {
-    allowance.checked_sub(1).map(|left| *allowance = left).is_some()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -308,16 +310,15 @@ impl Episode {
         cause: Cause,
         was_acknowledged: bool,
     ) -> Self {
-        let (rounds, resent_packets, resent_bytes, cost) = Default::default();
         Self {
             frame,
             time,
             psn: psn.get(),
             cause,
-            rounds,
-            resent_packets,
-            resent_bytes,
-            cost,
+            rounds: 0,
+            resent_packets: 0,
+            resent_bytes: 0,
+            cost: Duration::ZERO,
             was_acknowledged,
         }
     }

@@ -47,16 +47,21 @@ impl Table {
     }
 
     pub(super) fn find(&self, key: &Key) -> Option<usize> {
-        self.latest
-            .filter(|(latest, _)| latest == key)
-            .map(|(_, index)| index)
-            .or_else(|| self.current.get(key).copied())
+        match self.latest {
+            Some((latest, index)) if latest == *key => Some(index),
+            _ => self.current.get(key).copied(),
+        }
     }
 
     /// Adds a direction, which ends the connection that had its key. None if the table is full.
     pub(super) fn open(&mut self, key: Key, frame: u64, announced: Option<Psn>) -> Option<usize> {
-        self.find(&key).into_iter().for_each(|old| self.end(old));
-        let index = Some(self.directions.len()).filter(|&index| index < MOST_DIRECTIONS)?;
+        if let Some(old) = self.find(&key) {
+            self.end(old);
+        }
+        let index = self.directions.len();
+        if index >= MOST_DIRECTIONS {
+            return None;
+        }
         self.directions.push(Box::new(Direction::new(key, frame, announced)));
         self.current.insert(key, index);
         if index.is_power_of_two() {
@@ -64,10 +69,9 @@ impl Table {
                 (ALL_HISTORY / index - 1).clamp(*HISTORY.start(), *HISTORY.end());
             for direction in &mut self.directions {
                 direction.flow.shrink(&mut self.allowance);
-                direction
-                    .orphans
-                    .iter_mut()
-                    .for_each(|orphans| orphans.flow.shrink(&mut self.allowance));
+                if let Some(orphans) = &mut direction.orphans {
+                    orphans.flow.shrink(&mut self.allowance);
+                }
             }
         }
         Some(index)

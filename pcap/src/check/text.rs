@@ -61,6 +61,8 @@ fn finding(f: &mut Formatter<'_>, finding: &Finding) -> fmt::Result {
     if finding.frame > 0 {
         write!(f, " {}", finding.places(FRAMES))?;
     }
-    finding.sender.map_or(Ok(()), |sender| write!(f, ", from {sender}"))?;
+    if let Some(sender) = finding.sender {
+        write!(f, ", from {sender}")?;
+    }
     writeln!(f, "\n  {}", finding.message)
 }

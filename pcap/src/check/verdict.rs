@@ -20,8 +20,7 @@ impl Checker {
             closing::close(self.table, self.echoes.count == 0, &mut self.findings);
         let mut findings = self.findings.0;
         findings.sort_by_key(|finding| (finding.severity, finding.frame));
-        let seconds =
-            self.times.map_or(0.0, |[_, earliest, latest]| (latest - earliest).as_secs_f64());
+        let seconds = self.times.map_or(0.0, |times| (times.latest - times.earliest).as_secs_f64());
         Report {
             frames: self.frames,
             packets: self.packets,
@@ -51,13 +50,14 @@ impl Checker {
 
 /// The hosts whose packets a peer has acted on.
 fn heard(table: &Table) -> HashSet<Gid> {
-    let progressed = table.directions.iter().filter(|direction| direction.flow.has_progressed());
-    progressed
-        .flat_map(|one| {
-            [Some(one.key.source), Some(one.key.destination).filter(|_| !one.flow.has_timed_out())]
-        })
-        .flatten()
-        .collect()
+    let mut hosts = HashSet::new();
+    for direction in table.directions.iter().filter(|direction| direction.flow.has_progressed()) {
+        hosts.insert(direction.key.source);
+        if !direction.flow.has_timed_out() {
+            hosts.insert(direction.key.destination);
+        }
+    }
+    hosts
 }
 
 /// From behind a NAT nothing is accepted. If it was, only the sniffer's copies were rewritten.

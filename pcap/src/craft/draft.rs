@@ -36,7 +36,9 @@ impl Draft {
     }
 
     pub(super) fn set(&mut self, numbers: &[(&str, u64)]) {
-        numbers.iter().for_each(|&(key, number)| self.write(key, Value::Number(number)));
+        for &(key, number) in numbers {
+            self.write(key, Value::Number(number));
+        }
     }
 
     pub(super) fn set_bytes(&mut self, key: &str, bytes: &[u8]) {

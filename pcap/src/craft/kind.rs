@@ -38,9 +38,9 @@ impl Kind {
     pub(crate) fn headers(self) -> Vec<&'static Header> {
         let mut headers = vec![&layout::BTH];
         headers.extend(layout::extensions(self.opcode));
-        headers.extend(
-            self.message.into_iter().flat_map(|(_, name)| layout::message_headers(name, true)),
-        );
+        if let Some((_, name)) = self.message {
+            headers.extend(layout::message_headers(name, true));
+        }
         headers
     }
 
@@ -72,10 +72,9 @@ impl Kind {
             ("cm_mtu_code", 3),
             ("cm_ip_version", if source.is_ipv4() { 4 } else { 6 }),
         ]);
-        for (keys, address) in
-            [(["cm_local_gid", "cm_src"], source), (["cm_remote_gid", "cm_dst"], destination)]
-        {
-            keys.into_iter().for_each(|key| draft.set_address(key, address));
-        }
+        draft.set_address("cm_local_gid", source);
+        draft.set_address("cm_src", source);
+        draft.set_address("cm_remote_gid", destination);
+        draft.set_address("cm_dst", destination);
     }
 }

@@ -22,7 +22,8 @@ use settings::Settings;
 pub enum CraftError {
     /// No opcode or CM message has that name.
     #[error(
-        "{0:?} is no opcode: write a number, or a name such as RC_SEND_ONLY, UD_SEND_ONLY_IMM, RC_ACK, CNP or CM_REQ"
+        "{0:?} is no opcode: write a number, or a name such as RC_SEND_ONLY, \
+         UD_SEND_ONLY_IMM, RC_ACK, CNP or CM_REQ"
     )]
     Opcode(String),
     /// An argument has no `=`.

@@ -34,9 +34,10 @@ impl Seal {
         let icrc = match self {
             Self::Right => right,
             Self::FlippedBit => right ^ 1,
-            Self::Mistaken(mistakes) => Some(covered.icrc(mistakes))
-                .filter(|&icrc| icrc != right)
-                .ok_or(CraftError::Harmless)?,
+            Self::Mistaken(mistakes) => match covered.icrc(mistakes) {
+                icrc if icrc == right => return Err(CraftError::Harmless),
+                icrc => icrc,
+            },
             Self::Fixed(icrc) => *icrc,
         };
         frame.extend(icrc.to_le_bytes());

@@ -44,9 +44,12 @@ impl<'a> Settings<'a> {
         let given = [parse("src")?, parse("dst")?];
         let is_ipv4 = given.iter().flatten().next().is_none_or(|address| address.is_ipv4());
         // Both are from the ranges that are set aside for documentation.
-        let default = |host: u8| match is_ipv4 {
-            true => std::net::Ipv4Addr::new(192, 0, 2, host).into(),
-            false => Gid((0x2001_0db8_u128 << 96 | u128::from(host)).to_be_bytes()),
+        let default = |host: u8| {
+            if is_ipv4 {
+                std::net::Ipv4Addr::new(192, 0, 2, host).into()
+            } else {
+                Gid((0x2001_0db8_u128 << 96 | u128::from(host)).to_be_bytes())
+            }
         };
         let [source, destination] =
             [given[0].unwrap_or(default(1)), given[1].unwrap_or(default(2))];

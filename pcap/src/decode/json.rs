@@ -42,7 +42,9 @@ impl Serialize for Json<'_> {
 impl Json<'_> {
     fn fields<M: SerializeMap>(&self, object: &mut M) -> Result<(), M::Error> {
         let mut promised = vec!["opcode", "dest_qp", "psn"];
-        promised.extend((!matches!(self.sighting.content, Content::Roce(_))).then_some("icrc"));
+        if !matches!(self.sighting.content, Content::Roce(_)) {
+            promised.push("icrc");
+        }
         let values = layout::layers(self.sighting).into_iter().flat_map(layout::Layer::values);
         for (layout::Place { field, .. }, value) in
             values.filter(|(place, _)| !place.field.key.is_empty())
@@ -67,14 +69,12 @@ impl Json<'_> {
         }
         optional(object, "payload_len", roce.payload_len())?;
         optional(object, "payload", self.payload.then(|| hex::join(roce.payload(), "")))?;
-        object.serialize_entry(
-            "icrc",
-            match roce.icrc {
-                IcrcVerdict::Ok => "ok",
-                IcrcVerdict::Bad => "bad",
-                IcrcVerdict::Truncated => "truncated",
-            },
-        )?;
+        let verdict = match roce.icrc {
+            IcrcVerdict::Ok => "ok",
+            IcrcVerdict::Bad => "bad",
+            IcrcVerdict::Truncated => "truncated",
+        };
+        object.serialize_entry("icrc", verdict)?;
         optional(object, "icrc_value", roce.view.icrc())?;
         optional(
             object,

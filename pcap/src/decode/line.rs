@@ -30,7 +30,9 @@ impl fmt::Display for Line<'_> {
             Content::Broken(error, ..) | Content::Foreign(error) => write!(f, "[{error}]")?,
             Content::Unreadable(reason) => write!(f, "[{reason}]")?,
         }
-        tunnel.map_or(Ok(()), |name| write!(f, " [in {name}]"))?;
+        if let Some(name) = tunnel {
+            write!(f, " [in {name}]")?;
+        }
         match content {
             Content::Roce(roce) if self.payload && !roce.payload().is_empty() => {
                 write!(f, " payload={}", hex::join(roce.payload(), ""))
@@ -48,8 +50,12 @@ fn packet(f: &mut Formatter<'_>, roce: &Roce<'_>) -> fmt::Result {
         (_, Ok(headers)) => transport(f, headers, roce.payload_len())?,
         (_, Err(error)) => write!(f, "[{error}]")?,
     }
-    let flags = [(roce.is_marked(), " ECN-CE"), (matches!(network, Network::Grh(_)), " [RoCEv1]")];
-    flags.iter().filter(|(set, _)| *set).try_for_each(|(_, flag)| f.write_str(flag))?;
+    if roce.is_marked() {
+        f.write_str(" ECN-CE")?;
+    }
+    if matches!(network, Network::Grh(_)) {
+        f.write_str(" [RoCEv1]")?;
+    }
     match roce.icrc {
         IcrcVerdict::Ok => Ok(()),
         IcrcVerdict::Bad => write!(f, " [bad ICRC: {}]", icrc::diagnose(roce).name()),
@@ -74,8 +80,13 @@ fn transport(f: &mut Formatter<'_>, headers: &Headers, payload: Option<usize>) -
         write!(f, " pad={}", bth.pad_count)?;
     }
     extensions(f, headers, operation)?;
-    let flags = [(bth.ack_request, " ackreq"), (bth.solicited, " solicited")];
-    flags.iter().filter(|(set, _)| *set).try_for_each(|(_, flag)| f.write_str(flag))
+    if bth.ack_request {
+        f.write_str(" ackreq")?;
+    }
+    if bth.solicited {
+        f.write_str(" solicited")?;
+    }
+    Ok(())
 }
 
 fn extensions(
@@ -106,19 +117,23 @@ fn extensions(
         write!(f, " msn={}", aeth.msn)?;
         match aeth.syndrome {
             Syndrome::Ack(credits) => {
-                credits.count().map_or(Ok(()), |count| write!(f, " credits={count}"))?
+                if let Some(count) = credits.count() {
+                    write!(f, " credits={count}")?;
+                }
             }
             refusal => write!(f, " {}", syndrome_meaning(refusal))?,
         }
     }
-    let words = [
-        ("original", headers.original),
-        ("imm", headers.immediate.map(|data| u32::from(data).into())),
-        ("invalidate", headers.invalidate.map(|rkey| rkey.0.into())),
-    ];
-    words
-        .iter()
-        .try_for_each(|(name, word)| word.map_or(Ok(()), |word| write!(f, " {name}={word:#x}")))
+    if let Some(original) = headers.original {
+        write!(f, " original={original:#x}")?;
+    }
+    if let Some(data) = headers.immediate {
+        write!(f, " imm={:#x}", u32::from(data))?;
+    }
+    if let Some(rkey) = headers.invalidate {
+        write!(f, " invalidate={:#x}", rkey.0)?;
+    }
+    Ok(())
 }
 
 fn management(f: &mut Formatter<'_>, mad: &Mad) -> fmt::Result {

@@ -132,7 +132,8 @@ impl<'a> Roce<'a> {
 
     /// Whether its UDP ports are equal, as some mirror ports make them.
     pub(crate) fn is_from_its_own_port(&self) -> bool {
-        matches!(self.view.network, Network::Udp(envelope) if envelope.source_port == envelope.destination_port)
+        let Network::Udp(envelope) = &self.view.network else { return false };
+        envelope.source_port == envelope.destination_port
     }
 
     /// Whether it could be a train, cut off before its second packet. GSO needs a UDP checksum.
@@ -170,7 +171,8 @@ pub fn no_roce(frames: u64) -> String {
         0 => "the capture has no frames".into(),
         _ => format!(
             "there is no RoCE in its {}. If that is not on UDP port 4791, give --udp-port. \
-             An RNIC's own traffic bypasses the kernel: capture on its RDMA device or a mirror port",
+             An RNIC's own traffic bypasses the kernel: capture on its RDMA device or a \
+             mirror port",
             crate::units::count(frames, "frame")
         ),
     }
@@ -181,14 +183,17 @@ fn innermost(
     frame: &[u8],
     udp_port: u16,
 ) -> (Carrier, Result<FrameView<'_>, ParseError>) {
-    let mut tunnels = 0..DEEPEST_TUNNEL;
+    let mut tunnels = 0;
     loop {
         let view = FrameView::parse_at(frame, carrier.offset, carrier.ether_type, udp_port);
-        let inner = (view.is_err() && tunnels.next().is_some())
-            .then(|| carrier.clone().enter_tunnel(frame));
-        match inner.flatten() {
-            Some(inner) => carrier = inner,
-            None => return (carrier, view),
+        if view.is_err()
+            && tunnels < DEEPEST_TUNNEL
+            && let Some(inner) = carrier.clone().enter_tunnel(frame)
+        {
+            carrier = inner;
+            tunnels += 1;
+        } else {
+            return (carrier, view);
         }
     }
 }

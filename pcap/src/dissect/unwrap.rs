@@ -68,7 +68,8 @@ impl Carrier {
         frame.get(..length.min(12))?.hash(&mut self.vantage);
         let (mut ether_type, mut offset) = (EtherType(half_word(frame, type_offset)?), length);
         while ether_type.is_vlan() {
-            (ether_type, offset) = (EtherType(half_word(frame, offset + 2)?), offset + 4);
+            ether_type = EtherType(half_word(frame, offset + 2)?);
+            offset += 4;
         }
         Some(Self { offset, ether_type, ..self })
     }
@@ -81,7 +82,9 @@ impl Carrier {
 
     /// The IP protocol, and where its header starts.
     fn transport(&self, frame: &[u8]) -> Option<(IpNumber, usize)> {
-        matches!(self.ether_type, EtherType::IPV4 | EtherType::IPV6).then_some(())?;
+        if !matches!(self.ether_type, EtherType::IPV4 | EtherType::IPV6) {
+            return None;
+        }
         let (ip, _) = LaxIpSlice::from_slice(frame.get(self.offset..)?).ok()?;
         let is_later_fragment =
             ip.ipv4().is_some_and(|ip| ip.header().fragments_offset().value() > 0);
@@ -137,7 +140,8 @@ fn erf_payload(record: &[u8]) -> Result<usize, Unreadable> {
     let (kind, mut offset) = (byte(8)?, 16);
     let mut previous = kind;
     while previous & MORE_HEADERS != 0 {
-        (previous, offset) = (byte(offset)?, offset + 8);
+        previous = byte(offset)?;
+        offset += 8;
     }
     let is_known = |ether_type: EtherType| {
         [EtherType::IPV4, EtherType::IPV6, EtherType::ROCE_V1, EtherType::MAC_CONTROL]

@@ -15,7 +15,10 @@ pub(super) fn work(
     packet: &[u8],
     stored: [u8; 4],
 ) -> fmt::Result {
-    f.write_str("\n\nICRC: Ethernet's CRC-32 (reflected, polynomial 0xedb88320), and its register after each step")?;
+    f.write_str(
+        "\n\nICRC: Ethernet's CRC-32 (reflected, polynomial 0xedb88320), and its \
+         register after each step",
+    )?;
     let (steps, rest) = Covered { network: roce.network, packet }.steps(&[]);
     let mut crc = crc32fast::Hasher::new();
     line(f, u32::MAX, "start with all ones")?;
@@ -42,9 +45,10 @@ pub(super) fn work(
         &format!("invert; low byte first, that is {}", hex::join(&icrc.to_le_bytes(), " ")),
     )?;
     write!(f, "\n\nThe frame has {}, which is ", hex::join(&stored, " "))?;
-    match icrc.to_le_bytes() == stored {
-        true => f.write_str("right."),
-        false => write!(f, "wrong: {}.", diagnose(roce)),
+    if icrc.to_le_bytes() == stored {
+        f.write_str("right.")
+    } else {
+        write!(f, "wrong: {}.", diagnose(roce))
     }
 }
 

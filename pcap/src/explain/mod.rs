@@ -19,7 +19,9 @@ impl fmt::Display for Explanation<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let Sighting { number, content, tunnel, ethernet, .. } = *self.0;
         write!(f, "Frame {number}: {}", summary(content))?;
-        tunnel.map_or(Ok(()), |name| write!(f, ", inside {name}"))?;
+        if let Some(name) = tunnel {
+            write!(f, ", inside {name}")?;
+        }
         let layers = layout::layers(self.0);
         let length = headers(f, &layers)?;
         let Content::Roce(roce) = content else { return Ok(()) };
@@ -63,10 +65,11 @@ fn headers(f: &mut Formatter<'_>, layers: &[Layer<'_>]) -> Result<usize, fmt::Er
         if layer.header.name != previous {
             write!(f, "\n\n{}: {}", layer.header.name, layer.header.title)?;
         }
-        layer
-            .values()
-            .try_for_each(|(place, value)| Row::of_field(offset, *layer, place, value).write(f))?;
-        (offset, previous) = (offset + layer.bytes.len(), layer.header.name);
+        for (place, value) in layer.values() {
+            Row::of_field(offset, *layer, place, value).write(f)?;
+        }
+        offset += layer.bytes.len();
+        previous = layer.header.name;
     }
     Ok(offset)
 }

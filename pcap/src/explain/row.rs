@@ -71,9 +71,12 @@ fn hex_lines(bytes: &[u8]) -> Vec<String> {
 /// The bytes that a field touches, with dots for the bits of other fields.
 fn binary_lines(bytes: &[u8], place: Place) -> Vec<String> {
     let own = place.first_bit % 8..place.first_bit % 8 + place.field.bits;
-    let digit = |bit: usize| match own.contains(&bit) {
-        true => char::from(b'0' + (bytes[bit / 8] >> (7 - bit % 8) & 1)),
-        false => '.',
+    let digit = |bit: usize| {
+        if own.contains(&bit) {
+            char::from(b'0' + (bytes[bit / 8] >> (7 - bit % 8) & 1))
+        } else {
+            '.'
+        }
     };
     let nibbles: Vec<String> = (0..2 * bytes.len())
         .map(|nibble| (4 * nibble..4 * nibble + 4).map(digit).collect())

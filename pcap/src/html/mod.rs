@@ -61,27 +61,41 @@ pub fn write(
 
 /// What the script needs beside the packets. `templates/packets.js` has its type.
 fn legend(report: &Report, connections: &[&Connection]) -> Value {
-    let opcode = |opcode: Opcode| {
-        let kind = opcode.split().map(|(_, operation)| operation.kind());
-        let name = opcode.to_string();
-        let short = name
-            .split_once('_')
-            .filter(|_| kind.is_some())
-            .map_or(name.as_str(), |(_, operation)| operation);
-        json!({ "name": short, "isResponse": kind.is_some_and(Kind::is_response), "isAck": kind == Some(Kind::Acknowledge) })
-    };
-    let connection = |connection: &&Connection| {
-        let episodes = connection.flows.iter().flat_map(|flow| &flow.episodes);
-        let episodes: Vec<_> =
-            episodes.map(|episode| json!({ "frame": episode.frame, "psn": episode.psn })).collect();
-        json!({ "id": connection.id, "ends": connection.ends.each_ref().map(|end| end.name()), "episodes": episodes })
-    };
+    let opcodes: Vec<_> = (0..=u8::MAX).map(Opcode).map(opcode_entry).collect();
+    let syndromes: Vec<_> = (0..=u8::MAX).map(Syndrome::from_byte).map(syndrome_meaning).collect();
+    let messages: Vec<_> = MESSAGES.iter().map(|message| message.header.name).collect();
+    let connections: Vec<_> = connections.iter().copied().map(connection_entry).collect();
     let errors = report.findings.iter().filter(|finding| finding.severity == Severity::Error);
+    let errors: Vec<_> = errors
+        .flat_map(|error| error.frames.iter().map(|frame| json!([frame, error.rule])))
+        .collect();
     json!({
-        "opcodes": (0..=u8::MAX).map(Opcode).map(opcode).collect::<Vec<_>>(),
-        "syndromes": (0..=u8::MAX).map(Syndrome::from_byte).map(syndrome_meaning).collect::<Vec<_>>(),
-        "messages": MESSAGES.iter().map(|message| message.header.name).collect::<Vec<_>>(),
-        "connections": connections.iter().map(connection).collect::<Vec<_>>(),
-        "errors": errors.flat_map(|error| error.frames.iter().map(|frame| json!([frame, error.rule]))).collect::<Vec<_>>(),
+        "opcodes": opcodes,
+        "syndromes": syndromes,
+        "messages": messages,
+        "connections": connections,
+        "errors": errors,
     })
+}
+
+fn opcode_entry(opcode: Opcode) -> Value {
+    let kind = opcode.split().map(|(_, operation)| operation.kind());
+    let name = opcode.to_string();
+    let short = match name.split_once('_') {
+        Some((_, operation)) if kind.is_some() => operation,
+        _ => &name,
+    };
+    json!({
+        "name": short,
+        "isResponse": kind.is_some_and(Kind::is_response),
+        "isAck": kind == Some(Kind::Acknowledge),
+    })
+}
+
+fn connection_entry(connection: &Connection) -> Value {
+    let ends = connection.ends.each_ref().map(|end| end.name());
+    let episodes = connection.flows.iter().flat_map(|flow| &flow.episodes);
+    let episodes: Vec<_> =
+        episodes.map(|episode| json!({ "frame": episode.frame, "psn": episode.psn })).collect();
+    json!({ "id": connection.id, "ends": ends, "episodes": episodes })
 }

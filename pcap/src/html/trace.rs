@@ -60,7 +60,8 @@ impl Trace {
             self.recent.pop_front();
         }
         self.recent.push_back(event);
-        if self.events.len() < if self.aftermath > 0 { LIMIT } else { EVERY_PACKET } {
+        let most = if self.aftermath > 0 { LIMIT } else { EVERY_PACKET };
+        if self.events.len() < most {
             self.events.extend(self.recent.drain(..));
         }
     }
@@ -120,10 +121,10 @@ impl Event {
             frame: u32::try_from(sighting.number.frame).ok()?,
             direction: placement.direction as u32,
             psn: headers.bth.psn.get(),
-            length: headers
-                .reth
-                .filter(|_| is_read)
-                .map_or(roce.payload_len().unwrap_or(0) as u32, |reth| reth.length),
+            length: match headers.reth {
+                Some(reth) if is_read => reth.length,
+                _ => roce.payload_len().unwrap_or(0) as u32,
+            },
             opcode: message.map_or(headers.bth.opcode.0, |index| index as u8),
             syndrome: headers.aeth.map_or(0, |aeth| aeth.syndrome.to_byte()),
             mark: placement.mark,

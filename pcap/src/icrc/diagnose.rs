@@ -1,7 +1,7 @@
 //! Finding what would have made a bad ICRC right.
 //!
-//! 8,192 combinations of mistakes are tried against 32 bits, so a fit is no accident. A rewritten ID or port is
-//! 16 free bits, and so fits one corrupt packet in 65,536 by chance.
+//! 8,192 combinations of mistakes are tried against 32 bits, so a fit is no accident. A rewritten
+//! ID or port is 16 free bits, and so fits one corrupt packet in 65,536 by chance.
 
 use std::fmt;
 use std::sync::LazyLock;
@@ -63,7 +63,8 @@ impl fmt::Display for Diagnosis {
             }
             Self::SourcePort { computed_with, seen } => write!(
                 f,
-                "it fits UDP source port {computed_with} ({computed_with:#06x}), which was rewritten to {seen}"
+                "it fits UDP source port {computed_with} ({computed_with:#06x}), which \
+                 was rewritten to {seen}"
             ),
             Self::Identification { computed_with, seen } => {
                 write!(f, "it fits IP ID {computed_with:#06x}, which was rewritten to {seen:#06x}")
@@ -97,32 +98,41 @@ impl Diagnoser {
         let Some((packet, stored)) = roce.view.datagram.split_last_chunk() else {
             return Diagnosis::Unknown;
         };
-        let (covered, stored) =
-            (Covered { network: roce.network, packet }, u32::from_le_bytes(*stored));
-        let rewritten = rewritten(roce);
-        let is_mirrored =
-            roce.is_from_its_own_port() && matches!(rewritten, Some(Diagnosis::SourcePort { .. }));
-        let among = |inputs| mistakes(covered, stored, inputs).map(Diagnosis::Mistakes);
-        let (single, several) = INPUTS.split_at(INPUTS.partition_point(|input| input.len() <= 1));
-        let is_patient = self.failures < Self::PATIENCE;
-        let diagnosis = (stored == 0)
-            .then_some(Diagnosis::Zero)
-            .or_else(|| rewritten.clone().filter(|_| is_mirrored))
-            .or_else(|| among(single))
-            .or_else(|| {
-                (covered.icrc(&self.latest) == stored)
-                    .then(|| Diagnosis::Mistakes(self.latest.clone()))
-            })
-            .or(rewritten)
-            .or_else(|| {
-                is_patient.then(|| flipped_bit(covered, stored).or_else(|| among(several)))?
-            })
-            .unwrap_or(Diagnosis::Unknown);
+        let covered = Covered { network: roce.network, packet };
+        let diagnosis = self.search(roce, covered, u32::from_le_bytes(*stored));
         if let Diagnosis::Mistakes(mistakes) = &diagnosis {
             self.latest.clone_from(mistakes);
         }
         self.failures = self.failures.saturating_add(diagnosis.is_corruption().into());
         diagnosis
+    }
+
+    /// The first explanation that fits, from the likely and cheap to the rare and costly.
+    fn search(&self, roce: &Roce<'_>, covered: Covered<'_>, stored: u32) -> Diagnosis {
+        if stored == 0 {
+            return Diagnosis::Zero;
+        }
+        let rewritten = match rewritten(roce) {
+            Some(mirrored @ Diagnosis::SourcePort { .. }) if roce.is_from_its_own_port() => {
+                return mirrored;
+            }
+            other => other,
+        };
+        let among = |inputs| mistakes(covered, stored, inputs).map(Diagnosis::Mistakes);
+        let (single, several) = INPUTS.split_at(INPUTS.partition_point(|input| input.len() <= 1));
+        if let Some(diagnosis) = among(single) {
+            return diagnosis;
+        }
+        if covered.icrc(&self.latest) == stored {
+            return Diagnosis::Mistakes(self.latest.clone());
+        }
+        if let Some(diagnosis) = rewritten {
+            return diagnosis;
+        }
+        if self.failures >= Self::PATIENCE {
+            return Diagnosis::Unknown;
+        }
+        flipped_bit(covered, stored).or_else(|| among(several)).unwrap_or(Diagnosis::Unknown)
     }
 }
 
@@ -138,9 +148,9 @@ fn subsets(of: &[Mistake]) -> Vec<Vec<Mistake>> {
 
 /// The mistakes in what the CRC is fed, and those in what is done with its result.
 static INPUTS: LazyLock<Vec<Vec<Mistake>>> =
-    LazyLock::new(|| subsets(&Mistake::ALL[Mistake::NoLeadingOnes as usize..]));
+    LazyLock::new(|| subsets(&Mistake::ALL[Mistake::OF_THE_RESULT..]));
 static ENDINGS: LazyLock<Vec<Vec<Mistake>>> =
-    LazyLock::new(|| subsets(&Mistake::ALL[..Mistake::NoLeadingOnes as usize]));
+    LazyLock::new(|| subsets(&Mistake::ALL[..Mistake::OF_THE_RESULT]));
 
 fn mistakes(covered: Covered<'_>, stored: u32, inputs: &[Vec<Mistake>]) -> Option<Vec<Mistake>> {
     inputs.iter().find_map(|input| {

@@ -30,7 +30,11 @@ macro_rules! mistakes {
     };
 }
 
-// The first three spoil the result, and the rest the input.
+impl Mistake {
+    /// The first so many of [`Self::ALL`] spoil the result, and the rest the input.
+    pub(super) const OF_THE_RESULT: usize = 3;
+}
+
 mistakes! {
     ByteOrder "byte-order" "the byte order is reversed: the low byte goes first"
     BitOrder "bit-order" "the bits of each byte are reversed"

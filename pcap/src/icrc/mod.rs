@@ -77,7 +77,9 @@ impl<'a> Covered<'a> {
             let (name, length, masks) = self.ip_header();
             let (ip, udp) = self.network.split_at(length.min(self.network.len()));
             steps.push(step(name, ip, masks));
-            steps.extend((!udp.is_empty()).then(|| step("UDP", udp, UDP_MASKS)));
+            if !udp.is_empty() {
+                steps.push(step("UDP", udp, UDP_MASKS));
+            }
         }
         let (bth, rest) = self.packet.split_at(Bth::LEN.min(self.packet.len()));
         steps.push(step("BTH", bth, BTH_MASKS));
@@ -97,7 +99,9 @@ impl<'a> Covered<'a> {
     pub(crate) fn icrc(self, mistakes: &[Mistake]) -> u32 {
         let (steps, rest) = self.steps(mistakes);
         let mut crc = crc32fast::Hasher::new();
-        steps.iter().for_each(|step| crc.update(&step.bytes));
+        for step in &steps {
+            crc.update(&step.bytes);
+        }
         crc.update(rest);
         finish(crc.finalize(), mistakes)
     }

@@ -168,7 +168,10 @@ macro_rules! private {
 }
 
 macro_rules! messages {
-    ($($attribute:literal $name:literal $title:literal, $fields:expr, $private:literal $(or $rest:literal)?;)*) => {
+    ($(
+        $attribute:literal $name:literal $title:literal,
+        $fields:expr, $private:literal $(or $rest:literal)?;
+    )*) => {
         pub(crate) const MESSAGES: &[Message] = &[$(Message {
             attribute: $attribute,
             header: Header { name: $name, title: $title, fields: $fields },
@@ -190,7 +193,8 @@ messages! {
     0x15 "DREQ" "asks to disconnect",
         &[LOCAL_ID, REMOTE_ID, field("cm_remote_qp", 24, Hex, "the receiver's"), reserved(8)], 220;
     0x16 "DREP" "confirms a disconnection", &[LOCAL_ID, REMOTE_ID], 224;
-    0x17 "SIDR_REQ" "asks for a UD service", &[REQUEST_ID, PKEY, reserved(16), SERVICE_ID], 216 or 180;
+    0x17 "SIDR_REQ" "asks for a UD service",
+        &[REQUEST_ID, PKEY, reserved(16), SERVICE_ID], 216 or 180;
     0x18 "SIDR_REP" "names a UD service", SIDR_REP, 136;
 }
 
@@ -199,9 +203,9 @@ pub(crate) fn message_headers(name: &str, with_addresses: bool) -> Vec<&'static 
     let Some(message) = MESSAGES.iter().find(|message| message.header.name == name) else {
         return Vec::new();
     };
-    match message.after_addresses.as_ref().filter(|_| with_addresses) {
-        Some(private) => vec![&MAD, &message.header, &IP_CM, private],
-        None => vec![&MAD, &message.header, &message.private],
+    match &message.after_addresses {
+        Some(private) if with_addresses => vec![&MAD, &message.header, &IP_CM, private],
+        _ => vec![&MAD, &message.header, &message.private],
     }
 }
 

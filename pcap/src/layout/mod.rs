@@ -143,7 +143,9 @@ pub(crate) fn layers<'a>(sighting: &Sighting<'a>) -> Vec<Layer<'a>> {
     let mut cut = |mut bytes: &'a [u8], headers: &[&'static Header]| {
         for header in headers {
             let (own, rest) = bytes.split_at(header.len().min(bytes.len()));
-            layers.extend((!own.is_empty()).then_some(Layer { header, bytes: own }));
+            if !own.is_empty() {
+                layers.push(Layer { header, bytes: own });
+            }
             bytes = rest;
         }
     };

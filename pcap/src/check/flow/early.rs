@@ -83,14 +83,16 @@ impl Flow {
             furthest.is_contradicted |= furthest.seq - end > NEAR;
             let claimed = furthest.seq + 1;
             self.advance(end.min(claimed));
-            self.early.furthest.take_if(|_| claimed <= end);
+            if claimed <= end {
+                self.early.furthest = None;
+            }
         }
         // If the requests have jumped over it, the sniffer dropped it.
-        let reached = self.early.oldest.take_if(|ahead| ahead.seq < end);
-        reached
-            .into_iter()
-            .filter(|ahead| ahead.seq >= sent.seq)
-            .for_each(|ahead| self.overtaken(ahead, sent));
+        if let Some(ahead) = self.early.oldest.take_if(|ahead| ahead.seq < end)
+            && ahead.seq >= sent.seq
+        {
+            self.overtaken(ahead, sent);
+        }
     }
 
     fn overtaken(&mut self, ahead: Ahead, sent: &Sent) {
@@ -110,7 +112,11 @@ impl Flow {
         if may_be_the_capture || !leads_by_one {
             self.early.overtaken = self.early.overtaken.saturating_add(1);
             self.findings.add(Rule::AckBeforeRequest, At::capture(ahead.frame), || {
-                format!("{}. A mirror port or two clocks can do that; so can ACKs that name the next PSN and not the last", story())
+                format!(
+                    "{}. A mirror port or two clocks can do that; so can ACKs that name the \
+                     next PSN and not the last",
+                    story()
+                )
             });
         } else {
             // The sniffer may have missed the request, and this be its resend.

@@ -7,6 +7,7 @@ use softrnic_packet::{Kind, Mtu, Opcode, Operation, Reth};
 
 use super::msn::Reading;
 use super::seq::Seq;
+use crate::check::packet::LONGEST_MESSAGE;
 use crate::check::passage::{Content, Passage};
 
 /// One request packet.
@@ -74,7 +75,7 @@ impl Sent {
 
     /// The PSN after its own. While the MTU is not known, a READ takes as few as it can.
     pub(super) fn end(&self, mtu: Option<Mtu>) -> Seq {
-        let length = self.read().map_or(0, |reth| reth.length.min(1 << 31));
+        let length = self.read().map_or(0, |reth| reth.length.min(LONGEST_MESSAGE));
         self.seq + mtu.unwrap_or(Mtu::B4096).packets(length).into()
     }
 
@@ -113,7 +114,8 @@ impl Sent {
 
     /// The message for a `later` READ that seems meant to resume this one, and does not.
     pub(super) fn botched_resumption(&self, later: &Self, mtu: Option<Mtu>) -> Option<String> {
-        let ((whole, part), skipped) = (self.read().zip(later.read())?, later.seq - self.seq);
+        let (whole, part) = self.read().zip(later.read())?;
+        let skipped = later.seq - self.seq;
         let is_within = whole.rkey == part.rkey
             && part.address.wrapping_sub(whole.address) < whole.length.into();
         // The same READ again could also be a new one, on too low a PSN.
@@ -121,8 +123,15 @@ impl Sent {
             skipped > 0 && (skipped..self.end(mtu) - self.seq).contains(&self.answered.into());
         (is_within && skipped > 0 && (whole != part || is_stalled)).then(|| {
             format!(
-                "at PSN {}, it resumes the READ of frame {} ({} bytes at {:#x}, from PSN {}) with {} bytes at {:#x}",
-                later.seq, self.frame, whole.length, whole.address, self.seq, part.length, part.address
+                "at PSN {}, it resumes the READ of frame {} ({} bytes at {:#x}, from PSN \
+                 {}) with {} bytes at {:#x}",
+                later.seq,
+                self.frame,
+                whole.length,
+                whole.address,
+                self.seq,
+                part.length,
+                part.address
             )
         })
     }
@@ -131,13 +140,14 @@ impl Sent {
     pub(super) fn clash(&self, later: &Self, mtu: Option<Mtu>) -> String {
         let Self { seq, opcode, frame, .. } = *self;
         let start = format!("{} has PSN {}, which", later.opcode, later.seq);
-        match self.read().filter(|_| self.end(mtu) > seq + 1) {
-            Some(read) => format!(
-                "{start} belongs to the READ of {} bytes in frame {frame}: its response takes PSNs {seq} to {}",
+        match self.read() {
+            Some(read) if self.end(mtu) > seq + 1 => format!(
+                "{start} belongs to the READ of {} bytes in frame {frame}: its response \
+                 takes PSNs {seq} to {}",
                 read.length,
                 self.end(mtu) - 1
             ),
-            None => format!("{start} a different {opcode} had in frame {frame}"),
+            _ => format!("{start} a different {opcode} had in frame {frame}"),
         }
     }
 }

@@ -43,11 +43,13 @@ impl Flow {
                 self.judge_order(&previous, sent)
             }
             Some(previous) => self.gap(previous.end(self.mtu), sent),
-            None => self
-                .announced
-                .into_iter()
-                .filter(|&start| start < sent.seq)
-                .for_each(|start| self.gap(start, sent)),
+            None => {
+                if let Some(start) = self.announced
+                    && start < sent.seq
+                {
+                    self.gap(start, sent);
+                }
+            }
         }
         self.assembly.previous = Some(*sent);
         self.assemble(sent, allowance);
@@ -65,7 +67,8 @@ impl Flow {
     }
 
     fn gap(&mut self, from: Seq, next: &Sent) {
-        (self.assembly.open, self.assembly.count) = Default::default();
+        self.assembly.open = None;
+        self.assembly.count = MessageCount::default();
         // A loss that was not made good has its episode, and is not the sniffer's.
         let is_delivered = Some(next.seq) <= self.acknowledged;
         if is_delivered || !self.recovery.explains(from..next.seq) {
@@ -81,7 +84,8 @@ impl Flow {
         if self.is_reliable {
             let message = || {
                 format!(
-                    "{}. No NAK or resend follows, so the sniffer dropped what the network delivered",
+                    "{}. No NAK or resend follows, so the sniffer dropped what the network \
+                     delivered",
                     missing()
                 )
             };
@@ -103,9 +107,10 @@ impl Flow {
             self.assembly.count = MessageCount::default();
         }
         let (before, now) = (previous.operation, sent.operation);
-        let is_right = match before.position().ends() {
-            true => now.position().starts(),
-            false => !now.position().starts() && now.kind() == before.kind(),
+        let is_right = if before.position().ends() {
+            now.position().starts()
+        } else {
+            !now.position().starts() && now.kind() == before.kind()
         };
         if !is_right {
             self.assembly.open = None;
@@ -120,39 +125,38 @@ impl Flow {
 
     pub(super) fn assemble(&mut self, sent: &Sent, allowance: &mut Allowance) {
         let position = sent.operation.position();
-        let (mut message, declared) = self.assembly.open.take().unwrap_or_else(|| {
-            (
-                Message::new(
-                    MessageKind::of(sent.operation.kind()),
-                    sent.frame,
-                    sent.seq.psn(),
-                    position.starts(),
-                ),
-                sent.reth.map(|reth| reth.length),
-            )
+        let (mut message, mut declared) = self.assembly.open.take().unwrap_or_else(|| {
+            let kind = MessageKind::of(sent.operation.kind());
+            let message = Message::new(kind, sent.frame, sent.seq.psn(), position.starts());
+            (message, sent.reth.map(|reth| reth.length))
         });
         message.bytes += size(sent);
         message.packets += (sent.end(self.mtu) - sent.seq).unsigned_abs();
         message.whole &= sent.content.is_sized
             || Mtu::from_bytes(sent.content.payload_len).is_some()
             || position.ends();
-        let is_wrong = |&declared: &u32| match position {
+        let is_wrong = |declared: u32| match position {
             Position::Middle => message.bytes >= u64::from(declared),
             Position::Last => message.bytes != u64::from(declared),
             _ => false,
         };
-        let wrong = declared.filter(|_| message.whole && sent.content.is_sized).filter(is_wrong);
-        if let Some(declared) = wrong {
+        if let Some(length) = declared
+            && message.whole
+            && sent.content.is_sized
+            && is_wrong(length)
+        {
             self.findings.add(Rule::MessageLength, self.by_requester(sent.frame), || {
                 let verb = if position.ends() { "ends" } else { "goes on" };
                 format!(
-                    "the WRITE from frame {} {verb} after {} bytes, but its RETH says {declared}",
+                    "the WRITE from frame {} {verb} after {} bytes, but its RETH says {length}",
                     message.frame, message.bytes
                 )
             });
+            // Once is enough for one message.
+            declared = None;
         }
         if !position.ends() {
-            self.assembly.open = Some((message, declared.filter(|_| wrong.is_none())));
+            self.assembly.open = Some((message, declared));
             return;
         }
         self.assembly.count.increment();
@@ -164,7 +168,11 @@ impl Flow {
             && let Some(expected) = self.assembly.count.contradiction(reading)
         {
             self.blame_responder(Rule::Msn, reading.frame, || {
-                format!("the response to PSN {} has MSN {}, but the messages before it make that {expected}", sent.seq, reading.msn)
+                format!(
+                    "the response to PSN {} has MSN {}, but the messages before it make that \
+                     {expected}",
+                    sent.seq, reading.msn
+                )
             });
         }
     }

@@ -146,11 +146,10 @@ impl Flow {
         const LONG_PAUSE: Duration = Duration::from_secs(5);
         let pause = self.silence_before(request.time);
         let may_start = pause >= SHORTEST_TIMEOUT && request.operation.position().starts();
-        let Some(end) =
-            self.history.end(self.mtu).filter(|_| may_start || self.recovery.may_be_rerun)
-        else {
+        if !may_start && !self.recovery.may_be_rerun {
             return false;
-        };
+        }
+        let Some(end) = self.history.end(self.mtu) else { return false };
         let sent = Sent::new(self.unwrap(request.psn()), request, 0);
         let known = match self.history.place(&sent, self.mtu) {
             Place::Taken(index) => Some(&self.history.sent[index]),
@@ -236,7 +235,9 @@ impl Flow {
     pub(super) fn close(mut self, allowance: &mut Allowance) -> (FlowReport, Findings) {
         self.settle_latecomers();
         let held = std::mem::take(&mut self.history.sent);
-        held.iter().for_each(|sent| self.retire(sent, allowance));
+        for sent in &held {
+            self.retire(sent, allowance);
+        }
         self.history.sent = held;
         self.settle_suspicions();
         self.settle_early_responses();
@@ -261,23 +262,27 @@ impl Flow {
             |rule| matches!(rule, Rule::SnifferDrop | Rule::OutOfOrder | Rule::SeenTwice);
         let is_orderly = self.recovery.is_calm()
             && !self.findings.0.iter().any(|finding| is_disorder(finding.rule));
-        for suspicion in self.suspicions.0.drain(..).filter(|_| is_orderly && !self.is_confused) {
-            self.findings.merge(suspicion, None);
+        if is_orderly && !self.is_confused {
+            for suspicion in self.suspicions.0.drain(..) {
+                self.findings.merge(suspicion, None);
+            }
         }
     }
 
     /// A program may set PSNs of its own after the handshake, and then its requests are accepted.
     fn judge_start(&mut self) {
-        if let Some(((frame, announced), first)) =
-            self.wrong_start.zip(self.first).filter(|_| self.is_reliable)
-        {
-            let is_accepted = self.history.sent.iter().any(|sent| sent.answered > 0)
-                || self.latency.summary().is_some();
-            if !is_accepted {
-                self.findings.add(Rule::StartingPsn, self.by_requester(frame), || {
-                    format!("the first request has PSN {first}, but its receiver announced {announced} in the handshake")
-                });
-            }
+        let (Some((frame, announced)), Some(first)) = (self.wrong_start, self.first) else {
+            return;
+        };
+        let is_accepted = self.history.sent.iter().any(|sent| sent.answered > 0)
+            || self.latency.summary().is_some();
+        if self.is_reliable && !is_accepted {
+            self.findings.add(Rule::StartingPsn, self.by_requester(frame), || {
+                format!(
+                    "the first request has PSN {first}, but its receiver announced \
+                     {announced} in the handshake"
+                )
+            });
         }
     }
 }

@@ -88,10 +88,9 @@ impl Recovery {
 }
 
 impl Flow {
-    fn summons(&self, seq: Seq, nak: &Passage, wait: Option<Duration>) -> Option<Summons> {
-        let (frame, time, ip_id, until) =
-            (nak.frame, nak.time, nak.ip_id, self.history.end(self.mtu));
-        Some(Summons { seq, frame, time, ip_id, until, wait, repeats: 0 })
+    fn summons(&self, seq: Seq, nak: &Passage, wait: Option<Duration>) -> Summons {
+        let until = self.history.end(self.mtu);
+        Summons { seq, frame: nak.frame, time: nak.time, ip_id: nak.ip_id, until, wait, repeats: 0 }
     }
 
     pub(super) fn sequence_nak(&mut self, seq: Seq, nak: &Passage, allowance: &mut Allowance) {
@@ -103,7 +102,8 @@ impl Flow {
         if self.recovery.not_ready_for == Some(seq) {
             let message = || {
                 format!(
-                    "a sequence NAK follows the RNR NAK for PSN {seq}, as from Linux's rxe; nothing was lost"
+                    "a sequence NAK follows the RNR NAK for PSN {seq}, as from Linux's rxe; \
+                     nothing was lost"
                 )
             };
             self.findings.add(Rule::NakAfterRnr, nak.at(), message);
@@ -111,27 +111,37 @@ impl Flow {
             // The network can double a NAK, but not give it another IP ID.
             if self.has_requests() && (first.ip_id != nak.ip_id || first.repeats > 1) {
                 self.blame_responder(Rule::NakRepeated, nak.frame, || {
-                    format!("PSN {seq} is NAKed again, though nothing was resent since the NAK of frame {}", first.frame)
+                    format!(
+                        "PSN {seq} is NAKed again, though nothing was resent since the NAK of \
+                         frame {}",
+                        first.frame
+                    )
                 });
             }
         } else {
             self.open_episode(seq, (nak.frame, nak.time), Cause::Nak, allowance);
-            self.recovery.summons = self.summons(seq, nak, None);
+            self.recovery.summons = Some(self.summons(seq, nak, None));
             self.recovery.refused =
                 self.recovery.refused.filter(|&(lost, _)| lost == seq).or(Some((seq, 0)));
         }
     }
 
     pub(super) fn stale_nak(&mut self, seq: Seq, nak: &Passage) {
-        (self.recovery.refused, self.recovery.has_seen_loss) = (Some((seq + 1, 0)), true);
+        self.recovery.refused = Some((seq + 1, 0));
+        self.recovery.has_seen_loss = true;
         self.findings.add(Rule::NakStale, nak.at(), || {
-            format!("it NAKs PSN {seq}, which is already acknowledged. Either it was overtaken, or it names the last good PSN and not the missing one")
+            format!(
+                "it NAKs PSN {seq}, which is already acknowledged. Either it was \
+                 overtaken, or it names the last good PSN and not the missing one"
+            )
         });
     }
 
     /// The round that looked like a timeout was the program starting again.
     pub(in crate::check) fn forget_rerun(&mut self) {
-        if let Some((_, episode)) = self.recovery.episode.take_if(|_| self.recovery.may_be_rerun) {
+        if self.recovery.may_be_rerun
+            && let Some((_, episode)) = self.recovery.episode.take()
+        {
             self.report.retransmits -= episode.resent_packets;
         }
     }
@@ -148,7 +158,7 @@ impl Flow {
         self.recovery.not_ready_for = Some(seq);
         if self.recovery.summons.is_none_or(|summons| summons.seq != seq || summons.wait.is_none())
         {
-            self.recovery.summons = self.summons(seq, nak, Some(wait));
+            self.recovery.summons = Some(self.summons(seq, nak, Some(wait)));
         }
         self.findings.add(Rule::Rnr, nak.at(), || {
             format!(
@@ -201,7 +211,11 @@ impl Flow {
         if is_early && (was_early || !back.may_be_copy) {
             self.suspicions.add(Rule::RnrEarly, self.by_requester(back.frame), || {
                 let (waited, wait) = (units::time(waited), units::time(wait));
-                format!("PSN {} goes again after {waited}, but the RNR NAK of frame {} asked for {wait}", back.seq, rnr.frame)
+                format!(
+                    "PSN {} goes again after {waited}, but the RNR NAK of frame {} asked for \
+                     {wait}",
+                    back.seq, rnr.frame
+                )
             });
         }
     }
@@ -216,12 +230,17 @@ impl Flow {
             .filter(|sent| sent.seq == back.seq && sent.follows_by_ip_id);
         if let Some(sent) = resent.filter(|sent| sent.seq > nak.seq) {
             self.findings.add(Rule::PsnSkip, self.by_requester(sent.frame), || {
-                format!("PSN {} was never sent, and the NAK of frame {} does not bring it: the requester goes on from {}", nak.seq, nak.frame, sent.seq)
+                format!(
+                    "PSN {} was never sent, and the NAK of frame {} does not bring it: the \
+                     requester goes on from {}",
+                    nak.seq, nak.frame, sent.seq
+                )
             });
         }
     }
 
-    /// Round after round starts one after the PSN that was asked for, though this sniffer saw it before.
+    /// Round after round starts one after the PSN that was asked for, though this sniffer saw it
+    /// before.
     fn judge_going_past(&mut self, back: GoBack) {
         const TOO_OFTEN: u32 = 6;
         let Some((lost, rounds)) =
@@ -235,19 +254,20 @@ impl Flow {
             && self.history.covering(lost, self.mtu).is_some_and(|sent| !sent.is_resent)
         {
             self.findings.add(Rule::PsnSkip, self.by_requester(back.frame), || {
-                format!("PSN {lost} was NAKed, but {rounds} times the requester has gone back only as far as {}", back.seq)
+                format!(
+                    "PSN {lost} was NAKed, but {rounds} times the requester has gone back \
+                     only as far as {}",
+                    back.seq
+                )
             });
         }
     }
 
     /// A lost response is sent again only once the new request has reached the responder.
     pub(super) fn count_resent_response(&mut self, seq: Seq, response: &Passage) {
-        if let Some(((_, asked), (_, episode))) = self
-            .recovery
-            .start
-            .as_mut()
-            .zip(self.recovery.episode.as_mut())
-            .filter(|((start, _), _)| *start == seq)
+        if let Some((start, asked)) = &mut self.recovery.start
+            && *start == seq
+            && let Some((_, episode)) = &mut self.recovery.episode
         {
             episode.cost = episode.cost.saturating_add(response.time.saturating_sub(*asked));
             *asked = response.time;

@@ -73,10 +73,12 @@ impl Flow {
 
     /// Whether the first request is the one that the CM announced.
     fn begin(&mut self, sent: &Sent) -> bool {
-        (self.first, self.early.from_the_start) = (Some(sent.seq), self.has_responses);
+        self.first = Some(sent.seq);
+        self.early.from_the_start = self.has_responses;
         let wrong = self.announced.take_if(|start| !(0..super::FAR).contains(&(sent.seq - *start)));
         if let Some(start) = wrong {
-            (self.wrong_start, self.is_confused) = (Some((sent.frame, start)), true);
+            self.wrong_start = Some((sent.frame, start));
+            self.is_confused = true;
         }
         self.announced == Some(sent.seq)
     }
@@ -105,7 +107,8 @@ impl Flow {
             }
             self.latecomers.get_or_insert(Latecomers { first: back, count: 0 }).count += 1;
         }
-        (sent.round, sent.is_resent) = (self.recovery.round, true);
+        sent.round = self.recovery.round;
+        sent.is_resent = true;
         self.history.sent.insert(index, sent);
         self.count_data(&sent);
         mark
@@ -114,7 +117,11 @@ impl Flow {
     pub(super) fn settle_latecomers(&mut self) {
         if let Some(Latecomers { first, count }) = self.latecomers.take() {
             self.findings.add_many(Rule::OutOfOrder, At::capture(first.frame), count, || {
-                format!("PSN {} stands after later ones. The network or the sniffer reordered it, and no NAK asked for it", first.seq)
+                format!(
+                    "PSN {} stands after later ones. The network or the sniffer reordered \
+                     it, and no NAK asked for it",
+                    first.seq
+                )
             });
         }
     }
@@ -136,7 +143,9 @@ impl Flow {
         }
         let mark = self.resend(Some(&first), sent, request, allowance);
         let first = &mut self.history.sent[index];
-        (first.time, first.round, first.is_resent) = (sent.time, self.recovery.round, true);
+        first.time = sent.time;
+        first.round = self.recovery.round;
+        first.is_resent = true;
         let last_byte =
             |read: &Sent| read.read().map(|reth| reth.address.wrapping_add(reth.length.into()));
         first.is_split |= last_byte(first) != last_byte(sent);
@@ -149,25 +158,23 @@ impl Flow {
     /// What is wrong with `sent` as a repeat of `first`, if anything.
     fn judge_repeat(&self, first: &Sent, sent: &Sent) -> Option<(Rule, String)> {
         if !first.is_repeated_by(sent, self.mtu) {
-            let resumption =
-                first.botched_resumption(sent, self.mtu).map(|message| (Rule::ReadResume, message));
-            return resumption.or_else(|| Some((Rule::PsnReuse, first.clash(sent, self.mtu))));
+            return Some(match first.botched_resumption(sent, self.mtu) {
+                Some(message) => (Rule::ReadResume, message),
+                None => (Rule::PsnReuse, first.clash(sent, self.mtu)),
+            });
+        }
+        if !first.payload_differs(sent) {
+            return None;
         }
         // Programs do write to the source of a WRITE in flight, and its ACK may have been lost.
         let may_be_timeout = sent.operation.kind() == Kind::Write
             && self.silence_before(sent.time) >= SHORTEST_TIMEOUT;
-        first.payload_differs(sent).then(|| {
-            match self.acknowledged > Some(sent.seq) && !may_be_timeout {
-                true => (Rule::PsnReuse, first.clash(sent, self.mtu)),
-                false => (
-                    Rule::PayloadChanged,
-                    format!(
-                        "PSN {} is resent with other data than in frame {}",
-                        sent.seq, first.frame
-                    ),
-                ),
-            }
-        })
+        if self.acknowledged > Some(sent.seq) && !may_be_timeout {
+            return Some((Rule::PsnReuse, first.clash(sent, self.mtu)));
+        }
+        let message =
+            format!("PSN {} is resent with other data than in frame {}", sent.seq, first.frame);
+        Some((Rule::PayloadChanged, message))
     }
 
     fn resend(
@@ -183,10 +190,13 @@ impl Flow {
             });
             return Mark::Plain;
         }
-        let follows_latecomers = self.follows(sent, Mark::Late);
-        if let Some(Latecomers { first, count }) = self.latecomers.take_if(|_| follows_latecomers) {
+        if self.follows(sent, Mark::Late)
+            && let Some(Latecomers { first, count }) = self.latecomers.take()
+        {
             self.begin_round(first, self.likely_cause(first, sent), allowance);
-            (0..count).for_each(|_| self.count_resent(sent.content.payload_len));
+            for _ in 0..count {
+                self.count_resent(sent.content.payload_len);
+            }
         } else if self.recovery.asked_for() == Some(sent.seq) || !self.continues_round(sent, first)
         {
             let may_be_copy = first.is_some_and(|first| first.ip_id == sent.ip_id);

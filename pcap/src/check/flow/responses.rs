@@ -71,7 +71,8 @@ impl Flow {
         let (rule, why) = match syndrome {
             Syndrome::Nak(Nak::InvalidRequest) => (
                 Rule::NakInvalidRequest,
-                "as invalid: too long for its receive, misaligned, malformed, or not allowed on the QP",
+                "as invalid: too long for its receive, misaligned, malformed, or not \
+                 allowed on the QP",
             ),
             Syndrome::Nak(Nak::RemoteAccess) => (Rule::NakAccess, "for its key, range or rights"),
             _ => {
@@ -108,16 +109,16 @@ impl Flow {
             if is_plain_ack { !is_behind } else { self.answers.insert(seq, allowance.history) };
         if let Some(sent) = self.history.covering(seq, self.mtu).copied() {
             self.judge_answer(&sent, seq, response, is_new);
-            self.record_answer(seq, response, is_new);
+            if is_new {
+                self.record_answer(seq, response);
+            }
         } else if is_plain_ack && is_new && !self.has_requests() {
             self.judge_msn_alone(seq, response);
         }
         self.acknowledge(seq, response);
-        self.bytes.read += if is_new && response.kind() == Kind::ReadResponse {
-            response.content.payload_len.into()
-        } else {
-            0
-        };
+        if is_new && response.kind() == Kind::ReadResponse {
+            self.bytes.read += u64::from(response.content.payload_len);
+        }
         let is_asked_again =
             self.recovery.start.is_some_and(|(start, _)| is_behind || start == seq);
         if is_plain_ack || !is_asked_again {
@@ -152,7 +153,11 @@ impl Flow {
             first.zip(ack.headers.aeth).filter(|(first, again)| first.msn.next() == again.msn);
         if let Some((first, again)) = counts {
             self.blame_responder(Rule::Msn, ack.frame, || {
-                format!("PSN {seq} is acknowledged again, with MSN {} after {}: its resend was executed too", again.msn, first.msn)
+                format!(
+                    "PSN {seq} is acknowledged again, with MSN {} after {}: its resend was \
+                     executed too",
+                    again.msn, first.msn
+                )
             });
         } else if sent.is_fetch() && self.recovery.start.is_some_and(|(start, _)| start == sent.seq)
         {
@@ -163,7 +168,9 @@ impl Flow {
 
     /// A duplicate's ACK names the newest PSN, which may be a READ's. But data comes as well.
     pub(super) fn judge_bare_acks(&mut self) {
-        if let Some((frame, count @ 2..)) = self.bare_acks.filter(|_| self.answers.is_empty()) {
+        if let Some((frame, count @ 2..)) = self.bare_acks
+            && self.answers.is_empty()
+        {
             self.blame_responder(Rule::ResponseKind, frame, || {
                 format!(
                     "{count} times a resent READ or atomic gets a plain ACK, and never its data"
@@ -173,18 +180,15 @@ impl Flow {
     }
 
     fn judge_read(&mut self, read: &Sent, seq: Seq, response: &Passage, is_new: bool) {
-        let (mtu, position) =
-            (u64::from(self.mtu.unwrap_or(Mtu::B4096).bytes()), response.operation.position());
+        let mtu = u64::from(self.mtu.unwrap_or(Mtu::B4096).bytes());
+        let position = response.operation.position();
         let left =
             super::messages::size(read).saturating_sub((seq - read.seq).unsigned_abs() * mtu);
-        let (due, length) =
-            (Position::new(seq == read.seq, left <= mtu), u64::from(response.content.payload_len));
+        let due = Position::new(seq == read.seq, left <= mtu);
+        let length = u64::from(response.content.payload_len);
         let misplaced = || {
-            answer_fault(
-                read,
-                response,
-                &format!("should be {}: {left} bytes are left", format!("{due:?}").to_uppercase()),
-            )
+            let due = format!("{due:?}").to_uppercase();
+            answer_fault(read, response, &format!("should be {due}: {left} bytes are left"))
         };
         let is_first_pass = is_new && !read.is_resent;
 
@@ -232,10 +236,10 @@ impl Flow {
         }
     }
 
-    fn record_answer(&mut self, seq: Seq, response: &Passage, is_new: bool) {
+    fn record_answer(&mut self, seq: Seq, response: &Passage) {
         let in_flight =
             self.history.end(self.mtu).map_or(0, |end| (end - seq - 1).clamp(0, FAR) as u32);
-        let Some(sent) = self.history.covering(seq, self.mtu).filter(|_| is_new) else { return };
+        let Some(sent) = self.history.covering(seq, self.mtu) else { return };
         let is_plain_ack = response.kind() == Kind::Acknowledge;
         // An ACK for a READ's PSN is only a duplicate's answer, and stands in for none of its data.
         if is_plain_ack && sent.is_fetch() {
@@ -254,8 +258,8 @@ impl Flow {
         sent.answered += 1;
         sent.is_opened |= seq == sent.seq && response.operation.position().starts();
         sent.atomic_result = response.headers.original;
-        if let Some(Aeth { msn, .. }) =
-            response.headers.aeth.filter(|_| seq + 1 == sent.end(self.mtu))
+        if let Some(Aeth { msn, .. }) = response.headers.aeth
+            && seq + 1 == sent.end(self.mtu)
         {
             sent.msn =
                 Some(Reading { frame: response.frame, msn, in_flight, may_lag: !is_plain_ack });
@@ -268,10 +272,9 @@ impl Flow {
         let as_psn = |msn: Msn| Psn::new(msn.get());
         let is_same_run = self.silence_before(ack.time) < STALL
             && self.acknowledged.is_some_and(|before| seq - before < FAR);
-        if let Some(before) = self
-            .last_msn
-            .replace(msn)
-            .filter(|&before| is_same_run && as_psn(msn).since(as_psn(before)) < 0)
+        if let Some(before) = self.last_msn.replace(msn)
+            && is_same_run
+            && as_psn(msn).since(as_psn(before)) < 0
         {
             self.blame_responder(Rule::Msn, ack.frame, || {
                 format!("the MSN falls from {before} to {msn}, while the PSN rises")
