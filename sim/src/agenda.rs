@@ -40,13 +40,25 @@ pub(crate) fn engine_time(time: Ps) -> Time {
 #[derive(Clone, Copy)]
 pub(crate) enum Event {
     /// The oldest frame that this port has sent reaches the far end.
-    Arrival,
+    Arrival = 0,
     /// The port has sent its frame, and has more.
-    Free,
+    Free = 1,
     /// A timer of the port, or of its host.
-    Alarm,
+    Alarm = 2,
     /// A flow starts, stops or has a new message.
-    Flow,
+    Flow = 3,
+}
+
+impl Event {
+    /// The event that [`Agenda::add`] has packed into `word`.
+    fn of(word: u64) -> Self {
+        match word >> SUBJECT_BITS & 3 {
+            0 => Self::Arrival,
+            1 => Self::Free,
+            2 => Self::Alarm,
+            _ => Self::Flow,
+        }
+    }
 }
 
 /// Time, event and subject in one word, so that ordering them is one comparison.
@@ -124,18 +136,19 @@ impl Agenda {
     pub(crate) fn next_before(&mut self, limit: Ps) -> Option<(Event, usize)> {
         loop {
             let Some((node, horizon)) = self.running.or_else(|| self.begin_turn(limit)) else {
-                (self.now, self.latest) = (limit, limit);
+                self.now = limit;
+                self.latest = limit;
                 return None;
             };
             let next = self.nodes[node].peek().map_or(NEVER, |Reverse(word)| word >> TIME_SHIFT);
             if next < horizon {
                 let Reverse(word) = self.nodes[node].pop()?;
-                (self.now, self.latest) = (next, self.latest.max(next));
-                let event = [Event::Arrival, Event::Free, Event::Alarm, Event::Flow]
-                    [(word >> SUBJECT_BITS) as usize & 3];
-                return Some((event, word as usize % MOST_SUBJECTS));
+                self.now = next;
+                self.latest = self.latest.max(next);
+                return Some((Event::of(word), word as usize % MOST_SUBJECTS));
             }
-            (self.running, self.turn_of[node]) = (None, NEVER);
+            self.running = None;
+            self.turn_of[node] = NEVER;
             self.book_turn(node, next);
         }
     }

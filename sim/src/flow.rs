@@ -48,7 +48,7 @@ impl Group {
         let sizes = if is_stream { vec![size] } else { workload.sizes.clone() };
         let depth =
             workload.depth.unwrap_or(if is_stream || workload.interval.is_some() { 16 } else { 1 });
-        let completion_times = Histogram::new(3).ok().filter(|_| !is_stream);
+        let completion_times = if is_stream { None } else { Histogram::new(3).ok() };
         Self {
             workload: workload.clone(),
             sizes,
@@ -73,7 +73,9 @@ impl Group {
     }
 
     fn record(&mut self, now: Ps, nanoseconds: u64) {
-        if let Some(times) = self.completion_times.as_mut().filter(|_| now >= self.warm_up) {
+        if let Some(times) = &mut self.completion_times
+            && now >= self.warm_up
+        {
             // It grows to take any value.
             let _ = times.record(nanoseconds);
         }
@@ -121,7 +123,8 @@ fn open_end(
         Pattern { size: MESSAGE as usize + group.longest() as usize, tally: Arc::clone(tally) };
     let keys = host.engine.register(host.domain, BASE, Box::new(memory), rights())?;
     let mut init = QpInit::new(group.workload.transport, host.domain, host.cq, host.cq);
-    (init.capacity.max_send_wr, init.capacity.max_recv_wr) = (group.depth, group.depth);
+    init.capacity.max_send_wr = group.depth;
+    init.capacity.max_recv_wr = group.depth;
     Ok(End { host: index, qpn: host.engine.create_qp(init)?, keys })
 }
 
@@ -131,7 +134,8 @@ fn rights() -> Access {
 
 fn route(workload: &Workload, to: End) -> Route {
     let mut route = Route::to(frame::address(to.host));
-    (route.traffic_class, route.service_level) = (workload.dscp << 2, workload.pcp());
+    route.traffic_class = workload.dscp << 2;
+    route.service_level = workload.pcp();
     route
 }
 
@@ -142,8 +146,8 @@ fn connect(
     nic: &Nic,
     psn: Psn,
 ) -> Result<(), Error> {
-    let (init, rtr) =
-        (QpAttributes::new(QpState::Init).pkey_index(0), QpAttributes::new(QpState::Rtr));
+    let init = QpAttributes::new(QpState::Init).pkey_index(0);
+    let rtr = QpAttributes::new(QpState::Rtr);
     let rts = QpAttributes::new(QpState::Rts)
         .sq_psn(psn)
         .rate_limit(workload.rate.map_or(0, |rate| (rate.0 / 1e3) as u32));
@@ -176,7 +180,9 @@ impl Flow {
         psn: Psn,
     ) -> Result<Self, Error> {
         let (workload, tally) = (&group.workload, Arc::default());
-        ends.rotate_left(usize::from(workload.operation() == Operation::Read));
+        if workload.operation() == Operation::Read {
+            ends.reverse();
+        }
         let [requester, responder] =
             ends.map(|host| open_end(host, &mut hosts[host], group, &tally));
         let (requester, responder) = (requester?, responder?);
@@ -210,9 +216,11 @@ impl Flow {
             bytes_at_sample: 0,
             series: None,
         };
-        let receives = if group.takes_receives() { group.depth } else { 0 };
-        (0..receives)
-            .try_for_each(|_| flow.post_receive(id, group, &mut hosts[responder.host].engine))?;
+        if group.takes_receives() {
+            for _ in 0..group.depth {
+                flow.post_receive(id, group, &mut hosts[responder.host].engine)?;
+            }
+        }
         Ok(flow)
     }
 
@@ -225,7 +233,7 @@ impl Flow {
     }
 
     fn header_len(&self) -> u32 {
-        self.destination.map_or(0, |_| Grh::LEN as u32)
+        if self.destination.is_some() { Grh::LEN as u32 } else { 0 }
     }
 
     fn post_receive(&self, id: usize, group: &Group, engine: &mut Engine) -> Result<(), Error> {
@@ -269,18 +277,23 @@ impl Flow {
             && self.outstanding.len() < group.depth as usize
         {
             let interval = group.workload.interval.map(ps);
-            self.next_message = if interval.is_some() { self.next_message } else { now };
+            if interval.is_none() {
+                self.next_message = now;
+            }
             let length = group.sizes[wires.random.usize(..group.sizes.len())];
             engine.post_send(self.requester.qpn, &self.request(group, length).id(id as u64))?;
             self.outstanding.push_back(self.next_message);
             self.messages_left -= 1;
-            self.next_message +=
-                interval.map_or(0, |mean| (-(1.0 - wires.random.f64()).ln() * mean as f64) as Ps);
+            if let Some(mean) = interval {
+                // Exponential gaps make the arrivals a Poisson process.
+                self.next_message += (-(1.0 - wires.random.f64()).ln() * mean as f64) as Ps;
+            }
         }
-        let next = Some(self.next_message).filter(|&next| next > now && self.messages_left > 0);
+        let is_waiting = self.next_message > now && self.messages_left > 0;
+        let next = if is_waiting { self.next_message } else { NEVER };
         let stop = group.workload.stop.map_or(NEVER, ps);
         if self.end.is_none() {
-            self.alarms.set(next.unwrap_or(NEVER).min(stop), Event::Flow, id, &mut wires.agenda);
+            self.alarms.set(next.min(stop), Event::Flow, id, &mut wires.agenda);
         }
         Ok(())
     }
@@ -311,7 +324,9 @@ impl Flow {
             return self.post_receive(id, group, engine);
         }
         self.sent += 1;
-        if let Some(due) = self.outstanding.pop_front().filter(|_| group.is_reliable()) {
+        if let Some(due) = self.outstanding.pop_front()
+            && group.is_reliable()
+        {
             group.record(now, (now - due) / 1000);
             self.messages += 1;
         }
@@ -324,9 +339,9 @@ impl Flow {
     /// Ends it, in the middle of a message if need be.
     pub(crate) fn stop(&mut self, now: Ps, hosts: &mut [Host]) -> Result<(), Error> {
         self.end = Some(now);
-        let reset = |end: End| {
-            hosts[end.host].engine.modify_qp(end.qpn, &QpAttributes::new(QpState::Reset))
-        };
-        [self.requester, self.responder].into_iter().try_for_each(reset)
+        for end in [self.requester, self.responder] {
+            hosts[end.host].engine.modify_qp(end.qpn, &QpAttributes::new(QpState::Reset))?;
+        }
+        Ok(())
     }
 }

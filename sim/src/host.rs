@@ -37,14 +37,19 @@ impl Host {
         topology: &Topology,
         seed: u64,
     ) -> Result<Self, Error> {
-        let (gid, port, nic) =
-            (frame::address(index), topology.port_of_host(index), &scenario.host);
+        let gid = frame::address(index);
+        let port = topology.port_of_host(index);
+        let nic = &scenario.host;
         let (rate, is_tagged) = (topology.link(port).rate, scenario.switch.trust == Trust::Pcp);
         let mut config = Config::new(gid, seed);
-        (config.mtu, config.congestion, config.line_rate) = (nic.mtu, scenario.congestion, rate);
-        // A card has no socket buffer to spare, and keeps sending until its window or a pause stops it.
-        (config.window_bytes, config.window_packets, config.ack_interval) =
-            (u32::MAX, nic.window, nic.ack_interval);
+        config.mtu = nic.mtu;
+        config.congestion = scenario.congestion;
+        config.line_rate = rate;
+        // A card has no socket buffer to spare, and keeps sending until its window or a pause
+        // stops it.
+        config.window_bytes = u32::MAX;
+        config.window_packets = nic.window;
+        config.ack_interval = nic.ack_interval;
         // A queue pair that has had to wait for another's frame does not lose by it.
         let one_frame = rate.nanoseconds_for((frame::longest(nic.mtu) + WIRE_OVERHEAD).into());
         config.pacing_slack = Duration::from_nanos(one_frame as u64 + 1);
@@ -135,15 +140,22 @@ struct OneFrame<'a> {
 
 impl Outbox for OneFrame<'_> {
     fn room(&mut self) -> Option<&mut [u8; MAX_PACKET_LEN]> {
-        self.bench[LONGEST_HEADERS..].first_chunk_mut().filter(|_| self.frame.is_none())
+        if self.frame.is_some() {
+            return None;
+        }
+        self.bench[LONGEST_HEADERS..].first_chunk_mut()
     }
 
     fn commit(&mut self, route: &Route, length: usize) {
         let envelope = &mut *self.envelope;
-        (envelope.destination, envelope.source_port) = (route.gid, route.source_port());
-        (envelope.traffic_class, envelope.hop_limit) = (route.traffic_class, route.hop_limit);
+        envelope.destination = route.gid;
+        envelope.source_port = route.source_port();
+        envelope.traffic_class = route.traffic_class;
+        envelope.hop_limit = route.hop_limit;
         envelope.identification = envelope.identification.wrapping_add(1);
-        self.ethernet.vlans[0].iter_mut().for_each(|tag| tag.priority = route.priority());
+        if let Some(tag) = &mut self.ethernet.vlans[0] {
+            tag.priority = route.priority();
+        }
 
         let (network, length) = (Network::Udp(*envelope), length + icrc::LEN);
         let start = LONGEST_HEADERS - self.ethernet.wire_len() - network.wire_len();

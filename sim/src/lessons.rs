@@ -3,8 +3,12 @@
 macro_rules! lessons {
     ($($name:literal)*) => {
         /// Each one's name and text.
-        pub const ALL: &[(&str, &str)] = &[$(($name, include_str!(concat!("../scenarios/", $name, ".toml"))),)*];
+        pub const ALL: &[(&str, &str)] =
+            &[$(($name, include_str!(concat!("../scenarios/", $name, ".toml"))),)*];
     };
 }
 
-lessons!("go-back-n" "transports" "incast" "victim" "headroom" "storm" "deadlock" "convergence" "classes" "stability" "mixed");
+lessons! {
+    "go-back-n" "transports" "incast" "victim" "headroom" "storm"
+    "deadlock" "convergence" "classes" "stability" "mixed"
+}

@@ -1,4 +1,5 @@
-//! Regions that take no memory. They hold an endless pattern, and check whatever is written to them.
+//! Regions that take no memory. They hold an endless pattern, and check whatever is written to
+//! them.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

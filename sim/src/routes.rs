@@ -21,8 +21,8 @@ pub(crate) struct Routes {
 impl Routes {
     pub(crate) fn new(topology: &Topology, salt: u64) -> Self {
         let edges = (0..topology.hosts()).map(|host| peer(topology.port_of_host(host)));
-        let (switches, edges) =
-            (topology.switches.len(), edges.map(|port| (topology.owner(port), port)).collect());
+        let switches = topology.switches.len();
+        let edges = edges.map(|port| (topology.owner(port), port)).collect();
         let mut all = Self {
             edges,
             table: vec![0; switches * switches],

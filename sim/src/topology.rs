@@ -62,19 +62,23 @@ impl Topology {
         };
         for edge in 0..edges {
             let switch = self.add_switch(format!("{prefix}{edge}"))?;
-            (0..layout.hosts).try_for_each(|host| {
-                self.join([Node::Host(edge * layout.hosts + host), switch], link)
-            })?;
+            for host in 0..layout.hosts {
+                self.join([Node::Host(edge * layout.hosts + host), switch], link)?;
+            }
         }
         let uplink = Link { rate: layout.uplink_rate.unwrap_or(link.rate), ..link };
         for spine in 0..spines {
             let spine = self.add_switch(format!("spine{spine}"))?;
-            (0..edges).try_for_each(|leaf| self.join([Node::Switch(leaf), spine], uplink))?;
+            for leaf in 0..edges {
+                self.join([Node::Switch(leaf), spine], uplink)?;
+            }
         }
-        let ring = if layout.shape == Shape::Ring { edges } else { 0 };
-        (0..ring).try_for_each(|switch| {
-            self.join([switch, (switch + 1) % ring].map(Node::Switch), uplink)
-        })
+        if layout.shape == Shape::Ring {
+            for switch in 0..edges {
+                self.join([switch, (switch + 1) % edges].map(Node::Switch), uplink)?;
+            }
+        }
+        Ok(())
     }
 
     fn add_switch(&mut self, name: String) -> Result<Node, String> {

@@ -35,7 +35,6 @@ struct Port {
 
 impl Port {
     fn new(link: &Link) -> Self {
-        let (on_the_wire, pauses_to_send, pauses_heard, alarms) = Default::default();
         Self {
             ps_per_byte: link.rate.nanoseconds_for(1000.0),
             delay: ps(link.delay),
@@ -45,10 +44,10 @@ impl Port {
             free_at: 0,
             awaits_free: false,
             busy: 0,
-            on_the_wire,
-            pauses_to_send,
-            pauses_heard,
-            alarms,
+            on_the_wire: VecDeque::new(),
+            pauses_to_send: (0, [0; 8]),
+            pauses_heard: VecDeque::new(),
+            alarms: Alarms::default(),
         }
     }
 }
@@ -103,7 +102,8 @@ impl Wires {
         self.show(id, &frame);
         let port = &mut self.ports[id];
         let time = (f64::from(frame.len() + WIRE_OVERHEAD) * port.ps_per_byte) as Ps;
-        (port.free_at, port.busy) = (self.agenda.now + time, port.busy + time);
+        port.free_at = self.agenda.now + time;
+        port.busy += time;
         self.totals.packet_hops += 1;
         if port.loss > 0.0 && self.random.f64() < port.loss {
             self.totals.drops_by.link += 1;
@@ -130,9 +130,9 @@ impl Wires {
             return Some(frame);
         }
         let due = self.now() + self.ports[receiver].response;
-        self.ports[receiver]
-            .pauses_heard
-            .extend(Pause::parse(&frame.0).map(|(_, pause)| (due, pause)));
+        if let Ok((_, pause)) = Pause::parse(&frame.0) {
+            self.ports[receiver].pauses_heard.push_back((due, pause));
+        }
         self.set_alarm(receiver, due);
         self.frames.retire(frame);
         None
@@ -147,8 +147,8 @@ impl Wires {
     /// Tells the far end to stop a priority for as long as a frame can, or to resume.
     pub(crate) fn ask_to_pause(&mut self, id: usize, priority: usize, is_stop: bool) {
         let (enabled, quanta) = &mut self.ports[id].pauses_to_send;
-        (*enabled, quanta[priority]) =
-            (*enabled | 1 << priority, if is_stop { u16::MAX } else { 0 });
+        *enabled |= 1 << priority;
+        quanta[priority] = if is_stop { u16::MAX } else { 0 };
         self.send_pauses(id);
     }
 

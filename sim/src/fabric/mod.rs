@@ -1,13 +1,14 @@
 //! One run: building its fabric, and turning the agenda.
 
-mod measure;
+mod sample;
+mod summary;
 
 use std::time::Duration;
 
 use softrnic_packet::Psn;
 use softrnic_qp::Completion;
 
-use self::measure::Sampler;
+use self::sample::Sampler;
 use crate::agenda::{Event, NEVER, Ps, ps};
 use crate::flow::{Flow, Group};
 use crate::host::{Bench, Host};
@@ -75,10 +76,13 @@ impl Fabric {
             switches,
             end,
         };
-        (0..fabric.groups.len())
-            .try_for_each(|group| fabric.open_flows(group, scenario, &mut random))?;
+        for group in 0..fabric.groups.len() {
+            fabric.open_flows(group, scenario, &mut random)?;
+        }
         fabric.choose_flows_to_draw();
-        fabric.hosts.iter_mut().for_each(|host| host.book(&mut fabric.wires));
+        for host in &mut fabric.hosts {
+            host.book(&mut fabric.wires);
+        }
         Ok(fabric)
     }
 
@@ -130,7 +134,11 @@ impl Fabric {
     /// Runs for some milliseconds of the machine's time. Returns whether there is more to do.
     pub fn step(&mut self) -> Result<bool, Mistake> {
         if self.wires.frames.bytes_about > MOST_BYTES_ABOUT {
-            return Err(Mistake::plain("more than 1 GiB of frames is in buffers and on cables: lower switch.buffer, link.delay or host.window".into()));
+            return Err(Mistake::plain(
+                "more than 1 GiB of frames is in buffers and on cables: lower \
+                 switch.buffer, link.delay or host.window"
+                    .into(),
+            ));
         }
         for _ in 0..EVENTS_IN_A_STEP {
             match self.wires.agenda.next_before(self.sampler.next().min(self.end)) {
@@ -203,10 +211,9 @@ impl Fabric {
         match self.topology.owner(peer(sender)) {
             Node::Switch(_) => self.switches.receive(peer(sender), frame, &mut self.wires),
             Node::Host(host) => {
-                self.hosts[host]
-                    .receive(frame, &mut self.wires)
-                    .then_some(())
-                    .ok_or_else(|| bug("a frame was damaged"))?;
+                if !self.hosts[host].receive(frame, &mut self.wires) {
+                    return Err(bug("a frame was damaged"));
+                }
                 self.serve(host)?;
             }
         }
@@ -235,7 +242,8 @@ impl Fabric {
 
     fn poll(&mut self, host: usize) -> Result<(), Mistake> {
         let Host { engine, cq, polled, .. } = &mut self.hosts[host];
-        while std::mem::replace(polled, engine.completions()) != *polled {
+        while *polled != engine.completions() {
+            *polled = engine.completions();
             engine.poll_cq(*cq, &mut self.completions, usize::MAX)?;
             for done in self.completions.drain(..) {
                 let flow = &mut self.flows[done.id as usize];

@@ -58,8 +58,8 @@ impl<'a> Chart<'a> {
                     .fold(0.0, f32::max),
             )
         };
-        let (peak, settled) =
-            (Some(peak_from(0)).filter(|&peak| peak > 0.0)?, peak_from(timeline.warm_up));
+        let peak = Some(peak_from(0)).filter(|&peak| peak > 0.0)?;
+        let settled = peak_from(timeline.warm_up);
         // A spike at the start would flatten all that comes after it.
         let shown = if settled > 0.0 && peak > 4.0 * settled { 2.0 * settled } else { peak };
         let (scale, name) = unit(shown, units);

@@ -18,10 +18,9 @@ impl Table {
     /// A column with nothing but blanks and zeros is left out.
     fn new<const N: usize>(
         titles: [&'static str; N],
-        rows: impl Iterator<Item = [String; N]>,
+        mut rows: impl Iterator<Item = [String; N]>,
         most: usize,
     ) -> Self {
-        let mut rows = rows;
         let shown = Vec::from_iter(rows.by_ref().take(most));
         let is_telling = |&column: &usize| {
             shown.iter().any(|row| !["", "0", "0 B", "0%"].contains(&row[column].as_str()))
@@ -117,7 +116,12 @@ impl Report {
 impl Run {
     /// Its groups, its flows and its queues. The last two have up to `most` rows.
     pub fn tables(&self, most: usize) -> Vec<Table> {
-        let groups = self.groups.iter().map(|group| {
+        let tables = [self.group_table(), self.flow_table(most), self.queue_table(most)];
+        tables.into_iter().filter(|table| !table.rows.is_empty()).collect()
+    }
+
+    fn group_table(&self) -> Table {
+        let rows = self.groups.iter().map(|group| {
             let [p50, p90, p99, p999, max] = completion_times(group);
             let messages =
                 group.completion_us.map_or(String::new(), |_| group.messages.to_string());
@@ -135,7 +139,24 @@ impl Run {
                 group.failed.to_string(),
             ]
         });
-        let flows = self.flows.iter().map(|flow| {
+        let titles = [
+            "flows",
+            ">count",
+            ">Gbit/s",
+            ">Jain",
+            ">messages",
+            ">p50",
+            ">p90",
+            ">p99",
+            ">p99.9",
+            ">max",
+            ">failed",
+        ];
+        Table::new(titles, rows, usize::MAX)
+    }
+
+    fn flow_table(&self, most: usize) -> Table {
+        let rows = self.flows.iter().map(|flow| {
             let [resent, timeouts, cnps] =
                 [flow.retransmits, flow.timeouts, flow.cnps].map(|count| count.to_string());
             [
@@ -148,13 +169,18 @@ impl Run {
                 flow.error.unwrap_or_default().into(),
             ]
         });
+        let titles = ["from", "to", ">Gbit/s", ">resent", ">timeouts", ">CNPs", "error"];
+        Table::new(titles, rows, most)
+    }
+
+    fn queue_table(&self, most: usize) -> Table {
         let is_notable = |(index, queue): &(usize, &super::Queue)| {
             *index == 0
                 || queue.mean_bytes >= 100.0
                 || queue.drops + queue.pauses > 0
                 || queue.paused > 0.0
         };
-        let queues = self.queues.iter().enumerate().filter(is_notable).map(|(_, queue)| {
+        let rows = self.queues.iter().enumerate().filter(is_notable).map(|(_, queue)| {
             let [mean, deviation, peak] =
                 [queue.mean_bytes, queue.deviation_bytes, queue.peak_bytes.into()].map(bytes);
             let [marks, drops, pauses] =
@@ -172,47 +198,19 @@ impl Run {
                 pauses,
             ]
         });
-        let tables = [
-            Table::new(
-                [
-                    "flows",
-                    ">count",
-                    ">Gbit/s",
-                    ">Jain",
-                    ">messages",
-                    ">p50",
-                    ">p90",
-                    ">p99",
-                    ">p99.9",
-                    ">max",
-                    ">failed",
-                ],
-                groups,
-                usize::MAX,
-            ),
-            Table::new(
-                ["from", "to", ">Gbit/s", ">resent", ">timeouts", ">CNPs", "error"],
-                flows,
-                most,
-            ),
-            Table::new(
-                [
-                    "port",
-                    ">priority",
-                    ">busy",
-                    ">paused",
-                    ">mean queue",
-                    ">deviation",
-                    ">peak",
-                    ">marks",
-                    ">drops",
-                    ">pauses sent",
-                ],
-                queues,
-                most,
-            ),
+        let titles = [
+            "port",
+            ">priority",
+            ">busy",
+            ">paused",
+            ">mean queue",
+            ">deviation",
+            ">peak",
+            ">marks",
+            ">drops",
+            ">pauses sent",
         ];
-        tables.into_iter().filter(|table| !table.rows.is_empty()).collect()
+        Table::new(titles, rows, most)
     }
 
     pub fn summary(&self) -> String {
@@ -229,8 +227,10 @@ impl Run {
                 .filter(|(count, _)| *count > 0)
                 .map(|(count, cause)| format!("{count} {cause}")),
         );
-        let drops = units::count(totals.drops, "drop")
-            + &if causes.is_empty() { String::new() } else { format!(" ({})", causes.join(", ")) };
+        let mut drops = units::count(totals.drops, "drop");
+        if !causes.is_empty() {
+            drops += &format!(" ({})", causes.join(", "));
+        }
         let [pauses, marks, cnps] =
             [(totals.pauses, "pause"), (totals.marks, "mark"), (totals.cnps, "CNP")]
                 .map(|(count, noun)| units::count(count, noun));
@@ -241,19 +241,17 @@ impl Run {
     pub fn watchdog_log(&self, most: usize) -> Vec<String> {
         let mut lines = Vec::from_iter(self.incidents.iter().take(most).map(Incident::sentence));
         let more = self.totals.watchdog - lines.len() as u64;
-        lines.extend(
-            (more > 0).then(|| format!("Watchdogs trip {} more.", units::count(more, "time"))),
-        );
+        if more > 0 {
+            lines.push(format!("Watchdogs trip {} more.", units::count(more, "time")));
+        }
         lines
     }
 }
 
 impl Incident {
     fn sentence(&self) -> String {
-        let (path, last) = (
-            self.path.join(" > "),
-            self.path.last().and_then(|port| port.rsplit(':').next()).unwrap_or_default(),
-        );
+        let path = self.path.join(" > ");
+        let last = self.path.last().and_then(|port| port.rsplit(':').next()).unwrap_or_default();
         let cause = match self.diagnosis {
             Diagnosis::Storm => format!("a storm from {last}"),
             Diagnosis::Deadlock => format!("a deadlock, {path}"),

@@ -95,31 +95,16 @@ struct Reader {
 impl Document {
     pub(super) fn parse(text: &str) -> Result<Self, Mistake> {
         let reader = Reader { ends: text.match_indices('\n').map(|(end, _)| end).collect() };
-        let root = DeTable::parse(text).map_err(|error| {
-            let span = error.span().unwrap_or_default();
-            // The commonest slip is a unit without quotes.
-            let line = text
-                .lines()
-                .nth(reader.ends.partition_point(|&end| end < span.start))
-                .unwrap_or_default();
-            let is_bare = line.split_once('=').is_some_and(|(_, value)| {
-                !value.contains(['"', '\''])
-                    && value.contains(|c: char| c.is_alphabetic() || c == '%')
-            });
-            let hint = if is_bare && !error.message().contains("duplicate") {
-                "; a word, or a number with a unit, goes in quotes, as in \"100Gbps\""
-            } else {
-                ""
-            };
-            reader.place(span.start).mistake(format!("this is not TOML: {}{hint}", error.message()))
-        })?;
+        let root = DeTable::parse(text).map_err(|error| reader.not_toml(text, &error))?;
         let mut document = Self::default();
         for (key, value) in root.get_ref() {
             let name = normal(key.get_ref());
             match (KINDS.into_iter().find(|&kind| kind == name), value.get_ref()) {
-                (Some(kind), DeValue::Array(tables)) => tables.iter().try_for_each(|table| {
-                    reader.item(kind, table).map(|item| document.items.push(item))
-                })?,
+                (Some(kind), DeValue::Array(tables)) => {
+                    for table in tables {
+                        document.items.push(reader.item(kind, table)?);
+                    }
+                }
                 (Some(kind), _) => document.items.push(reader.item(kind, value)?),
                 (None, _) => reader.flatten(
                     name,
@@ -129,7 +114,8 @@ impl Document {
                 )?,
             }
         }
-        check_repeats(&document.settings).map(|()| document)
+        check_repeats(&document.settings)?;
+        Ok(document)
     }
 }
 
@@ -147,13 +133,30 @@ impl Reader {
         Place::Line(self.ends.partition_point(|&end| end < offset) + 1)
     }
 
+    fn not_toml(&self, text: &str, error: &toml::de::Error) -> Mistake {
+        let offset = error.span().unwrap_or_default().start;
+        let line =
+            text.lines().nth(self.ends.partition_point(|&end| end < offset)).unwrap_or_default();
+        // The commonest slip is a unit without quotes.
+        let is_bare = line.split_once('=').is_some_and(|(_, value)| {
+            !value.contains(['"', '\'']) && value.contains(|c: char| c.is_alphabetic() || c == '%')
+        });
+        let hint = if is_bare && !error.message().contains("duplicate") {
+            "; a word, or a number with a unit, goes in quotes, as in \"100Gbps\""
+        } else {
+            ""
+        };
+        self.place(offset).mistake(format!("this is not TOML: {}{hint}", error.message()))
+    }
+
     fn item(&self, kind: &'static str, table: &Spanned<DeValue<'_>>) -> Result<Item, Mistake> {
         let (place, mut settings) = (self.place(table.span().start), Vec::new());
         if !table.get_ref().is_table() {
             return Err(place.mistake(format!("a {kind} is a table: begin it with [[{kind}]]")));
         }
         self.flatten(String::new(), place, table, &mut settings)?;
-        check_repeats(&settings).map(|()| Item { kind, settings, place })
+        check_repeats(&settings)?;
+        Ok(Item { kind, settings, place })
     }
 
     fn flatten(

@@ -31,6 +31,20 @@ impl Scenario {
         self.check_settings()?;
         let topology = Topology::new(self)?;
         let parts = self.check_flows(&topology)? + topology.ports();
+        self.check_storms(&topology)?;
+        let flows = self
+            .flows
+            .iter()
+            .filter_map(|flow| self.doubt(flow).map(|doubt| flow.place.mistake(doubt)));
+        let storms = self.storms.iter().filter(|storm| !self.pfc.covers(storm.priority));
+        let storms = storms.map(|storm| {
+            storm.place.mistake("switches ignore this storm, as its priority has no PFC".into())
+        });
+        let warnings = self.doubt_headroom(&topology).into_iter().chain(self.doubt_links());
+        Ok(Judgement { warnings: warnings.chain(flows).chain(storms).collect(), parts })
+    }
+
+    fn check_storms(&self, topology: &Topology) -> Result<(), Mistake> {
         for storm in &self.storms {
             let fault = match storm.host {
                 None => "a storm needs a host, as in host = \"h0\"".into(),
@@ -44,16 +58,7 @@ impl Scenario {
             };
             return Err(storm.place.mistake(fault));
         }
-        let flows = self
-            .flows
-            .iter()
-            .filter_map(|flow| self.doubt(flow).map(|doubt| flow.place.mistake(doubt)));
-        let storms = self.storms.iter().filter(|storm| !self.pfc.covers(storm.priority));
-        let storms = storms.map(|storm| {
-            storm.place.mistake("switches ignore this storm, as its priority has no PFC".into())
-        });
-        let warnings = self.doubt_headroom(&topology).into_iter().chain(self.doubt_links());
-        Ok(Judgement { warnings: warnings.chain(flows).chain(storms).collect(), parts })
+        Ok(())
     }
 
     fn check_settings(&self) -> Result<(), Mistake> {
@@ -167,7 +172,8 @@ impl Scenario {
             needs.max_by_key(|&(needed, _)| needed).filter(|&(needed, _)| needed > given)?;
         let link = topology.link(port);
         let message = format!(
-            "a headroom of {} can overflow: {} needs {needed} bytes, at {} with a delay of {} and a response of {}",
+            "a headroom of {} can overflow: {} needs {needed} bytes, at {} with a \
+             delay of {} and a response of {}",
             units::bytes(given.into()),
             topology.port_name(port),
             link.rate,

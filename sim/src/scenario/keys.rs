@@ -1,5 +1,7 @@
 //! Every key of a scenario, and how its value is written.
 
+use std::time::Duration;
+
 use softrnic_packet::Mtu;
 use softrnic_qp::units::{fraction, percentage, period, size, time, whole};
 use softrnic_qp::{Congestion, QpType, limits};
@@ -18,7 +20,10 @@ pub(super) type Keys<T> = &'static [(&'static str, fn(&mut T, &[String]) -> Read
 /// `one` takes a single value, `some` does so for an `Option`, and `all` takes a list.
 macro_rules! keys {
     ($($name:literal $($field:ident).+ = $how:ident $read:expr;)*) => {
-        &[$(($name, |target, values| $how(values, $read).map(|value| target.$($field).+ = value)),)*]
+        &[$((
+            $name,
+            |target, values| $how(values, $read).map(|value| target.$($field).+ = value),
+        ),)*]
     };
 }
 
@@ -38,13 +43,25 @@ fn all<T>(values: &[String], read: impl Fn(&[String]) -> Read<T>) -> Read<T> {
     read(values)
 }
 
+const SHAPES: [(&str, Shape); 4] = [
+    ("star", Shape::Star),
+    ("leaf_spine", Shape::LeafSpine),
+    ("ring", Shape::Ring),
+    ("custom", Shape::Custom),
+];
+const ACTIONS: [(&str, Action); 2] = [("drop", Action::Drop), ("report", Action::Report)];
+const PAIRINGS: [(&str, Pairing); 3] =
+    [("all", Pairing::All), ("pairs", Pairing::InOrder), ("permutation", Pairing::Permutation)];
+const OPERATIONS: [(&str, Operation); 3] =
+    [("write", Operation::Write), ("send", Operation::Send), ("read", Operation::Read)];
+
 const SCENARIO: Keys<Scenario> = keys! {
     "title" title = one text;
     "about" about = one text;
     "seed" seed = one |text| whole(text, 0, u64::MAX);
     "duration" duration = one period;
     "warm_up" warm_up = one time;
-    "topology.shape" topology.shape = one word([("star", Shape::Star), ("leaf_spine", Shape::LeafSpine), ("ring", Shape::Ring), ("custom", Shape::Custom)]);
+    "topology.shape" topology.shape = one word(SHAPES);
     "topology.hosts" topology.hosts = one |text| whole(text, 1, MOST_HOSTS);
     "topology.leaves" topology.leaves = one |text| whole(text, 1, MOST_SWITCHES);
     "topology.spines" topology.spines = one |text| whole(text, 1, MOST_SWITCHES);
@@ -72,9 +89,9 @@ const SCENARIO: Keys<Scenario> = keys! {
     "pfc.xon" pfc.xon = one or_auto(threshold);
     "pfc.headroom" pfc.headroom = one or_auto(size);
     "watchdog.enabled" watchdog.enabled = one truth;
-    "watchdog.detect" watchdog.detect = one |text| period(text).and_then(|time| (time.as_micros() >= 10).then_some(time).ok_or("write 10us or more".into()));
+    "watchdog.detect" watchdog.detect = one detection_time;
     "watchdog.restore" watchdog.restore = one time;
-    "watchdog.action" watchdog.action = one word([("drop", Action::Drop), ("report", Action::Report)]);
+    "watchdog.action" watchdog.action = one word(ACTIONS);
 };
 
 const LINK: Keys<Link> = keys! {
@@ -89,10 +106,10 @@ pub(super) const FLOW: Keys<Workload> = keys! {
     "name" name = one text;
     "from" from = all hosts;
     "to" to = all hosts;
-    "pattern" pairing = one word([("all", Pairing::All), ("pairs", Pairing::InOrder), ("permutation", Pairing::Permutation)]);
+    "pattern" pairing = one word(PAIRINGS);
     "qps" qps = one |text| whole(text, 1, limits::QUEUE_PAIRS);
     "transport" transport = one word([("rc", QpType::Rc), ("uc", QpType::Uc), ("ud", QpType::Ud)]);
-    "operation" operation = some word([("write", Operation::Write), ("send", Operation::Send), ("read", Operation::Read)]);
+    "operation" operation = some word(OPERATIONS);
     "size" sizes = all |values| values.iter().map(|text| size(text)).collect();
     "messages" messages = some |text| whole(text, 1, u64::MAX);
     "depth" depth = some |text| whole(text, 1, limits::QUEUE_DEPTH);
@@ -156,6 +173,11 @@ fn mtu(text: &str) -> Read<Mtu> {
 /// The code whose time is nearest.
 fn timeout_code(text: &str) -> Read<u8> {
     period(text).map(|time| (time.as_nanos() as f64 / 4096.0).log2().round().max(1.0) as u8)
+}
+
+fn detection_time(text: &str) -> Read<Duration> {
+    let time = period(text)?;
+    if time.as_micros() >= 10 { Ok(time) } else { Err("write 10us or more".into()) }
 }
 
 fn priorities(values: &[String]) -> Read<u8> {
@@ -276,13 +298,11 @@ impl Cable {
                     !name.is_empty()
                         && name.chars().all(|c| c.is_alphanumeric() || "-_".contains(c))
                 };
-                Some(
-                    self.between
-                        .iter()
-                        .all(is_plain)
-                        .then_some(())
-                        .ok_or("a name has only letters, digits, - and _".into()),
-                )
+                if self.between.iter().all(is_plain) {
+                    Some(Ok(()))
+                } else {
+                    Some(Err("a name has only letters, digits, - and _".into()))
+                }
             }
             ("between", _) => Some(Err("write its two ends, as in [\"h0\", \"s0\"]".into())),
             (key, values) => try_key(LINK, &mut self.usual.clone(), key, values),
@@ -294,9 +314,10 @@ impl Cable {
     }
 
     pub(crate) fn link_over(&self, mut link: Link) -> Link {
-        self.settings
-            .iter()
-            .for_each(|Setting { key, values, .. }| _ = try_key(LINK, &mut link, key, values));
+        for Setting { key, values, .. } in &self.settings {
+            // `set` has judged each, and those that are not a link's do nothing here.
+            let _ = try_key(LINK, &mut link, key, values);
+        }
         link
     }
 }

@@ -193,7 +193,6 @@ const CNP_PRIORITY: usize = 6;
 
 impl Default for Scenario {
     fn default() -> Self {
-        let (name, title, about, congestion, cables, flows, storms, places) = Default::default();
         let (microsecond, millisecond) = (Duration::from_micros(1), Duration::from_millis(1));
         Self {
             seed: 1,
@@ -249,14 +248,14 @@ impl Default for Scenario {
                 restore: 100 * millisecond,
                 action: Action::Drop,
             },
-            name,
-            title,
-            about,
-            congestion,
-            cables,
-            flows,
-            storms,
-            places,
+            name: String::new(),
+            title: String::new(),
+            about: String::new(),
+            congestion: Congestion::default(),
+            cables: Vec::new(),
+            flows: Vec::new(),
+            storms: Vec::new(),
+            places: BTreeMap::new(),
         }
     }
 }

@@ -49,7 +49,9 @@ impl Plan {
         if runs.len() > MOST_RUNS {
             return Err(Mistake::plain(too_many_runs()));
         }
-        runs.iter_mut().for_each(|(_, settings)| settings.extend(changes.iter().cloned()));
+        for (_, settings) in &mut runs {
+            settings.extend(changes.iter().cloned());
+        }
         Ok(Self { document, runs })
     }
 
@@ -64,11 +66,9 @@ impl Plan {
             change.key.split_once('.').is_some_and(|(table, _)| KINDS.contains(&table))
         };
         let (of_items, others): (Vec<_>, Vec<_>) = changes.iter().partition(is_of_items);
-        self.document
-            .settings
-            .iter()
-            .chain(others)
-            .try_for_each(|setting| scenario.set(setting))?;
+        for setting in self.document.settings.iter().chain(others) {
+            scenario.set(setting)?;
+        }
         if let Some(stray) = of_items
             .iter()
             .find(|change| self.document.items.iter().all(|item| item.own(change).is_none()))
@@ -148,9 +148,8 @@ impl Item {
     fn own(&self, change: &Setting) -> Option<Setting> {
         let rest = change.key.strip_prefix(self.kind)?.strip_prefix('.')?;
         let key = match rest.rsplit_once('.') {
-            Some((name, key)) => {
-                Some(key).filter(|_| self.name().is_some_and(|own| normal(&own) == name))?
-            }
+            Some((name, key)) if self.name().is_some_and(|own| normal(&own) == name) => key,
+            Some(_) => return None,
             None => rest,
         };
         Some(Setting { key: key.into(), ..change.clone() })

@@ -24,7 +24,7 @@ pub(super) enum Pairing {
     Permutation,
 }
 
-/// No range stands for all hosts.
+/// `None` until it is given. An empty list stands for all hosts.
 type Hosts = Option<Vec<RangeInclusive<usize>>>;
 
 #[derive(Clone)]
@@ -78,26 +78,24 @@ pub(super) fn hosts(values: &[String]) -> Result<Hosts, String> {
 
 impl Workload {
     pub(super) fn new(name: String, place: Place) -> Self {
-        let (from, to, operation, sizes, messages, depth) = Default::default();
-        let (interval, rate, start, stagger, stop, pcp) = Default::default();
         Self {
             name,
-            from,
-            to,
+            from: None,
+            to: None,
             pairing: Pairing::All,
             qps: 1,
             transport: QpType::Rc,
-            operation,
-            sizes,
-            messages,
-            depth,
-            interval,
-            rate,
-            start,
-            stagger,
-            stop,
+            operation: None,
+            sizes: Vec::new(),
+            messages: None,
+            depth: None,
+            interval: None,
+            rate: None,
+            start: Duration::ZERO,
+            stagger: Duration::ZERO,
+            stop: None,
             dscp: 26,
-            pcp,
+            pcp: None,
             place,
         }
     }
@@ -158,11 +156,11 @@ impl Workload {
         if self.pairing == Pairing::Permutation {
             random.shuffle(&mut to);
             // A host that has drawn itself swaps with the next.
-            (0..to.len()).for_each(|index| {
+            for index in 0..to.len() {
                 if from[index] == to[index] {
                     to.swap(index, (index + 1) % from.len());
                 }
-            });
+            }
         }
         let pairs: Vec<[usize; 2]> = match self.pairing {
             Pairing::All => {

@@ -41,8 +41,8 @@ pub(super) fn headroom(scenario: &Scenario, link: &Link) -> u32 {
 
 /// For each switch, what is left of its buffer when each port has its headroom.
 pub(super) fn shared_sizes(scenario: &Scenario, topology: &Topology) -> Result<Vec<u32>, Mistake> {
-    let (buffer, priorities) =
-        (scenario.switch.buffer, (0..8).filter(|&priority| scenario.pfc.covers(priority)).count());
+    let buffer = scenario.switch.buffer;
+    let priorities = (0..8).filter(|&priority| scenario.pfc.covers(priority)).count();
     let shared = |switch: &crate::topology::Switch| {
         let each =
             switch.ports.iter().map(|&port| u64::from(headroom(scenario, topology.link(port))));
@@ -51,8 +51,15 @@ pub(super) fn shared_sizes(scenario: &Scenario, topology: &Topology) -> Result<V
             .checked_sub(reserved)
             .filter(|&left| left >= frame::longest(scenario.host.mtu).into());
         left.map(|left| left as u32).ok_or_else(|| {
-            let (name, reserved, buffer) = (&switch.name, units::bytes(reserved), units::bytes(buffer.into()));
-            scenario.mistake_in("switch.buffer", format!("{name} needs {reserved} for headroom and room for a frame besides, but switch.buffer is {buffer}"))
+            let name = &switch.name;
+            let (reserved, buffer) = (units::bytes(reserved), units::bytes(buffer.into()));
+            scenario.mistake_in(
+                "switch.buffer",
+                format!(
+                    "{name} needs {reserved} for headroom and room for a frame besides, but \
+                     switch.buffer is {buffer}"
+                ),
+            )
         })
     };
     topology.switches.iter().map(shared).collect()
@@ -67,8 +74,9 @@ impl Switches {
         wires: &mut Wires,
     ) -> Result<(), Cause> {
         let (switch, room) = (self.ports[ingress].switch, self.ports[ingress].headroom);
-        let (free, xoff, queue_limit) =
-            (self.free[switch], self.pfc.xoff, self.settings.queue_limit);
+        let free = self.free[switch];
+        let xoff = self.pfc.xoff;
+        let queue_limit = self.settings.queue_limit;
         let is_lossless = self.pfc.covers(priority);
         let queue = &self.lane(egress).queue;
         if wires.now() < queue.shut_until {
@@ -77,7 +85,9 @@ impl Switches {
             let account = &mut self.lane((ingress, priority)).account;
             if length > free || account.shared + length > xoff.bytes(free) {
                 let fits = account.headroom + length <= room;
-                account.headroom += if fits { length } else { 0 };
+                if fits {
+                    account.headroom += length;
+                }
                 // With nothing of this port's left to leave, nothing would ever lift the stop.
                 if account.shared + account.headroom > 0 {
                     self.stop((ingress, priority), wires);
@@ -101,14 +111,15 @@ impl Switches {
     ) {
         let switch = self.ports[id].switch;
         if !self.pfc.covers(priority) {
-            return self.free[switch] += length;
+            self.free[switch] += length;
+            return;
         }
         let account = &mut self.lane(ingress).account;
         let of_headroom = length.min(account.headroom);
-        (account.headroom, account.shared) =
-            (account.headroom - of_headroom, account.shared - (length - of_headroom));
-        let (held, may_resume) =
-            (account.shared, account.headroom == 0 && account.renewal.is_some());
+        account.headroom -= of_headroom;
+        account.shared -= length - of_headroom;
+        let held = account.shared;
+        let may_resume = account.headroom == 0 && account.renewal.is_some();
         self.free[switch] += length - of_headroom;
         if may_resume && held <= self.xon(self.free[switch]) {
             self.lane(ingress).account.renewal = None;
@@ -134,7 +145,8 @@ impl Switches {
     pub(super) fn renew(&mut self, ingress @ (id, priority): Place, wires: &mut Wires) -> Ps {
         let account = &mut self.lane(ingress).account;
         if account.renewal.is_some_and(|due| due <= wires.now()) {
-            (account.renewal, account.stops) = (Some(wires.renewal(id)), account.stops + 1);
+            account.renewal = Some(wires.renewal(id));
+            account.stops += 1;
             wires.ask_to_pause(id, priority, true);
         }
         account.renewal.unwrap_or(NEVER)

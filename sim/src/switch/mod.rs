@@ -149,24 +149,30 @@ impl Switches {
     }
 
     fn take(&mut self, place @ (id, priority): Place, wires: &mut Wires) -> Option<Frame> {
-        let (weight, is_strict) =
-            (self.settings.weights[priority], self.settings.strict >> priority & 1 == 1);
+        let weight = self.settings.weights[priority];
+        let is_strict = self.settings.strict >> priority & 1 == 1;
         let queue = &mut self.lane(place).queue;
-        let (round, (frame, ingress)) = (queue.served, queue.pop(wires.now(), weight)?);
+        let round = queue.served;
+        let (frame, ingress) = queue.pop(wires.now(), weight)?;
         let is_empty = queue.bytes == 0;
         let port = &mut self.ports[id];
-        port.waiting &= !(u8::from(is_empty) << priority);
-        port.round = if is_strict { port.round } else { round };
+        if is_empty {
+            port.waiting &= !(1 << priority);
+        }
+        if !is_strict {
+            port.round = round;
+        }
         self.release((ingress, priority), frame.len(), wires);
         Some(frame)
     }
 
     /// It goes by what the leaving frame leaves behind, so the news is as fresh as can be.
     fn is_congested(&mut self, place @ (id, priority): Place, random: &mut fastrand::Rng) -> bool {
-        let (Ecn { kmin, kmax, pmax, marking, .. }, free) =
-            (self.ecn, self.free[self.ports[id].switch]);
-        let (depth, kmin, kmax) =
-            (self.lane(place).queue.bytes, kmin.bytes(free), kmax.bytes(free));
+        let Ecn { kmin, kmax, pmax, marking, .. } = self.ecn;
+        let free = self.free[self.ports[id].switch];
+        let depth = self.lane(place).queue.bytes;
+        let kmin = kmin.bytes(free);
+        let kmax = kmax.bytes(free);
         match marking {
             _ if !self.ecn.covers(priority) || depth <= kmin => false,
             _ if depth > kmax => true,
@@ -188,8 +194,11 @@ impl Switches {
         for priority in 0..8 {
             if self.ports[id].lanes[priority].is_some() {
                 let until = self.lane((id, priority)).queue.follow_pause(now);
-                let paused = &mut self.ports[id].paused;
-                *paused = *paused & !(1 << priority) | u8::from(until != NEVER) << priority;
+                if until == NEVER {
+                    self.ports[id].paused &= !(1 << priority);
+                } else {
+                    self.ports[id].paused |= 1 << priority;
+                }
                 next = next
                     .min(until)
                     .min(self.watch((id, priority), topology, wires))

@@ -45,9 +45,11 @@ impl Queue {
             let (record, depth) = (&mut self.record, f64::from(self.bytes));
             record.depth += depth * time as f64;
             record.squared += depth * depth * time as f64;
-            record.paused += self.paused_until.map_or(0, |_| time);
-            (record.peak, self.recent_peak) =
-                (record.peak.max(self.bytes), self.recent_peak.max(self.bytes));
+            if self.paused_until.is_some() {
+                record.paused += time;
+            }
+            record.peak = record.peak.max(self.bytes);
+            self.recent_peak = self.recent_peak.max(self.bytes);
         }
     }
 
@@ -59,7 +61,8 @@ impl Queue {
     /// A queue that has been idle joins the current `round`, and has no claim on the past.
     pub(super) fn push(&mut self, now: Ps, frame: Frame, ingress: usize, round: u64) {
         self.account(now);
-        (self.bytes, self.served) = (self.bytes + frame.len(), self.served.max(round));
+        self.bytes += frame.len();
+        self.served = self.served.max(round);
         self.frames.push_back((frame, ingress));
     }
 
@@ -78,7 +81,8 @@ impl Queue {
     pub(super) fn pause(&mut self, now: Ps, until: Ps) {
         self.account(now);
         if self.paused_until.replace(until).is_none() {
-            (self.watched_since, self.is_reported) = (now, false);
+            self.watched_since = now;
+            self.is_reported = false;
         }
     }
 

@@ -1,6 +1,6 @@
 //! The PFC watchdog: a queue that has been paused for too long is reported, and emptied.
 
-use super::{Place, Switches, members};
+use super::{Place, Switches};
 use crate::agenda::{NEVER, Ps, ps, seconds};
 use crate::report::{Diagnosis, Incident};
 use crate::scenario::Action;
@@ -56,7 +56,8 @@ impl Switches {
         }
     }
 
-    /// Follows who waits for whom. A real switch sees only its own queue, and cannot tell these apart.
+    /// Follows who waits for whom. A real switch sees only its own queue, and cannot tell these
+    /// apart.
     fn diagnose(&self, (start, priority): Place, topology: &Topology) -> (Diagnosis, Vec<usize>) {
         let mut path = vec![start];
         loop {
@@ -64,10 +65,11 @@ impl Switches {
             let Node::Switch(switch) = topology.owner(ingress) else {
                 return (Diagnosis::Storm, path);
             };
-            let paused =
-                topology.switches[switch].ports.iter().copied().filter(|&port| {
-                    members(self.ports[port].paused).any(|paused| paused == priority)
-                });
+            let paused = topology.switches[switch]
+                .ports
+                .iter()
+                .copied()
+                .filter(|&port| self.ports[port].paused >> priority & 1 == 1);
             let held = paused.map(|port| (self.frames_from(ingress, (port, priority)), port));
             match held.filter(|&(frames, _)| frames > 0).max() {
                 None => return (Diagnosis::Congestion, path),

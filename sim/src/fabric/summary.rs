@@ -1,59 +1,18 @@
-//! Sampling a run as it goes, and summing it up.
+//! Summing a run up.
 
 use hdrhistogram::Histogram;
 use softrnic_qp::Counters;
 
 use super::Fabric;
-use crate::agenda::{NEVER, Ps, ps, seconds};
+use super::sample::{MOST_LINES, gbps};
+use crate::agenda::{Ps, seconds};
 use crate::flow::Flow;
 use crate::report::{self, Line, Percentiles, Run, Timeline, Totals};
-use crate::scenario::{Operation, Scenario};
+use crate::scenario::Operation;
 use crate::series::Series;
 use crate::switch::Queue;
 
-const SAMPLES: usize = 400;
-/// More lines than this make a picture a blur.
-const MOST_LINES: usize = 12;
 const QUEUES_DRAWN: usize = 6;
-
-pub(super) struct Sampler {
-    interval: Ps,
-    count: usize,
-    warm_up: Ps,
-    /// Once the warm-up is over, how long each port had been sending by then.
-    busy_before: Option<Vec<Ps>>,
-    /// Pauses, marks and drops, each a second; and their totals at the last sample.
-    signals: [(Series, u64); 3],
-}
-
-impl Sampler {
-    pub(super) fn new(scenario: &Scenario) -> Self {
-        // A run may end long before its time. It is sampled finely, and more coarsely as it goes on.
-        let may_end_early =
-            scenario.flows.iter().all(|flow| flow.messages.is_some() || flow.stop.is_some());
-        let interval =
-            ps(scenario.duration) / SAMPLES as u64 / if may_end_early { 1024 } else { 1 };
-        Self {
-            interval: interval.max(1),
-            count: 0,
-            warm_up: ps(scenario.warm_up),
-            busy_before: None,
-            signals: Default::default(),
-        }
-    }
-
-    fn next_sample(&self) -> Ps {
-        (self.count as u64 + 1) * self.interval
-    }
-
-    pub(super) fn next(&self) -> Ps {
-        self.next_sample().min(if self.busy_before.is_none() { self.warm_up } else { NEVER })
-    }
-}
-
-fn gbps(bytes: u64, time: Ps) -> f64 {
-    if time == 0 { 0.0 } else { bytes as f64 * 8e3 / time as f64 }
-}
 
 /// 1 if all are equal, and 1/n if one of n has it all.
 fn jain(rates: impl Iterator<Item = f64>) -> Option<f64> {
@@ -70,83 +29,9 @@ fn percentiles(times: &Histogram<u64>) -> Option<Percentiles> {
 }
 
 impl Fabric {
-    /// With too many to tell apart, each group shows some of its own, and its mean.
-    pub(super) fn choose_flows_to_draw(&mut self) {
-        let each = if self.flows.len() <= MOST_LINES {
-            MOST_LINES
-        } else {
-            (MOST_LINES / self.groups.len()).saturating_sub(1)
-        };
-        let groups = self.flows.chunk_by_mut(|one, other| one.group == other.group);
-        groups
-            .flat_map(|flows| flows.iter_mut().take(each))
-            .for_each(|flow| flow.series = Some(Series::default()));
-    }
-
-    pub(super) fn sample(&mut self) {
-        let now = self.wires.now();
-        if self.sampler.busy_before.is_none() && now >= self.sampler.warm_up {
-            self.sampler.busy_before =
-                Some((0..self.topology.ports()).map(|port| self.wires.busy(port)).collect());
-            self.flows.iter_mut().for_each(|flow| flow.bytes_at_warm_up = flow.bytes());
-            self.switches.queues().for_each(|(_, queue, _)| queue.forget(now));
-        }
-        if now == self.sampler.next_sample() {
-            self.take_sample(now);
-            self.sampler.count += 1;
-            if self.sampler.count == SAMPLES && now + self.sampler.interval < self.end {
-                self.coarsen();
-            }
-        }
-    }
-
-    fn take_sample(&mut self, now: Ps) {
-        let Sampler { interval, count: index, .. } = self.sampler;
-        for flows in self.flows.chunk_by_mut(|one, other| one.group == other.group) {
-            let mut sum = 0.0;
-            for flow in flows.iter_mut() {
-                let bytes = flow.bytes();
-                let rate =
-                    gbps(bytes - std::mem::replace(&mut flow.bytes_at_sample, bytes), interval);
-                flow.series.iter_mut().for_each(|series| series.set(index, rate as f32));
-                sum += rate;
-            }
-            self.groups[flows[0].group].series.set(index, (sum / flows.len() as f64) as f32);
-        }
-        for (_, queue, _) in self.switches.queues() {
-            queue.account(now);
-            if queue.recent_peak > 0 {
-                queue.series.set(index, std::mem::take(&mut queue.recent_peak) as f32);
-            }
-        }
-        let totals = &self.wires.totals;
-        for ((series, before), total) in self.sampler.signals.iter_mut().zip([
-            totals.pauses,
-            totals.marks,
-            totals.drops_by.sum(),
-        ]) {
-            series.set(
-                index,
-                ((total - std::mem::replace(before, total)) as f64 / seconds(interval)) as f32,
-            );
-        }
-    }
-
-    fn coarsen(&mut self) {
-        let flows = self.flows.iter_mut().filter_map(|flow| flow.series.as_mut());
-        let others = self
-            .groups
-            .iter_mut()
-            .map(|group| &mut group.series)
-            .chain(self.sampler.signals.iter_mut().map(|(series, _)| series));
-        flows.chain(others).for_each(|series| series.coarsen(f32::midpoint));
-        self.switches.queues().for_each(|(_, queue, _)| queue.series.coarsen(f32::max));
-        (self.sampler.interval, self.sampler.count) = (2 * self.sampler.interval, SAMPLES / 2);
-    }
-
     /// When measuring began. A run that has ended within its warm-up is measured whole.
     fn measured_from(&self) -> Ps {
-        self.sampler.busy_before.as_ref().map_or(0, |_| self.sampler.warm_up)
+        if self.sampler.busy_before.is_some() { self.sampler.warm_up } else { 0 }
     }
 
     /// The bytes that count towards a flow's rate, and the time from and to which they do.
@@ -154,17 +39,18 @@ impl Fabric {
         let (from, end) = (self.measured_from(), flow.end.unwrap_or(self.wires.now()));
         // A flow that has failed has done nothing since, which is part of its result.
         let end = if flow.failure.is_some() { self.wires.now() } else { end };
-        match end > from {
-            true => (flow.bytes() - flow.bytes_at_warm_up, from.max(flow.start).min(end), end),
-            false => (flow.bytes(), flow.start.min(end), end),
+        if end > from {
+            (flow.bytes() - flow.bytes_at_warm_up, from.max(flow.start).min(end), end)
+        } else {
+            (flow.bytes(), flow.start.min(end), end)
         }
     }
 
     fn ends(&self, flow: &Flow) -> [String; 2] {
         let mut ends = [flow.requester, flow.responder].map(|end| format!("h{}", end.host));
-        ends.rotate_left(usize::from(
-            self.groups[flow.group].workload.operation() == Operation::Read,
-        ));
+        if self.groups[flow.group].workload.operation() == Operation::Read {
+            ends.reverse();
+        }
         ends
     }
 
@@ -177,7 +63,8 @@ impl Fabric {
                 .unwrap_or_default()
         });
         let sum = |counter: fn(&Counters) -> u64| counters.iter().map(counter).sum();
-        let ((bytes, start, end), [from, to]) = (self.span(flow), self.ends(flow));
+        let (bytes, start, end) = self.span(flow);
+        let [from, to] = self.ends(flow);
         report::Flow {
             run: self.name.clone(),
             group: self.groups[flow.group].workload.name.clone(),
@@ -220,12 +107,12 @@ impl Fabric {
 
     /// The deepest first, each with its picture.
     fn describe_queues(&mut self) -> Vec<(report::Queue, Series)> {
-        let (now, time) =
-            (self.wires.now(), (self.wires.now() - self.measured_from()).max(1) as f64);
+        let now = self.wires.now();
+        let time = (now - self.measured_from()).max(1) as f64;
         let describe = |((port, priority), queue, pauses): ((usize, usize), &mut Queue, u64)| {
             queue.account(now);
-            let (record, before) =
-                (&queue.record, self.sampler.busy_before.as_ref().map_or(0, |busy| busy[port]));
+            let record = &queue.record;
+            let before = self.sampler.busy_before.as_ref().map_or(0, |busy| busy[port]);
             let mean_bytes = record.depth / time;
             let described = report::Queue {
                 port: self.topology.port_name(port),
