@@ -76,10 +76,20 @@ pub fn period(text: &str) -> Result<Duration, String> {
 /// Up to 2 GiB. K, M and G are powers of 1,024, however they are spelt.
 pub fn size(text: &str) -> Result<u32, String> {
     let bytes = parse_size::Config::new().with_binary().parse_size(text.trim()).ok();
-    let bytes = bytes.and_then(|bytes| u32::try_from(bytes).ok());
-    bytes
+    let bytes = bytes
+        .and_then(|bytes| u32::try_from(bytes).ok())
         .filter(|&bytes| bytes <= crate::limits::MESSAGE_BYTES)
-        .ok_or_else(|| "write a size from 0 to 2G, as in 512, 64K or 1M".into())
+        .ok_or("write a size from 0 to 2G, as in 512, 64K or 1M")?;
+    if splits_a_byte(text) {
+        return Err("write a whole number of bytes, or add a unit, as in 1536 or 1.5K".into());
+    }
+    Ok(bytes)
+}
+
+/// A fraction with no K, M or G has most likely lost its unit, and `parse_size` would round it.
+fn splits_a_byte(text: &str) -> bool {
+    let number = text.trim().trim_end_matches(['B', 'b']).replace([' ', '_'], "");
+    number.parse::<f64>().is_ok_and(|bytes| bytes.fract() != 0.0)
 }
 
 /// From 0 to 1: `0.5`, `50%` or `1/2`.
@@ -100,10 +110,10 @@ pub fn fraction(text: &str) -> Result<f64, String> {
 /// From 0 to 1. The sign is required: a bare 1 could mean one in a hundred, or all.
 pub fn percentage(text: &str) -> Result<f64, String> {
     let has_sign = text.trim().ends_with('%') || text.trim().parse() == Ok(0.0);
-    fraction(text)
-        .ok()
-        .filter(|_| has_sign)
-        .ok_or("write a percentage from 0% to 100%, as in 0.5%".into())
+    match fraction(text) {
+        Ok(value) if has_sign => Ok(value),
+        _ => Err("write a percentage from 0% to 100%, as in 0.5%".into()),
+    }
 }
 
 /// A whole number.
@@ -131,5 +141,15 @@ mod tests {
             assert!(text.parse::<Rate>().is_err(), "{text}");
         }
         assert_eq!(Rate::gbps(100.0).pause(u16::MAX), Duration::from_nanos(335_539));
+    }
+
+    #[test]
+    fn a_fraction_of_a_byte_is_refused() {
+        for text in ["1.5", " 1.5 B ", "0.4", "1_000.5", "15e-1"] {
+            assert!(size(text).unwrap_err().starts_with("write a whole number of bytes"), "{text}");
+        }
+        for text in ["1.5K", "1.5 KiB", "1536", "1536.0", "1536B"] {
+            assert_eq!(size(text), Ok(1536), "{text}");
+        }
     }
 }

@@ -3,6 +3,8 @@
 use std::str::FromStr;
 use std::time::Duration;
 
+use humantime::format_duration;
+
 use super::{dcqcn, timely};
 use crate::Route;
 use crate::units::{Rate, fraction, period, size, time, whole};
@@ -33,13 +35,29 @@ pub(super) enum Kind {
 
 /// Why text is not a choice of congestion control.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[expect(missing_docs, reason = "each message says what its variant and fields are")]
 #[non_exhaustive]
 pub enum CongestionError {
+    /// The algorithm has no such parameter.
     #[error("{name:?} is not a parameter of this algorithm, which has {known}")]
-    Unknown { name: String, known: String },
+    #[non_exhaustive]
+    Unknown {
+        /// What was written.
+        name: String,
+        /// The parameters that it has, separated by commas.
+        known: String,
+    },
+
+    /// A parameter cannot have this value.
     #[error("{name} cannot be {value:?}: {remedy}")]
-    Value { name: String, value: String, remedy: String },
+    #[non_exhaustive]
+    Value {
+        /// The parameter.
+        name: String,
+        /// The value.
+        value: String,
+        /// What to write in its place.
+        remedy: String,
+    },
 }
 
 impl Default for Congestion {
@@ -126,6 +144,20 @@ impl Congestion {
         PARAMETERS.iter().find(|(known, ..)| *known == name).map(|(.., set)| set(self, value))
     }
 
+    /// Refuses parameters that contradict each other. Call it after the last [`Self::set`].
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<(), CongestionError> {
+        let timely::Parameters { t_low, t_high, .. } = self.timely;
+        if t_low <= t_high {
+            return Ok(());
+        }
+        Err(CongestionError::Value {
+            name: "t_low".into(),
+            value: format_duration(t_low).to_string(),
+            remedy: format!("lower it, or raise t_high from {}", format_duration(t_high)),
+        })
+    }
+
     /// The line's rate, if the user has given it.
     #[doc(hidden)]
     pub fn line_rate(&self) -> Option<Rate> {
@@ -167,6 +199,7 @@ impl FromStr for Congestion {
                 remedy,
             })?;
         }
+        all.check()?;
         Ok(all)
     }
 }
@@ -184,5 +217,18 @@ mod tests {
         assert!(error("timely,g=1/16").starts_with("\"g\" is not a parameter"));
         assert_eq!(error("cubic"), "algorithm cannot be \"cubic\": write dcqcn, timely or none");
         assert_eq!(error("rate_timer=0us"), "rate_timer cannot be \"0us\": write a time above 0");
+    }
+
+    #[test]
+    fn t_low_may_not_be_above_t_high() {
+        let read = |text: &str| text.parse::<Congestion>().map_err(|error| error.to_string());
+        assert_eq!(
+            read("timely,t_low=2ms,t_high=1ms"),
+            Err("t_low cannot be \"2ms\": lower it, or raise t_high from 1ms".into())
+        );
+        assert!(read("timely,t_low=1ms").is_err(), "the default t_high is 500us");
+        assert!(read("timely,t_high=10us").is_err(), "the default t_low is 50us");
+        assert!(read("timely,t_low=1ms,t_high=1ms").is_ok());
+        assert!(read("timely,t_high=10us,t_low=5us").is_ok());
     }
 }
