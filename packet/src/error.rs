@@ -8,6 +8,7 @@
 pub enum ParseError {
     /// The bytes end inside a header.
     #[error("{field} at byte {offset} needs {needed} bytes, but {available} are left")]
+    #[non_exhaustive]
     Truncated {
         /// The header or field that is cut.
         field: &'static str,
@@ -20,6 +21,7 @@ pub enum ParseError {
     },
     /// A field holds a value that RoCE does not allow.
     #[error("{field} at byte {offset} is {value}: {reason}")]
+    #[non_exhaustive]
     Invalid {
         /// The field.
         field: &'static str,
@@ -32,6 +34,7 @@ pub enum ParseError {
     },
     /// The frame belongs to some other protocol.
     #[error("another protocol: {field} at byte {offset} is {value:#x}")]
+    #[non_exhaustive]
     OtherProtocol {
         /// The field that says so.
         field: &'static str,
@@ -67,6 +70,7 @@ impl ParseError {
 pub enum EmitError {
     /// The buffer cannot hold it.
     #[error("{needed} bytes do not fit a buffer of {available}")]
+    #[non_exhaustive]
     BufferTooShort {
         /// The length on the wire.
         needed: usize,

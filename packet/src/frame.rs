@@ -185,8 +185,10 @@ impl<'a> FrameView<'a> {
 
     /// The ICRC as stored.
     pub fn icrc(&self) -> Option<u32> {
-        let stored = self.datagram.last_chunk().filter(|_| !self.is_truncated())?;
-        Some(u32::from_le_bytes(*stored))
+        if self.is_truncated() {
+            return None;
+        }
+        self.datagram.last_chunk().copied().map(u32::from_le_bytes)
     }
 
     /// Computes the ICRC and compares it with the stored one.
@@ -246,7 +248,7 @@ impl<'a> Frame<'a> {
     pub fn parse(frame: &'a [u8]) -> Result<Self, ParseError> {
         let view = FrameView::parse(frame)?;
         Ok(Self {
-            wrong_icrc: view.icrc().filter(|_| view.check_icrc() == IcrcVerdict::Bad),
+            wrong_icrc: if view.check_icrc() == IcrcVerdict::Bad { view.icrc() } else { None },
             trailer: view.trailer,
             ..Self::new(view.ethernet, view.network, view.packet()?)
         })

@@ -3,6 +3,20 @@
 //! It is Ethernet's CRC-32 over eight bytes of ones, the network headers, and the transport packet
 //! with its pad. Fields that the network may change on the way count as all ones. The result is
 //! stored low byte first.
+//!
+//! ```
+//! # use softrnic_packet::*;
+//! let mut envelope = Envelope::new("10.0.0.1".parse()?, "10.0.0.2".parse()?);
+//! let mut datagram = [0; Bth::LEN + icrc::LEN];
+//! icrc::seal(&Network::Udp(envelope), &mut datagram);
+//!
+//! // A router may change the TTL, but not the source port.
+//! envelope.hop_limit -= 1;
+//! assert!(icrc::verify(&Network::Udp(envelope), &datagram));
+//! envelope.source_port += 1;
+//! assert!(!icrc::verify(&Network::Udp(envelope), &datagram));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 use crate::envelope::{IPV4_LEN, UDP_LEN};
 use crate::grh::GrhAndPayload;
@@ -22,6 +36,7 @@ pub fn compute(network: &Network, packet: &[u8]) -> u32 {
 
 /// The ICRC of a packet that starts with `head`, which holds the BTH, and goes on with `tail`.
 #[inline(always)]
+#[doc(hidden)]
 pub fn compute_gathered(network: &Network, head: &[u8], tail: &[u8]) -> u32 {
     let length = head.len() + tail.len() + LEN;
     // Bytes too few for a BTH are no packet, but still get an answer.

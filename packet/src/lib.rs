@@ -10,12 +10,13 @@
 //! queue pair would refuse. [`Frame`] and [`Packet`] are plain values with `parse` and `emit`.
 //!
 //! ```
-//! use softrnic_packet::*;
+//! # use softrnic_packet::*;
 //! # fn main() -> Result<(), Box<dyn std::error::Error>> {
 //! let opcode = Opcode::new(Service::Rc, Operation::SendOnly);
 //! let headers = Headers::new(Bth::new(opcode, Qpn::new(0x11), Psn::new(7)));
 //! let envelope = Envelope::new("10.0.0.1".parse()?, "10.0.0.2".parse()?);
-//! let frame = Frame::new(Ethernet::default(), Network::Udp(envelope), Packet::new(headers, b"hello"));
+//! let packet = Packet::new(headers, b"hello");
+//! let frame = Frame::new(Ethernet::default(), Network::Udp(envelope), packet);
 //!
 //! let mut wire = [0; 128];
 //! let length = frame.emit(&mut wire)?;

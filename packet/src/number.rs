@@ -44,6 +44,14 @@ macro_rules! number_24 {
 
 number_24!(
     /// A packet sequence number: 24 bits, wrapping. It has no order, only [`Psn::since`].
+    ///
+    /// ```
+    /// # use softrnic_packet::*;
+    /// let wrapped = Psn::MAX + 3;
+    /// assert_eq!(wrapped, Psn::new(2));
+    /// assert_eq!(wrapped.since(Psn::MAX), 3);
+    /// assert_eq!(Psn::MAX.since(wrapped), -3);
+    /// ```
     Psn, "{}"
 );
 number_24!(
@@ -119,12 +127,16 @@ impl Pkey {
 
 /// A path MTU: the most payload that one packet carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[expect(missing_docs, reason = "each name is its size in bytes")]
 pub enum Mtu {
+    /// 256 bytes.
     B256 = 256,
+    /// 512 bytes.
     B512 = 512,
+    /// 1,024 bytes.
     B1024 = 1024,
+    /// 2,048 bytes.
     B2048 = 2048,
+    /// 4,096 bytes.
     B4096 = 4096,
 }
 

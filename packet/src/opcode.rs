@@ -36,17 +36,25 @@ impl fmt::Display for Service {
 
 /// What a packet is part of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[expect(missing_docs, reason = "the specification's names")]
 #[non_exhaustive]
 pub enum Kind {
+    /// A SEND.
     Send,
+    /// An RDMA WRITE.
     Write,
+    /// The request of an RDMA READ.
     Read,
+    /// A compare-and-swap or a fetch-and-add.
     Atomic,
+    /// A FLUSH.
     Flush,
+    /// An ATOMIC WRITE.
     AtomicWrite,
+    /// The answer to a READ.
     ReadResponse,
+    /// An ACK or a NAK.
     Acknowledge,
+    /// The answer to a compare-and-swap or a fetch-and-add.
     AtomicAcknowledge,
 }
 
@@ -232,6 +240,17 @@ impl Operation {
 }
 
 /// The first byte of the BTH. Any value can be held; not all have a meaning.
+///
+/// ```
+/// # use softrnic_packet::*;
+/// let opcode = Opcode::new(Service::Rc, Operation::WriteFirst);
+/// assert_eq!(opcode, Opcode(0x06));
+/// assert_eq!(opcode.to_string(), "RC_WRITE_FIRST");
+/// assert!(opcode.carries(Extension::Reth));
+///
+/// // UD has no WRITE.
+/// assert_eq!(Opcode::new(Service::Ud, Operation::WriteFirst).split(), None);
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Opcode(pub u8);
 

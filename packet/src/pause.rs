@@ -7,6 +7,17 @@ const PAUSE_OPCODE: u16 = 0x0001;
 const PFC_OPCODE: u16 = 0x0101;
 
 /// A request to stop sending. Times are in quanta of 512 bit times, and 0 means resume.
+///
+/// ```
+/// # use softrnic_packet::*;
+/// let pause = Pause::Priority { enabled: 1 << 3, quanta: [500; 8] };
+/// let frame = pause.to_frame(Mac([2, 0, 0, 0, 0, 1]));
+///
+/// let (ethernet, parsed) = Pause::parse(&frame)?;
+/// assert_eq!(ethernet.destination, Pause::DESTINATION);
+/// assert!(parsed.times().eq([(3, 500)]));
+/// # Ok::<(), ParseError>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pause {
     /// 802.3x PAUSE: stop the whole link.

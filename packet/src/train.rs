@@ -45,7 +45,8 @@ impl FrameView<'_> {
     fn cut(self, size: usize) -> impl Iterator<Item = Self> {
         self.datagram.chunks(size).enumerate().map(move |(index, datagram)| {
             let mut packet = self;
-            (packet.datagram, packet.trailer) = (datagram, &[]);
+            packet.datagram = datagram;
+            packet.trailer = &[];
             packet.announced_len = size.min(self.announced_len.saturating_sub(index * size));
             if let Network::Udp(envelope) = &mut packet.network {
                 envelope.identification = envelope.identification.wrapping_add(index as u16);

@@ -18,6 +18,18 @@ macro_rules! headers {
         ///
         /// Parsing fills those that the opcode calls for. Emitting writes those that are filled,
         /// so a packet that contradicts its opcode can be built on purpose.
+        ///
+        /// ```
+        /// # use softrnic_packet::*;
+        /// let opcode = Opcode::new(Service::Rc, Operation::ReadRequest);
+        /// let mut headers = Headers::new(Bth::new(opcode, Qpn::new(0x11), Psn::new(7)));
+        /// headers.reth = Some(Reth { address: 0x1000, rkey: Rkey(42), length: 4096 });
+        ///
+        /// let mut wire = [0; 64];
+        /// assert_eq!(headers.emit(&mut wire)?, 28);
+        /// assert_eq!(Headers::parse(&wire)?, headers);
+        /// # Ok::<(), Box<dyn std::error::Error>>(())
+        /// ```
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[non_exhaustive]
         pub struct Headers {
@@ -96,6 +108,19 @@ impl Headers {
 /// A transport packet, without its ICRC.
 ///
 /// After an opcode that is not known, everything behind the BTH counts as payload.
+///
+/// ```
+/// # use softrnic_packet::*;
+/// let opcode = Opcode::new(Service::Rc, Operation::SendOnly);
+/// let headers = Headers::new(Bth::new(opcode, Qpn::new(0x11), Psn::new(7)));
+/// let mut wire = [0; 64];
+/// let length = Packet::new(headers, b"hello").emit(&mut wire)?;
+///
+/// let packet = Packet::parse(&wire[..length])?;
+/// assert_eq!(packet.payload, b"hello");
+/// assert_eq!(packet.headers.bth.pad_count, 3);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Packet<'a> {

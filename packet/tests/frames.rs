@@ -158,10 +158,10 @@ fn errors_say_which_field_where_and_why() {
 fn emitting_refuses_a_short_buffer_and_an_oversized_packet() {
     let wire = small_frame("10.0.0.1", "10.0.0.2");
     let mut frame = Frame::parse(&wire).unwrap();
-    assert_eq!(
+    assert!(matches!(
         frame.emit(&mut [0; 61]),
-        Err(EmitError::BufferTooShort { needed: 62, available: 61 })
-    );
+        Err(EmitError::BufferTooShort { needed: 62, available: 61, .. })
+    ));
     frame.packet = Packet::new(frame.packet.headers, &[0; 65_500]);
     assert_eq!(frame.emit(&mut vec![0; 70_000]), Err(EmitError::TooLong(65_516)));
 }

@@ -33,6 +33,7 @@ pub struct Completion {
 
 impl Completion {
     /// A completion with no length, immediate data or source.
+    #[doc(hidden)]
     pub const fn new(id: u64, status: Status, kind: CompletionKind, qpn: Qpn) -> Self {
         Self {
             id,

@@ -17,7 +17,8 @@ pub struct Config {
     pub mtu: Mtu,
     /// The partition table, which a queue pair's `pkey_index` points into.
     pub pkeys: Vec<Pkey>,
-    /// How many bytes may be in flight to one peer. Its RC queue pairs share them. `u32::MAX` is no limit.
+    /// How many bytes may be in flight to one peer. Its RC queue pairs share them. `u32::MAX` is no
+    /// limit.
     pub window_bytes: u32,
     /// The most packets that one queue pair has in flight. Going back costs them all.
     pub window_packets: u32,
@@ -79,6 +80,7 @@ pub(crate) struct Partition {
 ///
 /// Implementations differ, so as a requester the engine accepts both.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum ResumedRead {
     /// FIRST or ONLY, as for a new request.
     #[default]

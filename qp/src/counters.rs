@@ -112,11 +112,12 @@ impl Counters {
 
     #[doc(hidden)]
     pub fn add(&mut self, name: &str, more: u64) {
-        self.named().filter(|(known, _)| *known == name).for_each(|(_, count)| *count += more);
-        DropReason::ALL
-            .iter()
-            .filter(|reason| reason.name() == name)
-            .for_each(|&reason| self.drops.add(reason, more));
+        if let Some((_, count)) = self.named().find(|(known, _)| *known == name) {
+            *count += more;
+        }
+        if let Some(&reason) = DropReason::ALL.iter().find(|reason| reason.name() == name) {
+            self.drops.add(reason, more);
+        }
     }
 }
 
@@ -227,6 +228,7 @@ pub struct Drops([u64; DropReason::ALL.len()]);
 
 impl Drops {
     /// Counts `packets` more under `reason`.
+    #[doc(hidden)]
     pub fn add(&mut self, reason: DropReason, packets: u64) {
         self.0[reason as usize] += packets;
     }
@@ -250,7 +252,9 @@ impl Default for Drops {
 
 impl AddAssign<&Self> for Drops {
     fn add_assign(&mut self, other: &Self) {
-        other.iter().for_each(|(reason, count)| self.add(reason, count));
+        for (reason, count) in other.iter() {
+            self.add(reason, count);
+        }
     }
 }
 

@@ -7,10 +7,11 @@ use crate::{Completion, Error, Event, Status, limits};
 
 /// Names a completion queue within its device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct CqId(pub u64);
+pub struct CqId(#[doc(hidden)] pub u64);
 
 /// Which completion an armed queue waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
 pub enum Notify {
     /// A solicited receive, or any failure.
     Solicited,

@@ -44,6 +44,7 @@ impl Route {
     }
 
     /// The UDP source port, as Linux makes it, so that both directions take one path.
+    #[doc(hidden)]
     pub const fn source_port(&self) -> u16 {
         0xc000 | (self.flow_label & 0x3fff ^ self.flow_label >> 14) as u16
     }
@@ -57,6 +58,7 @@ impl Route {
     }
 
     /// The priority that its service level stands for.
+    #[doc(hidden)]
     pub const fn priority(&self) -> u8 {
         self.service_level & 7
     }
@@ -80,10 +82,11 @@ impl Route {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct AhId(pub u64);
 
-/// Where one datagram goes.
+/// Where one datagram goes. `AddressHandle::destination` makes one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Destination {
     /// The address handle that holds the route.
+    #[doc(hidden)]
     pub ah: AhId,
     /// The receiving queue pair.
     pub qpn: Qpn,

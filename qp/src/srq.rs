@@ -6,7 +6,7 @@ use crate::{DomainId, DropReason, Error, RecvRequest, limits};
 
 /// Names a shared receive queue within its device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct SrqId(pub u64);
+pub struct SrqId(#[doc(hidden)] pub u64);
 
 /// How much a shared receive queue holds, and when it warns: `ibv_srq_attr`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -63,8 +63,9 @@ impl Windows {
         self.bytes < u32::MAX
     }
 
-    /// How many PSNs one queue pair may have in flight to `peer`. A crowd does better to wait in line
-    /// for whole turns than to send a few packets each, but one that is not answered gets no such turn.
+    /// How many PSNs one queue pair may have in flight to `peer`. A crowd does better to wait in
+    /// line for whole turns than to send a few packets each, but one that is not answered gets no
+    /// such turn.
     pub(crate) fn share(&self, peer: Peer, mtu: Mtu, is_answered: bool) -> u32 {
         if !self.is_shared() {
             return self.most_packets;

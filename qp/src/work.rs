@@ -49,6 +49,7 @@ impl Data<'_> {
     pub const EMPTY: Self = Self::List(&[]);
 
     /// The ranges. Inline data has none.
+    #[doc(hidden)]
     pub fn sges(&self) -> &[Sge] {
         match self {
             Self::One(sge) => std::slice::from_ref(sge),

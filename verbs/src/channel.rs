@@ -13,6 +13,25 @@ use crate::CqId;
 ///
 /// Its descriptor, for `poll` or an async runtime, is readable while a notification waits. Take
 /// that with [`wait`](Self::wait), and do not read from the descriptor.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use softrnic_verbs::*;
+/// # let device = Device::open(&DeviceOptions::default())?;
+/// # let pd = device.alloc_pd()?;
+/// let channel = device.create_channel()?;
+/// let cq = device.create_cq_on(&channel, 16)?;
+/// # let client = pd.create_qp(QpType::Rc, &cq, &cq)?;
+/// # let server = pd.create_qp(QpType::Rc, &cq, &cq)?;
+/// # connect_pair(&client, &server)?;
+/// # let target = pd.register(8, Access::LOCAL_WRITE | Access::REMOTE_WRITE)?;
+/// cq.request_notify(Notify::Any)?;
+/// client.post_send(&SendRequest::write(Data::Inline(b"hello"), target.remote()))?;
+///
+/// assert_eq!(channel.wait(Duration::from_secs(5)), Some(cq.id()));
+/// assert_eq!(cq.poll(&mut Vec::new(), 16)?, 1);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone)]
 pub struct CompletionChannel(pub(crate) Arc<Mailbox<CqId>>);
 

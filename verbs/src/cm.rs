@@ -18,6 +18,30 @@ const DATAGRAM_QKEY: Qkey = Qkey(0x0123_4567);
 const HANDSHAKE: Duration = Duration::from_secs(600);
 
 /// A port of the connection manager. Dropping it rejects the requests that wait there.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use softrnic_verbs::*;
+/// # let device = Device::open(&DeviceOptions::default())?;
+/// # let pd = device.alloc_pd()?;
+/// # let cq = device.create_cq(16)?;
+/// # let client = pd.create_qp(QpType::Rc, &cq, &cq)?;
+/// # let server = pd.create_qp(QpType::Rc, &cq, &cq)?;
+/// let listener = device.listen(QpType::Rc, 0, 16)?;
+/// let address = (device.port().gid.ip(), listener.port()).into();
+/// let accepting = std::thread::spawn(move || {
+///     let request = listener.next_request(Duration::from_secs(5)).expect("a request");
+///     let connection = request.accept(&server, &CmOptions::with_private_data(b"welcome"))?;
+///     connection.wait_disconnected(Duration::from_secs(5));
+///     Ok::<_, Error>(())
+/// });
+///
+/// let connection = client.connect_to(address, &CmOptions::default())?;
+/// assert!(connection.peer().private_data.starts_with(b"welcome"));
+/// connection.disconnect();
+/// accepting.join().unwrap()?;
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Listener(Owned<(QpType, u16)>);
 
@@ -110,7 +134,8 @@ impl Connection {
         &self.peer
     }
 
-    /// `rdma_disconnect`: both queue pairs go to ERROR. It blocks until the peer confirms, or for 4 s.
+    /// `rdma_disconnect`: both queue pairs go to ERROR. It blocks until the peer confirms, or for 4
+    /// s.
     pub fn disconnect(&self) {
         self.start_disconnecting();
         self.wait_disconnected(HANDSHAKE);

@@ -11,6 +11,23 @@ use crate::{
 /// What each end of a connection has to learn of the other, by whatever channel.
 ///
 /// As text it is `ADDRESS/QPN/PSN/MTU`.
+///
+/// ```
+/// # use softrnic_verbs::*;
+/// # let device = Device::open(&DeviceOptions::default())?;
+/// # let pd = device.alloc_pd()?;
+/// # let cq = device.create_cq(16)?;
+/// # let client = pd.create_qp(QpType::Rc, &cq, &cq)?;
+/// # let server = pd.create_qp(QpType::Rc, &cq, &cq)?;
+/// // Two processes would exchange these lines, over TCP for example.
+/// let from_client = client.endpoint().to_string();
+/// let from_server = server.endpoint().to_string();
+///
+/// client.connect(&from_server.parse()?)?;
+/// server.connect(&from_client.parse()?)?;
+/// assert_eq!(client.query()?.dest_qpn, Some(server.qpn()));
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Endpoint {
     /// The port's address.

@@ -14,6 +14,29 @@ const SPIN: Duration = Duration::from_micros(200);
 pub(crate) const POLLS_BEFORE_YIELDING: u32 = 32;
 
 /// A completion queue: `ibv_cq`. It can notify without a [`CompletionChannel`] too.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use softrnic_verbs::*;
+/// # let device = Device::open(&DeviceOptions::default())?;
+/// # let pd = device.alloc_pd()?;
+/// # let cq = device.create_cq(16)?;
+/// # let client = pd.create_qp(QpType::Rc, &cq, &cq)?;
+/// # let server = pd.create_qp(QpType::Rc, &cq, &cq)?;
+/// # connect_pair(&client, &server)?;
+/// # let target = pd.register(8, Access::LOCAL_WRITE | Access::REMOTE_WRITE)?;
+/// let write = SendRequest::write(Data::Inline(b"hello"), target.remote());
+/// client.post_send_list(&[write.id(1), write.id(2).unsignaled(), write.id(3)])?;
+///
+/// let mut completions = Vec::new();
+/// while completions.len() < 2 {
+///     assert!(cq.wait(&mut completions, 16, Duration::from_secs(5))? > 0);
+/// }
+/// // Unlike `wait_one`, `wait` and `poll` leave each status to the caller.
+/// assert!(completions.iter().all(|done| done.status == Status::Success));
+/// assert_eq!([completions[0].id, completions[1].id], [1, 3]);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct CompletionQueue(pub(crate) Arc<Owned<CqId>>);
 

@@ -16,6 +16,14 @@ use crate::{
 };
 
 /// An open RDMA device with one port: `ibv_context`.
+///
+/// ```
+/// # use softrnic_verbs::*;
+/// let device = Device::open(&DeviceOptions::default())?;
+/// assert!(device.port().gid.ip().is_loopback());
+/// assert_eq!(device.counters().packets_sent, 0);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Device(pub(crate) Arc<dyn Backend>);
 
@@ -33,8 +41,8 @@ impl Device {
         self.0.port()
     }
 
-    /// `ibv_query_gid`: the GID table. A soft device has one address. That is at index 1, where rxe has
-    /// its IPv4 address, and at index 0, which programs take by default.
+    /// `ibv_query_gid`: the GID table. A soft device has one address. That is at index 1, where rxe
+    /// has its IPv4 address, and at index 0, which programs take by default.
     pub fn gids(&self) -> Vec<Gid> {
         self.0.gids()
     }
@@ -83,7 +91,8 @@ impl Device {
         self.0.notices().wait_for_event(timeout)
     }
 
-    /// `async_fd`: readable while [`wait_event`](Self::wait_event) has an event. Do not read from it.
+    /// `async_fd`: readable while [`wait_event`](Self::wait_event) has an event. Do not read from
+    /// it.
     pub fn event_descriptor(&self) -> BorrowedFd<'_> {
         self.0.notices().event_descriptor()
     }

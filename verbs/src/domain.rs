@@ -11,6 +11,24 @@ use crate::{
 };
 
 /// A protection domain: `ibv_pd`. A queue pair reaches only the regions of its own domain.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use softrnic_verbs::*;
+/// # let device = Device::open(&DeviceOptions::default())?;
+/// # let pd = device.alloc_pd()?;
+/// # let cq = device.create_cq(16)?;
+/// # let client = pd.create_qp(QpType::Rc, &cq, &cq)?;
+/// # let server = pd.create_qp(QpType::Rc, &cq, &cq)?;
+/// # connect_pair(&client, &server)?;
+/// let elsewhere = device.alloc_pd()?;
+/// let foreign = elsewhere.register(8, Access::LOCAL_WRITE | Access::REMOTE_WRITE)?;
+///
+/// client.post_send(&SendRequest::write(Data::Inline(b"hello"), foreign.remote()))?;
+/// let outcome = cq.wait_one(Duration::from_secs(5));
+/// assert!(matches!(outcome, Err(Error::Failed(done)) if done.status == Status::RemoteAccess));
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct ProtectionDomain(pub(crate) Arc<Owned<DomainId>>);
 
@@ -93,6 +111,28 @@ impl ProtectionDomain {
 }
 
 /// The way to one peer, for datagrams: `ibv_ah`.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use softrnic_verbs::*;
+/// # let device = Device::open(&DeviceOptions::default())?;
+/// # let pd = device.alloc_pd()?;
+/// # let cq = device.create_cq(16)?;
+/// let sender = pd.create_qp(QpType::Ud, &cq, &cq)?;
+/// let receiver = pd.create_qp(QpType::Ud, &cq, &cq)?;
+/// sender.activate(Qkey(7))?;
+/// receiver.activate(Qkey(7))?;
+/// let inbox = pd.register(GRH_LEN + 4, Access::LOCAL_WRITE)?;
+/// receiver.post_recv(&RecvRequest::new(inbox.sge(..)))?;
+///
+/// let handle = pd.create_ah(Route::to(device.port().gid))?;
+/// let destination = handle.destination(receiver.qpn(), Qkey(7));
+/// sender.post_send(&SendRequest::send(Data::Inline(b"ping")).to(destination).unsignaled())?;
+///
+/// assert_eq!(cq.wait_one(Duration::from_secs(5))?.source_qp, Some(sender.qpn()));
+/// assert_eq!(inbox.to_vec(GRH_LEN..)?, b"ping");
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug)]
 pub struct AddressHandle {
     handle: Owned<AhId>,

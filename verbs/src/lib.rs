@@ -1,11 +1,12 @@
 //! A safe verbs API.
 //!
 //! ```
-//! use softrnic_verbs::*;
+//! # use softrnic_verbs::*;
 //! # fn main() -> Result<(), Error> {
 //! let device = Device::open(&DeviceOptions::default())?;
 //! let (pd, cq) = (device.alloc_pd()?, device.create_cq(16)?);
-//! let (client, server) = (pd.create_qp(QpType::Rc, &cq, &cq)?, pd.create_qp(QpType::Rc, &cq, &cq)?);
+//! let client = pd.create_qp(QpType::Rc, &cq, &cq)?;
+//! let server = pd.create_qp(QpType::Rc, &cq, &cq)?;
 //! connect_pair(&client, &server)?;
 //!
 //! let target = pd.register(4096, Access::LOCAL_WRITE | Access::REMOTE_WRITE)?;

@@ -18,6 +18,25 @@ pub enum BackendKind {
 }
 
 /// How to open a device. The default takes the first free address from 127.0.0.1 up.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use softrnic_verbs::*;
+/// let lossy = DeviceOptions::default().mtu(Mtu::B1024).faults("loss=5%".parse()?, 1);
+/// let device = Device::open(&lossy)?;
+/// # let (pd, cq) = (device.alloc_pd()?, device.create_cq(16)?);
+/// # let client = pd.create_qp(QpType::Rc, &cq, &cq)?;
+/// # let server = pd.create_qp(QpType::Rc, &cq, &cq)?;
+/// # connect_pair(&client, &server)?;
+/// # let source = pd.register(256 << 10, Access::empty())?;
+/// # let target = pd.register(256 << 10, Access::LOCAL_WRITE | Access::REMOTE_WRITE)?;
+///
+/// // RC repairs the losses, and the counters show them.
+/// client.post_send(&SendRequest::write(source.sge(..), target.remote()))?;
+/// cq.wait_one(Duration::from_secs(30))?;
+/// assert!(device.counters().drops.get(DropReason::InjectedLoss) > 0);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 #[must_use]
@@ -38,8 +57,14 @@ pub struct DeviceOptions {
 
 impl Default for DeviceOptions {
     fn default() -> Self {
-        let (backend, device, link, resumed_read, congestion) = Default::default();
-        Self { backend, device, link, pkeys: vec![Pkey::DEFAULT], resumed_read, congestion }
+        Self {
+            backend: BackendKind::default(),
+            device: None,
+            link: LinkOptions::default(),
+            pkeys: vec![Pkey::DEFAULT],
+            resumed_read: ResumedRead::default(),
+            congestion: Congestion::default(),
+        }
     }
 }
 
@@ -57,7 +82,8 @@ impl DeviceOptions {
 
     /// Sets the link, and the network interface that it is on.
     pub fn link(mut self, kind: LinkKind, iface: impl Into<String>) -> Self {
-        (self.link.kind, self.link.iface) = (kind, Some(iface.into()));
+        self.link.kind = kind;
+        self.link.iface = Some(iface.into());
         self
     }
 
@@ -80,7 +106,8 @@ impl DeviceOptions {
 
     /// Injects `faults`, into packets that `seed` picks.
     pub fn faults(mut self, faults: Faults, seed: u64) -> Self {
-        (self.link.faults, self.link.seed) = (faults, seed);
+        self.link.faults = faults;
+        self.link.seed = seed;
         self
     }
 }

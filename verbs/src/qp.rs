@@ -10,6 +10,70 @@ use crate::{
 
 /// A queue pair: `ibv_qp`. It starts in RESET; [`connect`](Self::connect) or
 /// [`activate`](Self::activate) brings it to RTS.
+///
+/// A SEND fills the oldest receive that the peer has posted:
+///
+/// ```
+/// # use std::time::Duration;
+/// # use softrnic_verbs::*;
+/// # let device = Device::open(&DeviceOptions::default())?;
+/// # let pd = device.alloc_pd()?;
+/// # let cq = device.create_cq(16)?;
+/// let client = pd.create_qp(QpType::Rc, &cq, &cq)?;
+/// let server = pd.create_qp(QpType::Rc, &cq, &cq)?;
+/// connect_pair(&client, &server)?;
+///
+/// let inbox = pd.register(64, Access::LOCAL_WRITE)?;
+/// server.post_recv(&RecvRequest::new(inbox.sge(..)).id(7))?;
+/// client.post_send(&SendRequest::send(Data::Inline(b"hello")).unsignaled())?;
+///
+/// let received = cq.wait_one(Duration::from_secs(5))?;
+/// assert_eq!((received.id, received.length), (7, 5));
+/// assert_eq!(inbox.to_vec(..5)?, b"hello");
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// A WRITE needs no call from the peer, only an address and a key:
+///
+/// ```
+/// # use std::time::Duration;
+/// # use softrnic_verbs::*;
+/// # let device = Device::open(&DeviceOptions::default())?;
+/// # let pd = device.alloc_pd()?;
+/// # let cq = device.create_cq(16)?;
+/// # let client = pd.create_qp(QpType::Rc, &cq, &cq)?;
+/// # let server = pd.create_qp(QpType::Rc, &cq, &cq)?;
+/// # connect_pair(&client, &server)?;
+/// let target = pd.register(64, Access::LOCAL_WRITE | Access::REMOTE_WRITE)?;
+/// client.post_send(&SendRequest::write(Data::Inline(b"hello"), target.remote().offset(8)))?;
+/// cq.wait_one(Duration::from_secs(5))?;
+/// assert_eq!(target.to_vec(8..13)?, b"hello");
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// An atomic changes one of the peer's words, and fetches what it held:
+///
+/// ```
+/// # use std::time::Duration;
+/// # use softrnic_verbs::*;
+/// # let device = Device::open(&DeviceOptions::default())?;
+/// # let pd = device.alloc_pd()?;
+/// # let cq = device.create_cq(16)?;
+/// # let client = pd.create_qp(QpType::Rc, &cq, &cq)?;
+/// # let server = pd.create_qp(QpType::Rc, &cq, &cq)?;
+/// # connect_pair(&client, &server)?;
+/// let word = pd.register(8, Access::LOCAL_WRITE | Access::REMOTE_ATOMIC)?;
+/// let old = pd.register(8, Access::LOCAL_WRITE)?;
+///
+/// client.post_send(&SendRequest::fetch_add(old.sge(..), word.remote(), 5))?;
+/// cq.wait_one(Duration::from_secs(5))?;
+/// assert_eq!((old.read_u64(0)?, word.read_u64(0)?), (0, 5));
+///
+/// client.post_send(&SendRequest::compare_swap(old.sge(..), word.remote(), 5, 9))?;
+/// cq.wait_one(Duration::from_secs(5))?;
+/// assert_eq!((old.read_u64(0)?, word.read_u64(0)?), (5, 9));
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug)]
 pub struct QueuePair {
     pub(crate) handle: Owned<Qpn>,
@@ -30,7 +94,8 @@ impl QueuePair {
     ) -> Result<Self, Error> {
         let first_psn = Psn::new(crate::soft::random()? as u32);
         let mut init = QpInit::new(qp_type, domain.0.id, cqs[0].0.id, cqs[1].0.id);
-        (init.capacity, init.srq) = (capacity, srq.as_ref().map(SharedReceiveQueue::id));
+        init.capacity = capacity;
+        init.srq = srq.as_ref().map(SharedReceiveQueue::id);
         let backend = &domain.0.backend;
         let handle =
             Owned::new(backend, backend.create_qp(init)?, |backend, qpn| backend.destroy_qp(qpn));

@@ -12,6 +12,20 @@ use crate::{Access, Error, Lkey, ProtectionDomain, Remote, Rkey, Sge};
 ///
 /// A peer may write at any moment, so the bytes are copied in and out and never lent. Dropping the
 /// region under a transfer is safe: that work fails, with `LOC_PROT_ERR` or `REM_ACCESS_ERR`.
+///
+/// ```
+/// # use softrnic_verbs::*;
+/// # let device = Device::open(&DeviceOptions::default())?;
+/// # let pd = device.alloc_pd()?;
+/// let region = pd.register(4096, Access::LOCAL_WRITE | Access::REMOTE_READ)?;
+/// region.write(100, b"hello")?;
+/// assert_eq!(region.to_vec(100..105)?, b"hello");
+///
+/// // A work request names the bytes by an SGE, and a peer by address and key.
+/// assert_eq!(region.sge(100..105).address, region.remote().offset(100).address);
+/// assert!(region.write(4095, b"too long").is_err());
+/// # Ok::<(), Error>(())
+/// ```
 pub struct MemoryRegion {
     // Fields drop in this order: the registration ends before the memory is freed.
     registration: Owned<Lkey>,
@@ -44,7 +58,8 @@ impl MemoryRegion {
         access: Access,
     ) -> Result<(), Error> {
         self.registration.backend.reregister(self.registration.id, domain.0.id, address, access)?;
-        (self._domain, self.address) = (domain.clone(), address);
+        self._domain = domain.clone();
+        self.address = address;
         Ok(())
     }
 
@@ -58,7 +73,8 @@ impl MemoryRegion {
         self.length == 0
     }
 
-    /// What a peer needs to reach the first byte: its address, page-aligned by default, and the key.
+    /// What a peer needs to reach the first byte: its address, page-aligned by default, and the
+    /// key.
     pub fn remote(&self) -> Remote {
         Remote { address: self.address, rkey: self.rkey }
     }

@@ -5,7 +5,26 @@ use std::sync::Arc;
 use crate::backend::Owned;
 use crate::{Error, PostError, ProtectionDomain, RecvRequest, SrqAttributes, SrqId};
 
-/// Receives for any number of queue pairs: `ibv_srq`. Each completes on the queue pair that took it.
+/// Receives for any number of queue pairs: `ibv_srq`. Each completes on the queue pair that took
+/// it.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use softrnic_verbs::*;
+/// # let device = Device::open(&DeviceOptions::default())?;
+/// # let pd = device.alloc_pd()?;
+/// # let cq = device.create_cq(16)?;
+/// let srq = pd.create_srq(SrqAttributes::new(16))?;
+/// let server = pd.create_qp_on(&srq, QpType::Rc, &cq, &cq, QpCapacity::default())?;
+/// # let client = pd.create_qp(QpType::Rc, &cq, &cq)?;
+/// # connect_pair(&client, &server)?;
+/// let inbox = pd.register(64, Access::LOCAL_WRITE)?;
+/// srq.post_recv(&RecvRequest::new(inbox.sge(..)))?;
+///
+/// client.post_send(&SendRequest::send(Data::Inline(b"hello")).unsignaled())?;
+/// assert_eq!(cq.wait_one(Duration::from_secs(5))?.qpn, server.qpn());
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct SharedReceiveQueue {
     handle: Arc<Owned<SrqId>>,

@@ -1,7 +1,8 @@
 //! A hub with 1,000 busy queue pairs at 1% loss, whose peers are killed and started again. This is
 //! alone in its file, since it counts the whole process's memory and descriptors.
 //!
-//! It lasts for three restarts, or for `SOFTRNIC_SOAK_SECONDS`. The peers are copies of this program.
+//! It lasts for three restarts, or for `SOFTRNIC_SOAK_SECONDS`. The peers are copies of this
+//! program.
 
 use std::alloc::System;
 use std::collections::BTreeMap;

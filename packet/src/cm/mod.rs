@@ -6,6 +6,19 @@
 //!
 //! Fields that RoCE has no use for (LIDs, EE contexts, the alternate path) are not held, and are
 //! written as zeros.
+//!
+//! ```
+//! # use softrnic_packet::*;
+//! let mut request = cm::Req::default();
+//! request.service_id = cm::ServiceId::tcp(7471);
+//! request.qp = Qpn::new(0x11);
+//! let payload = cm::Mad::new(1, cm::Message::Req(request)).to_bytes();
+//!
+//! let cm::Message::Req(parsed) = cm::Mad::parse(&payload)?.message else { panic!("not a REQ") };
+//! assert_eq!(parsed.service_id.port(), Some(7471));
+//! assert_eq!(parsed.qp, Qpn::new(0x11));
+//! # Ok::<(), ParseError>(())
+//! ```
 
 mod bits;
 mod ip;

@@ -62,9 +62,9 @@ impl Manager {
 
     /// Returns whether a request that has found no listener is going to be made again.
     pub(super) fn give_second_chance(&mut self, now: Time, id: CommId) -> bool {
-        let wait = self.at(id).second_chances.split_off_first();
-        wait.map(|&wait| self.set_timer(id, Some(now + Duration::from_millis(wait.into()))))
-            .is_some()
+        let Some(&wait) = self.at(id).second_chances.split_off_first() else { return false };
+        self.set_timer(id, Some(now + Duration::from_millis(wait.into())));
+        true
     }
 
     /// Sends the RTU, if that is still to do.
@@ -72,7 +72,8 @@ impl Manager {
         let Ok(connection) = self.get(id) else { return };
         if connection.state == CmState::Established && connection.last.is_none() {
             let mut rtu = Rtu::default();
-            (rtu.local_id, rtu.remote_id) = (id, connection.remote_id);
+            rtu.local_id = id;
+            rtu.remote_id = connection.remote_id;
             self.say(id, connection.in_handshake(Message::Rtu(rtu)));
         }
     }

@@ -27,8 +27,10 @@ impl Manager {
     }
 
     pub(crate) fn stop_listening(&mut self, now: Time, qp_type: QpType, port: u16) {
-        let waiting = self.listeners.remove(&service(qp_type, port)).map(|gone| gone.waiting);
-        waiting.into_iter().flatten().for_each(|id| self.close(now, id));
+        let Some(listener) = self.listeners.remove(&service(qp_type, port)) else { return };
+        for id in listener.waiting {
+            self.close(now, id);
+        }
     }
 
     pub(crate) fn pop_request(&mut self, qp_type: QpType, port: u16) -> Option<CommId> {
@@ -90,15 +92,17 @@ impl Manager {
             field[..IpHeader::LEN].copy_from_slice(&IpHeader::new(source, to).to_bytes());
             fill(&mut field[IpHeader::LEN..], options.private_data)
         };
-        let common = (service(local.qp_type, to.port()), local.partition.pkey);
+        let service_id = service(local.qp_type, to.port());
         if local.qp_type == QpType::Ud {
             let mut req = SidrReq::default();
-            (req.service_id, req.pkey) = common;
+            req.service_id = service_id;
+            req.pkey = local.partition.pkey;
             return introduce(&mut req.private_data).map(|()| Message::SidrReq(req));
         }
         let mut req =
             handshake::req(&self.port, route, local, Psn::new(self.random.u32(..)), options);
-        (req.service_id, req.pkey) = common;
+        req.service_id = service_id;
+        req.pkey = local.partition.pkey;
         introduce(&mut req.private_data).map(|()| Message::Req(req))
     }
 
@@ -166,9 +170,11 @@ impl Manager {
     ) -> Result<(), Error> {
         let (mut rep, connection) = (SidrRep::default(), self.at(id));
         if let Message::SidrReq(req) = connection.request.message {
-            (rep.request_id, rep.service_id) = (req.request_id, req.service_id);
+            rep.request_id = req.request_id;
+            rep.service_id = req.service_id;
         }
-        (rep.qp, rep.qkey) = (local.qpn, local.qkey);
+        rep.qp = local.qpn;
+        rep.qkey = local.qkey;
         fill(&mut rep.private_data, data)?;
         let mad = connection.in_handshake(Message::SidrRep(rep));
         self.say(id, mad);
@@ -198,8 +204,9 @@ impl Manager {
             (CmState::Established, QpType::Ud) => self.end(now, id, Ending::Disconnected),
             (CmState::Accepting | CmState::Established, _) => {
                 let mut dreq = Dreq::default();
-                (dreq.local_id, dreq.remote_id, dreq.remote_qp) =
-                    (id, connection.remote_id, connection.peer.qpn);
+                dreq.local_id = id;
+                dreq.remote_id = connection.remote_id;
+                dreq.remote_qp = connection.peer.qpn;
                 let mad = Mad::new(self.random.u64(..), Message::Dreq(dreq));
                 self.release_qp(id);
                 self.enter(id, CmState::Disconnecting);
@@ -210,7 +217,9 @@ impl Manager {
     }
 
     pub(crate) fn disconnect_qp(&mut self, now: Time, qpn: Qpn) {
-        self.by_qp.get(&qpn).copied().into_iter().for_each(|id| self.disconnect(now, id));
+        if let Some(&id) = self.by_qp.get(&qpn) {
+            self.disconnect(now, id);
+        }
     }
 
     /// The program has stopped a queue pair. If that was still connecting, it never can.

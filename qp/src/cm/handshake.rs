@@ -47,18 +47,27 @@ pub(super) fn req(
     options: &CmOptions<'_>,
 ) -> Req {
     let mut req = Req::default();
-    (req.guid, req.qp, req.starting_psn, req.srq) = (guid(port.gid), local.qpn, psn, local.has_srq);
-    (req.transport, req.flow_control) = ((local.qp_type == QpType::Uc).into(), true);
-    (req.responder_resources, req.initiator_depth) =
-        (options.responder_resources, options.initiator_depth);
-    (req.ack_timeout, req.retry_count, req.rnr_retry_count) =
-        (options.timeout, options.retry_cnt, options.rnr_retry);
-    (req.remote_response_timeout, req.local_response_timeout, req.max_retries) =
-        (RESPONSE_TIMEOUT, RESPONSE_TIMEOUT, RETRIES);
+    req.guid = guid(port.gid);
+    req.qp = local.qpn;
+    req.starting_psn = psn;
+    req.srq = local.has_srq;
+    req.transport = (local.qp_type == QpType::Uc).into();
+    req.flow_control = true;
+    req.responder_resources = options.responder_resources;
+    req.initiator_depth = options.initiator_depth;
+    req.ack_timeout = options.timeout;
+    req.retry_count = options.retry_cnt;
+    req.rnr_retry_count = options.rnr_retry;
+    req.remote_response_timeout = RESPONSE_TIMEOUT;
+    req.local_response_timeout = RESPONSE_TIMEOUT;
+    req.max_retries = RETRIES;
     req.mtu_code = port.mtu.code();
-    (req.local_gid, req.remote_gid) = (port.gid, route.gid);
-    (req.flow_label, req.traffic_class) = (route.flow_label, route.traffic_class);
-    (req.hop_limit, req.service_level) = (route.hop_limit, route.service_level);
+    req.local_gid = port.gid;
+    req.remote_gid = route.gid;
+    req.flow_label = route.flow_label;
+    req.traffic_class = route.traffic_class;
+    req.hop_limit = route.hop_limit;
+    req.service_level = route.service_level;
     req
 }
 
@@ -71,11 +80,15 @@ pub(super) fn rep(
     options: &CmOptions<'_>,
 ) -> Rep {
     let mut rep = Rep::default();
-    (rep.guid, rep.qp, rep.starting_psn, rep.srq) = (guid(port.gid), local.qpn, psn, local.has_srq);
+    rep.guid = guid(port.gid);
+    rep.qp = local.qpn;
+    rep.starting_psn = psn;
+    rep.srq = local.has_srq;
     rep.responder_resources = options.responder_resources.min(req.initiator_depth);
     rep.initiator_depth = options.initiator_depth.min(req.responder_resources);
-    (rep.remote_id, rep.rnr_retry_count, rep.flow_control) =
-        (req.local_id, options.rnr_retry, true);
+    rep.remote_id = req.local_id;
+    rep.rnr_retry_count = options.rnr_retry;
+    rep.flow_control = true;
     rep
 }
 
@@ -88,7 +101,8 @@ pub(super) fn refusal(
 ) -> Message {
     if let Message::SidrReq(req) = request {
         let mut rep = SidrRep::default();
-        (rep.request_id, rep.service_id) = (req.request_id, req.service_id);
+        rep.request_id = req.request_id;
+        rep.service_id = req.service_id;
         rep.status = if reason == RejectReason::NO_LISTENER {
             SidrRep::NO_SERVICE
         } else {
@@ -97,7 +111,10 @@ pub(super) fn refusal(
         return Message::SidrRep(rep);
     }
     let mut rej = Rej::default();
-    (rej.local_id, rej.remote_id, rej.about, rej.reason) = (local_id, remote_id, about, reason);
+    rej.local_id = local_id;
+    rej.remote_id = remote_id;
+    rej.about = about;
+    rej.reason = reason;
     Message::Rej(rej)
 }
 

@@ -108,8 +108,9 @@ impl Manager {
         match (connection.state, connection.peer.qp_type) {
             (CmState::Requested, QpType::Rc | QpType::Uc) => {
                 let mut mra = Mra::default();
-                (mra.local_id, mra.remote_id, mra.service_timeout) =
-                    (id, connection.remote_id, SERVICE_TIMEOUT);
+                mra.local_id = id;
+                mra.remote_id = connection.remote_id;
+                mra.service_timeout = SERVICE_TIMEOUT;
                 let mad = connection.in_handshake(Message::Mra(mra));
                 if connection.last.is_none() {
                     self.let_wait(now, id, timeout(SERVICE_TIMEOUT));
@@ -130,9 +131,9 @@ impl Manager {
         service: ServiceId,
     ) -> Result<Connection, RejectReason> {
         let is_ours = |header: &IpHeader| Gid::from(header.destination.ip()) == self.port.gid;
-        let header =
-            mad.ip_header().filter(is_ours).filter(|_| self.listeners.contains_key(&service));
-        let (source, from) = (header.ok_or(RejectReason::NO_LISTENER)?.source, way.route.gid);
+        require(self.listeners.contains_key(&service), RejectReason::NO_LISTENER)?;
+        let source = mad.ip_header().filter(is_ours).ok_or(RejectReason::NO_LISTENER)?.source;
+        let from = way.route.gid;
         let (qp_type, qpn, private_data) = match &mad.message {
             Message::Req(req) => {
                 let Req { flow_label, traffic_class, service_level, .. } = *req;
@@ -145,18 +146,20 @@ impl Manager {
         require(handshake::service(qp_type, service.0 as u16) == service, RejectReason::TRANSPORT)?;
         let address = (from.ip(), source.port()).into();
         let mut connection = Connection::new(CmState::Requested, address, qp_type, way, *mad);
-        (connection.peer.qpn, connection.peer.private_data) =
-            (qpn, private_data[IpHeader::LEN..].into());
+        connection.peer.qpn = qpn;
+        connection.peer.private_data = private_data[IpHeader::LEN..].into();
         connection.peer.has_srq = matches!(mad.message, Message::Req(Req { srq: true, .. }));
         Ok(connection)
     }
 
     fn check_req(&mut self, now: Time, from: Gid, req: &Req) -> Result<QpType, RejectReason> {
         require(req.mtu().is_some_and(|mtu| mtu <= self.port.mtu), RejectReason::MTU)?;
-        let qp_type = [QpType::Rc, QpType::Uc]
-            .get(usize::from(req.transport))
-            .ok_or(RejectReason::TRANSPORT)?;
-        self.end_stale(now, from, req.qp).map(|()| *qp_type)
+        let qp_type = match req.transport {
+            0 => QpType::Rc,
+            1 => QpType::Uc,
+            _ => return Err(RejectReason::TRANSPORT),
+        };
+        self.end_stale(now, from, req.qp).map(|()| qp_type)
     }
 
     /// A peer that offers a queue pair anew has forgotten the connection that it had.
@@ -197,7 +200,8 @@ impl Manager {
         // That is about a late copy of our REQ, which the peer has taken for another.
         let is_up = matches!(connection.state, CmState::Established | CmState::Disconnecting);
         require(!is_up || connection.remote_id == rej.local_id, STRAY)?;
-        (connection.peer.private_data, connection.last) = (rej.private_data.into(), None);
+        connection.peer.private_data = rej.private_data.into();
+        connection.last = None;
         self.end(now, id, if is_up { Ending::Disconnected } else { Ending::Rejected(rej.reason) });
         Ok(())
     }
@@ -208,7 +212,8 @@ impl Manager {
         let Message::Req(Req { mtu_code: code @ 2.., .. }) = &mut request.message else {
             return false;
         };
-        (*code, request.transaction) = (*code - 1, request.transaction.wrapping_add(1));
+        *code -= 1;
+        request.transaction = request.transaction.wrapping_add(1);
         let request = *request;
         self.ask(now, id, request, Retry::new(now, RESPONSE_TIMEOUT, RETRIES));
         true
@@ -240,9 +245,11 @@ impl Manager {
 
     fn establish(&mut self, id: CommId, req: &Req, rep: &Rep) {
         let connection = self.at(id);
-        (connection.remote_id, connection.last, connection.peer.has_srq) =
-            (rep.local_id, None, rep.srq);
-        (connection.peer.qpn, connection.peer.private_data) = (rep.qp, rep.private_data.into());
+        connection.remote_id = rep.local_id;
+        connection.last = None;
+        connection.peer.has_srq = rep.srq;
+        connection.peer.qpn = rep.qp;
+        connection.peer.private_data = rep.private_data.into();
         let (way, is_ready) = (connection.way, connection.qpn.is_some());
         self.agree(id, handshake::attributes(req, rep, way, true));
         self.by_peer_qp.insert((way.route.gid, rep.qp), id);
@@ -259,7 +266,9 @@ impl Manager {
     }
 
     pub(crate) fn hear_traffic(&mut self, qpn: Qpn) {
-        self.by_qp.get(&qpn).copied().into_iter().for_each(|id| self.confirm(id));
+        if let Some(&id) = self.by_qp.get(&qpn) {
+            self.confirm(id);
+        }
     }
 
     /// It is answered even if the connection is not known, since our first answer may be lost.
@@ -273,14 +282,17 @@ impl Manager {
             }
         }
         let mut drep = Drep::default();
-        (drep.local_id, drep.remote_id) = (dreq.remote_id, dreq.local_id);
+        drep.local_id = dreq.remote_id;
+        drep.remote_id = dreq.local_id;
         self.send(back, Mad::new(mad.transaction, Message::Drep(drep)));
     }
 
     fn take_sidr_rep(&mut self, now: Time, id: CommId, rep: &SidrRep) -> Result<(), DropReason> {
         let Connection { state, peer, .. } = self.at(id);
         require((*state, peer.qp_type) == (CmState::Connecting, QpType::Ud), STRAY)?;
-        (peer.qpn, peer.qkey, peer.private_data) = (rep.qp, rep.qkey, rep.private_data.into());
+        peer.qpn = rep.qp;
+        peer.qkey = rep.qkey;
+        peer.private_data = rep.private_data.into();
         match rep.status {
             0 => self.enter(id, CmState::Established),
             SidrRep::NO_SERVICE if self.give_second_chance(now, id) => {}

@@ -70,20 +70,18 @@ pub(crate) struct Manager {
 
 impl Manager {
     pub(crate) fn new(port: Config, random: fastrand::Rng) -> Self {
-        let (listeners, connections, by_request, by_qp, by_peer_qp) = Default::default();
-        let (timers, unsent, effects, changes) = Default::default();
         Self {
             port,
             random,
-            listeners,
-            connections,
-            by_request,
-            by_qp,
-            by_peer_qp,
-            timers,
-            unsent,
-            effects,
-            changes,
+            listeners: FxHashMap::default(),
+            connections: FxHashMap::default(),
+            by_request: FxHashMap::default(),
+            by_qp: FxHashMap::default(),
+            by_peer_qp: FxHashMap::default(),
+            timers: BTreeSet::new(),
+            unsent: VecDeque::new(),
+            effects: VecDeque::new(),
+            changes: 0,
             news: None,
         }
     }
@@ -113,7 +111,9 @@ impl Manager {
 
     fn note(&mut self, id: CommId, state: CmState) {
         self.changes += 1;
-        self.news.iter_mut().for_each(|news| news.push_back((id, state)));
+        if let Some(news) = &mut self.news {
+            news.push_back((id, state));
+        }
     }
 
     fn send(&mut self, way: Way, mad: Mad) {
@@ -130,7 +130,9 @@ impl Manager {
 
     fn repeat(&mut self, id: CommId) {
         let &mut Connection { way, last, .. } = self.at(id);
-        last.into_iter().for_each(|mad| self.send(way, mad));
+        if let Some(mad) = last {
+            self.send(way, mad);
+        }
     }
 
     /// Sends a message again and again, until the state moves on.
@@ -148,7 +150,9 @@ impl Manager {
     }
 
     fn enter(&mut self, id: CommId, state: CmState) {
-        (self.at(id).state, self.at(id).retry) = (state, None);
+        let connection = self.at(id);
+        connection.state = state;
+        connection.retry = None;
         self.set_timer(id, None);
         self.note(id, state);
     }

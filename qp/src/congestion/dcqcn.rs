@@ -113,10 +113,13 @@ impl Algorithm for Dcqcn {
         self.run_timer(now);
         let g = self.set.g;
         self.alpha *= (1.0 - g).powi(self.periods(now, self.set.alpha_timer).min(1 << 30) as i32);
-        (self.target, self.rate) =
-            (self.rate, self.bounds.hold(self.rate * (1.0 - self.alpha / 2.0)));
+        self.target = self.rate;
+        self.rate = self.bounds.hold(self.rate * (1.0 - self.alpha / 2.0));
         self.alpha = (1.0 - g) * self.alpha + g;
-        (self.last_cnp, self.bytes, self.timer_steps, self.byte_steps) = (now, 0, 0, 0);
+        self.last_cnp = now;
+        self.bytes = 0;
+        self.timer_steps = 0;
+        self.byte_steps = 0;
     }
 }
 

@@ -46,7 +46,8 @@ impl Throttle {
     }
 
     fn space(&mut self, now: Time, bytes: u32, port: &Config) {
-        // Recovery nears the line's rate and never reaches it. A live link may also outrun its figure.
+        // Recovery nears the line's rate and never reaches it. A live link may also outrun its
+        // figure.
         let is_slowed = |rate: &Rate| rate.0 < 0.999 * port.line_rate.0;
         let chosen = self.algorithm.as_mut().map(|algorithm| algorithm.on_sent(now, bytes));
         let Some(rate) = lower(chosen.filter(is_slowed), self.limit) else { return };
@@ -56,13 +57,17 @@ impl Throttle {
     }
 
     pub(crate) fn hear_cnp(&mut self, now: Time, port: &Config) {
-        if port.congestion.kind == Kind::Dcqcn {
-            self.started(now, port).into_iter().for_each(|algorithm| algorithm.on_cnp(now));
+        if port.congestion.kind == Kind::Dcqcn
+            && let Some(algorithm) = self.started(now, port)
+        {
+            algorithm.on_cnp(now);
         }
     }
 
     pub(crate) fn hear_round_trip(&mut self, now: Time, time: Duration, port: &Config) {
-        self.started(now, port).into_iter().for_each(|algorithm| algorithm.on_round_trip(time));
+        if let Some(algorithm) = self.started(now, port) {
+            algorithm.on_round_trip(time);
+        }
     }
 
     fn started(&mut self, now: Time, port: &Config) -> Option<&mut Box<dyn Algorithm>> {

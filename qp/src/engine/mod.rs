@@ -187,7 +187,8 @@ impl Engine {
         self.with_pair(qpn, |pair, _| pair.post_send(request, route)).ok_or(NO_SUCH_QP)?
     }
 
-    /// `ibv_post_send` of a list. A refusal comes with the number of requests before it, which are posted.
+    /// `ibv_post_send` of a list. A refusal comes with the number of requests before it, which are
+    /// posted.
     pub fn post_list(
         &mut self,
         qpn: Qpn,
@@ -237,8 +238,8 @@ impl Engine {
         self.pairs.get(qpn).map(|slot| slot.pair.outstanding_sends()).ok_or(NO_SUCH_QP)
     }
 
-    /// Whether what has just been posted may as well wait for company, since several requests before
-    /// it are still on their way.
+    /// Whether what has just been posted may as well wait for company, since several requests
+    /// before it are still on their way.
     pub fn is_streaming(&self, qpn: Qpn) -> bool {
         self.pairs.get(qpn).is_some_and(|slot| slot.pair.is_streaming())
     }

@@ -35,7 +35,9 @@ impl Engine {
 
     /// Drops the completions of one queue pair that have not been polled.
     pub fn discard_completions(&mut self, cq: CqId, qpn: softrnic_packet::Qpn) {
-        self.shared.cqs.get_mut(cq.0).into_iter().for_each(|cq| cq.retain(|done| done.qpn != qpn));
+        if let Ok(cq) = self.shared.cqs.get_mut(cq.0) {
+            cq.retain(|done| done.qpn != qpn);
+        }
     }
 
     /// How many completions there have been, on all queues.
@@ -48,7 +50,8 @@ impl Engine {
         self.shared.messages
     }
 
-    /// `ibv_req_notify_cq`: the next such completion raises [`Event::Notified`](crate::Event::Notified), once.
+    /// `ibv_req_notify_cq`: the next such completion raises
+    /// [`Event::Notified`](crate::Event::Notified), once.
     pub fn arm_cq(&mut self, cq: CqId, notify: Notify) -> Result<(), Error> {
         self.shared.cqs.get_mut(cq.0).map(|cq| cq.arm(notify))
     }

@@ -72,8 +72,8 @@ pub(crate) struct Gate<'a> {
 }
 
 impl<'a> Gate<'a> {
-    /// Whether to lend memory that is not steady. A program should leave its send buffers alone, and
-    /// if it does not, a packet that will be sent again can afford a wrong ICRC.
+    /// Whether to lend memory that is not steady. A program should leave its send buffers alone,
+    /// and if it does not, a packet that will be sent again can afford a wrong ICRC.
     pub(crate) fn taking_risk(self, takes_risk: bool) -> Self {
         Self { takes_risk, ..self }
     }

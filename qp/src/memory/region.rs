@@ -82,7 +82,8 @@ impl Regions {
     ) -> Result<DomainId, Error> {
         let region = self.without_windows(lkey)?;
         let length = memory.as_ref().map_or(region.extent.length, |memory| memory.size() as u64);
-        (region.extent, region.access) = (check(address, length, access)?, access);
+        region.extent = check(address, length, access)?;
+        region.access = access;
         if let Some(memory) = memory {
             region.memory = memory;
         }

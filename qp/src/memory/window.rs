@@ -1,6 +1,7 @@
 //! Memory windows: a key of its own for part of a region, given and taken back by work requests.
 //!
-//! A window's key has the top bit set. Its upper 24 bits name the window, and each bind sets the rest.
+//! A window's key has the top bit set. Its upper 24 bits name the window, and each bind sets the
+//! rest.
 
 use softrnic_packet::{Qpn, Rkey};
 
@@ -21,6 +22,7 @@ const fn index(rkey: Rkey) -> u32 {
 
 /// How a memory window is bound: `ibv_mw_type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum WindowType {
     /// It serves the whole domain, and lasts until the next bind. One of no length unbinds it.
     One,
@@ -29,6 +31,7 @@ pub enum WindowType {
 }
 
 /// What a memory window is to open: `ibv_mw_bind_info`, with the window's next key.
+/// `MemoryWindow::next_bind` makes one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Bind {
@@ -48,6 +51,7 @@ pub struct Bind {
 
 impl Bind {
     /// A window that keeps the region's addresses.
+    #[doc(hidden)]
     pub const fn new(rkey: Rkey, region: Lkey, address: u64, length: u64, access: Access) -> Self {
         Self { rkey, region, address, length, access, zero_based: false }
     }
@@ -170,7 +174,9 @@ impl Regions {
             let binds = self.windows.values().filter_map(|window| window.binding().ok());
             let keys: Vec<_> =
                 binds.filter(|bind| bind.region == region).map(|bind| bind.rkey).collect();
-            keys.into_iter().for_each(|rkey| self.rebind(rkey, None));
+            for rkey in keys {
+                self.rebind(rkey, None);
+            }
         }
     }
 
@@ -180,7 +186,9 @@ impl Regions {
             window.kind == WindowType::Two && window.bound.is_some_and(|(_, owner)| owner == qpn)
         };
         let keys: Vec<_> = self.windows.values().filter(is_its).map(|window| window.rkey).collect();
-        keys.into_iter().for_each(|rkey| self.rebind(rkey, None));
+        for rkey in keys {
+            self.rebind(rkey, None);
+        }
     }
 
     /// Every change of binding goes through here, so that each region's count follows it.

@@ -113,7 +113,8 @@ impl Core {
         regions.of(self.init.domain, self.qpn)
     }
 
-    /// Makes sure that a receive with `room` is at hand, taking one from the shared queue if need be.
+    /// Makes sure that a receive with `room` is at hand, taking one from the shared queue if need
+    /// be.
     pub(super) fn claim_receive(
         &mut self,
         room: u32,

@@ -21,7 +21,8 @@ pub(super) fn receive(
     )?;
     require(packet.payload.len() <= core.path.mtu.bytes() as usize, DropReason::BadLength)?;
     let length = (Grh::LEN + packet.payload.len()) as u32;
-    // A short receive stays posted: anyone can send a long datagram, and must not end the queue pair.
+    // A short receive stays posted: anyone can send a long datagram, and must not end the queue
+    // pair.
     core.claim_receive(length, shared)?;
 
     let grh = arrival.network.to_grh_bytes(packet.wire_len() + icrc::LEN);

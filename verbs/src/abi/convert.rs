@@ -132,7 +132,8 @@ pub fn completion(done: &ibv_wc, is_datagram: bool, now: Duration) -> Completion
     let status = Status::ALL.iter().copied().find(|status| status.code() == done.status);
     let mut completion =
         Completion::new(done.wr_id, status.unwrap_or(Status::General), kind, Qpn::new(done.qp_num));
-    (completion.length, completion.timestamp) = (done.byte_len, now);
+    completion.length = done.byte_len;
+    completion.timestamp = now;
     completion.immediate =
         (done.wc_flags & IBV_WC_WITH_IMM != 0).then_some(Immediate(done.imm_data.to_ne_bytes()));
     completion.invalidated = (done.wc_flags & IBV_WC_WITH_INV != 0).then_some(Rkey(done.imm_data));

@@ -67,9 +67,11 @@ impl Soft {
         let (port, pkeys, base) = (link.port().clone(), options.pkeys.clone(), link.base());
         let (neighbours, tcp) = (base.neighbours(), base.tcp());
         let mut config = Config::new(port.gid, seed);
-        (config.mtu, config.window_bytes, config.block) =
-            (port.mtu, port.window_bytes, base.block());
-        (config.pkeys, config.resumed_read) = (pkeys.clone(), options.resumed_read);
+        config.mtu = port.mtu;
+        config.window_bytes = port.window_bytes;
+        config.block = base.block();
+        config.pkeys = pkeys.clone();
+        config.resumed_read = options.resumed_read;
         // RoCEv1 has no IP header, and so no ECN.
         config.congestion =
             if port.roce_v1 { options.congestion.none() } else { options.congestion };
@@ -260,8 +262,8 @@ impl Backend for Soft {
         self.call(|engine| engine.destroy_cq(cq))
     }
 
-    /// Completions that are waiting go first. They free the receives that new packets will need. But a
-    /// long backlog of them must not stop the device.
+    /// Completions that are waiting go first. They free the receives that new packets will need.
+    /// But a long backlog of them must not stop the device.
     fn poll_cq(&self, cq: CqId, into: &mut Vec<Completion>, most: usize) -> Result<Polled, Error> {
         self.progress.with(|nic| {
             // Once an armed queue is empty, the program is going to sleep.

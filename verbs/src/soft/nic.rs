@@ -70,14 +70,14 @@ impl Nic {
     /// The first half of a turn.
     pub(super) fn receive(&mut self, now: Time) -> bool {
         self.last_turn = now;
-        let received = self.link.receive(&mut |arrival| match arrival
-            .datagram
-            .split_last_chunk::<{ icrc::LEN }>()
-        {
-            Some((packet, _)) if arrival.intact => {
-                self.engine.handle_packet(now, &arrival.outer.network(), packet)
+        let received = self.link.receive(&mut |arrival| {
+            if arrival.intact
+                && let Some((packet, _)) = arrival.datagram.split_last_chunk::<{ icrc::LEN }>()
+            {
+                self.engine.handle_packet(now, &arrival.outer.network(), packet);
+            } else {
+                self.bad_icrcs += 1;
             }
-            _ => self.bad_icrcs += 1,
         });
         while let Some(frame) = self.link.take_pause() {
             if let Ok((_, pause)) = Pause::parse(&frame) {

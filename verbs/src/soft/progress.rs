@@ -95,7 +95,8 @@ impl Progress {
         self.thread.is_some() && self.shared.polled.load(Relaxed)
     }
 
-    /// Blocks while `idle` holds, which is asked again after any completion or change of a connection.
+    /// Blocks while `idle` holds, which is asked again after any completion or change of a
+    /// connection.
     pub(super) fn block_while(&self, timeout: Duration, mut idle: impl FnMut(&mut Nic) -> bool) {
         self.hand_back();
         let mut state = self.shared.state.lock();

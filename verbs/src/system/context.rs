@@ -127,18 +127,22 @@ impl Context {
         }
     }
 
-    /// Passes on the events that wait. An object cannot be destroyed until its event is acknowledged.
+    /// Passes on the events that wait. An object cannot be destroyed until its event is
+    /// acknowledged.
     pub(super) fn announce(&self) {
         let (mut cq, mut id, mut event) =
             (ptr::null_mut(), ptr::null_mut(), ibv_async_event::default());
-        // SAFETY: the channel and the device are open, and each event is acknowledged once, after its use.
+        // SAFETY: the channel and the device are open, and each event is acknowledged once, after
+        // its use.
         unsafe {
             while (self.verbs.ibv_get_cq_event)(self.channel.get(), &raw mut cq, &raw mut id) == 0 {
                 self.notices.post(Event::Notified(CqId(id.addr() as u64)));
                 (self.verbs.ibv_ack_cq_events)(cq, 1);
             }
             while (self.verbs.ibv_get_async_event)(self.handle.get(), &raw mut event) == 0 {
-                translate(&event).into_iter().for_each(|event| self.notices.post(event));
+                if let Some(event) = translate(&event) {
+                    self.notices.post(event);
+                }
                 (self.verbs.ibv_ack_async_event)(&raw mut event);
             }
         }

@@ -47,7 +47,7 @@ impl System {
         let most = convert::mtu(attributes.active_mtu).unwrap_or(Mtu::B256);
         let asked = options.link.mtu.unwrap_or(most);
         if asked > most {
-            return Err(Refusal::MtuTooLarge { asked, most }.into());
+            return Err(Refusal::mtu_too_large(asked, most).into());
         }
         let mut port = Port::new(LinkKind::System, gid.address.into(), gid.interface, asked);
         port.mode = format!("{} port {}, GID {}", found.name, found.port, gid.index);

@@ -114,7 +114,8 @@ pub(super) fn sends(
 }
 
 fn binds_type_one(objects: &Objects, request: &SendRequest<'_>) -> bool {
-    matches!(request.op, SendOp::Bind(bind) if matches!(objects.windows.get(bind.rkey.0 >> 8), Ok((_, WindowType::One))))
+    let SendOp::Bind(bind) = request.op else { return false };
+    matches!(objects.windows.get(bind.rkey.0 >> 8), Ok((_, WindowType::One)))
 }
 
 /// It has a call of its own, which gives the window the same next key as we do.

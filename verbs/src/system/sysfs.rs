@@ -104,11 +104,16 @@ pub(super) fn choose(
         .map(|(port, gid)| format!("{} at {}", port.name, gid.address));
     match (best, Vec::from_iter(choices).join(", ")) {
         (Some((port, gid)), _) if port.state == "active" => Ok((port.clone(), gid.clone())),
-        (Some((port, gid)), _) => Err(format!("{} is {}: bring {} up", port.name, port.state, gid.interface)),
+        (Some((port, gid)), _) => {
+            Err(format!("{} is {}: bring {} up", port.name, port.state, gid.interface))
+        }
         (None, choices) if choices.is_empty() => Err(format!(
-            "this machine has no RoCEv{version} device: use --backend soft, or make one with `rdma link add rxe0 type rxe netdev INTERFACE`"
+            "this machine has no RoCEv{version} device: use --backend soft, or make one with \
+             `rdma link add rxe0 type rxe netdev INTERFACE`"
         )),
-        (None, choices) => Err(format!("no RoCEv{version} device suits --device, --addr and --iface: there is {choices}")),
+        (None, choices) => Err(format!(
+            "no RoCEv{version} device suits --device, --addr and --iface: there is {choices}"
+        )),
     }
     .map_err(Error::NoDevice)
 }

@@ -149,7 +149,8 @@ impl Backend for System {
             .ok_or_else(|| unsupported("keep a region's keys as it is re-registered"))
     }
 
-    /// A device refuses while a window is bound to it. The registration then lasts as long as the device.
+    /// A device refuses while a window is bound to it. The registration then lasts as long as the
+    /// device.
     fn deregister(&self, lkey: Lkey) -> Result<(), Error> {
         let region = self.context.objects.write().regions.take(lkey)?;
         ibv!(self.ibv_dereg_mr(region.get()));
@@ -215,7 +216,8 @@ impl Backend for System {
             (*self.context.objects.read().srqs.get(srq)?, ibv_srq_attr::default());
         check("query a shared receive queue", ibv!(self.ibv_query_srq(srq.get(), &raw mut found)))?;
         let mut attributes = SrqAttributes::new(found.max_wr);
-        (attributes.max_sge, attributes.limit) = (found.max_sge, found.srq_limit);
+        attributes.max_sge = found.max_sge;
+        attributes.limit = found.srq_limit;
         Ok(attributes)
     }
 
@@ -330,7 +332,9 @@ impl Backend for System {
     }
 
     fn destroy_qp(&self, qpn: Qpn) -> Result<(), Error> {
-        self.manager.get().inspect(|manager| manager.disconnect_qp(qpn));
+        if let Some(manager) = self.manager.get() {
+            manager.disconnect_qp(qpn);
+        }
         let qp = self.context.objects.write().qps.take(qpn)?;
         for group in qp.groups.lock().keys() {
             ibv!(self.ibv_detach_mcast(qp.handle.get(), &ibv_gid { raw: group.0 }, 0));

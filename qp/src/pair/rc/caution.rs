@@ -1,8 +1,8 @@
 //! What a requester learns on a path that keeps losing packets.
 //!
 //! Going back costs all that is in flight, so less is put in flight. And a lost NAK costs a whole
-//! ACK timeout, which programs set to thousands of round trips, so silence is answered sooner. A few
-//! losses change nothing, and a clean run undoes it all.
+//! ACK timeout, which programs set to thousands of round trips, so silence is answered sooner. A
+//! few losses change nothing, and a clean run undoes it all.
 
 use std::time::Duration;
 
@@ -36,7 +36,8 @@ impl Caution {
         Some(average.max(unacked.since(last))).filter(|&run| run < CLEAN_RUN)
     }
 
-    /// The most packets to have in flight. The root balances what a loss costs against what ACKs do.
+    /// The most packets to have in flight. The root balances what a loss costs against what ACKs
+    /// do.
     pub(super) fn window(&self, unacked: Seq) -> u32 {
         self.run(unacked).map_or(u32::MAX, |run| LEAST_WINDOW.max(4 * run.isqrt()))
     }

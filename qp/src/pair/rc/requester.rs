@@ -220,7 +220,8 @@ impl Requester {
     }
 
     fn note_sent(&mut self, now: Time, wqe: &SendWqe, end: Seq, asked: bool) {
-        // A slow sender may take long to reach a packet that asks. The peer's time runs from that one.
+        // A slow sender may take long to reach a packet that asks. The peer's time runs from that
+        // one.
         if matches!(self.timer, Timer::Stopped) || asked && !self.awaits_response() {
             self.start_timer(now);
         }

@@ -15,7 +15,8 @@ fn forged_headers_stay_within_their_rights() {
         let base = if random.u8(..4) == 0 { UC } else { RC };
         let setup = crate::node::Setup { rnr_retry: 6, ..random_setup(&mut random, base) };
         let size = 6 * setup.mtu.bytes();
-        // An access outside a region panics in `Ram`. This one, at the same addresses, is read-only.
+        // An access outside a region panics in `Ram`. This one, at the same addresses, is
+        // read-only.
         let guarded = Ram::new(vec![0; size as usize]);
         let mut nodes = Node::pair(setup, [(); 2].map(|()| random_bytes(&mut random, size.into())));
         let [near, far] = &mut nodes;

@@ -1,8 +1,8 @@
 //! RC delivers exactly once and in order, or fails with the right status, and never stalls.
 //!
 //! Both nodes run a script of their own at once. Every request has its own ranges of memory, apart
-//! from the atomics, which share one word: one that ran twice would show in all that follow. A range
-//! is wiped once it has been checked, so a WRITE or READ that landed twice shows at the end.
+//! from the atomics, which share one word: one that ran twice would show in all that follow. A
+//! range is wiped once it has been checked, so a WRITE or READ that landed twice shows at the end.
 
 use std::collections::VecDeque;
 

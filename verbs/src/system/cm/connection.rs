@@ -73,7 +73,8 @@ pub(super) struct Connection {
 /// Calls the library on a connection's identifier.
 macro_rules! rdma {
     ($cm:ident.$function:ident($connection:ident $(, $argument:expr)*)) => {
-        // SAFETY: the identifier lasts as long as its connection, and the arguments outlive the call.
+        // SAFETY: the identifier lasts as long as its connection, and the arguments outlive the
+        // call.
         check(stringify!($function), unsafe { ($cm.library.$function)($connection.id.get() $(, $argument)*) })
     };
 }
@@ -134,11 +135,13 @@ impl Connection {
         }
         parameters.depths =
             [0, 1].map(|way| parameters.depths[way].min(self.parameters.depths[way]));
-        (self.qpn, self.parameters) =
-            ((qp_type != QpType::Ud).then_some(parameters.qpn), parameters);
-        self.qpn.map_or(Ok(()), |_| self.bring_up(cm))?;
+        self.qpn = (qp_type != QpType::Ud).then_some(parameters.qpn);
+        self.parameters = parameters;
+        if self.qpn.is_some() {
+            self.bring_up(cm)?;
+        }
         rdma!(cm.rdma_accept(self, &self.parameters.lend()))?;
-        self.state = self.qpn.map_or(CmState::Established, |_| CmState::Accepting);
+        self.state = if self.qpn.is_some() { CmState::Accepting } else { CmState::Established };
         Ok(())
     }
 

@@ -21,7 +21,9 @@ impl Shared {
             while (self.library.rdma_get_cm_event)(self.channel.get(), &raw mut event) == 0 {
                 let unwanted = self.take(&mut self.state.lock(), &*event);
                 (self.library.rdma_ack_cm_event)(event);
-                unwanted.into_iter().for_each(|id| self.destroy(id));
+                if let Some(id) = unwanted {
+                    self.destroy(id);
+                }
                 self.changed.notify_all();
             }
         }
@@ -140,7 +142,8 @@ unsafe fn learn(peer: &mut CmPeer, event: &rdma_cm_event) {
             .into();
         }
         if peer.qp_type == QpType::Ud {
-            (peer.qpn, peer.qkey) = (Qpn::new(datagram.qp_num), Qkey(datagram.qkey));
+            peer.qpn = Qpn::new(datagram.qp_num);
+            peer.qkey = Qkey(datagram.qkey);
         } else if is_introduction {
             peer.qpn = Qpn::new(connected.qp_num);
         }

@@ -101,8 +101,8 @@ impl Shared {
         Handle::new("create an rdma_cm identifier", id)
     }
 
-    /// It must be in no table, and the tables must not be held unless it can have no events. One that
-    /// was asked for is rejected.
+    /// It must be in no table, and the tables must not be held unless it can have no events. One
+    /// that was asked for is rejected.
     fn destroy(&self, id: Handle<rdma_cm_id>) {
         // SAFETY: nothing else has it, but an event that this waits for.
         unsafe { (self.library.rdma_destroy_id)(id.get()) };
@@ -217,12 +217,12 @@ impl backend::Manager for System {
         listener: SocketAddr,
         options: &CmOptions<'_>,
     ) -> Result<CommId, Error> {
-        let (cm, name, (qp_type, parameters)) =
-            (self.cm()?, CommId(new_id() as u32), self.parameters(qpn, options)?);
-        let (id, [from, to]) = (
-            cm.new_id(qp_type, name)?,
-            [(self.port.gid.ip(), 0).into(), listener].map(|one| self.scoped(one)),
-        );
+        let cm = self.cm()?;
+        let name = CommId(new_id() as u32);
+        let (qp_type, parameters) = self.parameters(qpn, options)?;
+        let id = cm.new_id(qp_type, name)?;
+        let from = self.scoped((self.port.gid.ip(), 0).into());
+        let to = self.scoped(listener);
         let mut connection =
             Connection::new(id, CmState::Connecting, CmPeer::new(listener, qp_type), parameters);
         connection.qpn = (qp_type != QpType::Ud).then_some(qpn);
