@@ -48,6 +48,11 @@ impl Slot {
         let end = self.range.end - icrc::LEN;
         end - self.lent.len()..end
     }
+
+    /// Keeps it from being sent. Returns whether it was still to go.
+    pub(crate) fn withhold(&mut self) -> bool {
+        std::mem::replace(&mut self.fate, Fate::Withhold) != Fate::Withhold
+    }
 }
 
 /// What fault injection has decided for a packet.
@@ -143,7 +148,8 @@ impl Batch {
     /// Writes the ICRC of a packet whose outer headers are final.
     pub(crate) fn seal(&mut self, index: usize, lent: &[u8]) {
         let slot = &mut self.slots[index];
-        let (hole, network) = (slot.hole(), slot.outer.network());
+        let hole = slot.hole();
+        let network = slot.outer.network();
         let head = &self.bytes[slot.range.start..hole.start];
         let icrc = icrc::compute_gathered(&network, head, &lent[slot.lent.clone()]);
         self.bytes[hole.end..slot.range.end].copy_from_slice(&icrc.to_le_bytes());

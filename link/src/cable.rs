@@ -33,13 +33,14 @@ struct End {
 pub fn cable(addresses: [Gid; 2]) -> [Box<dyn Link>; 2] {
     let lanes: [Lane; 2] = Default::default();
     [0, 1].map(|side| {
-        let (gid, [source, destination]) =
-            (addresses[side], [side, 1 - side].map(|end| made_up_mac(addresses[end])));
+        let gid = addresses[side];
+        let (source, destination) = (made_up_mac(gid), made_up_mac(addresses[1 - side]));
         let ethernet = Ethernet { source, destination, ..Ethernet::default() };
         let mut stamp = Stamp::of_frames(ethernet, Envelope::new(gid, gid), &Options::default());
         stamp.block = Block(1 + side as u8);
         let mut port = Port::new(Kind::Raw, gid, "cable".into(), Mtu::B4096);
-        (port.window_bytes, port.mac) = (16 << 20, Some(source));
+        port.window_bytes = 16 << 20;
+        port.mac = Some(source);
         Box::new(End {
             port,
             stamp,
@@ -61,7 +62,9 @@ impl Link for End {
 
     fn transmit(&mut self, batch: &mut Batch) {
         batch.fill_holes();
-        (0..batch.slots.len()).for_each(|index| batch.seal(index, &[]));
+        for index in 0..batch.slots.len() {
+            batch.seal(index, &[]);
+        }
         self.outgoing
             .lock()
             .packets

@@ -80,16 +80,17 @@ impl Call {
 
     /// Sends one message, with copies of these descriptors.
     pub(crate) fn hand_over(&self, message: &[u8], descriptors: &[RawFd]) -> io::Result<()> {
-        let (pieces, rights) = ([IoSlice::new(message)], [ControlMessage::ScmRights(descriptors)]);
-        Ok(sendmsg::<()>(self.0.as_raw_fd(), &pieces, &rights, MsgFlags::MSG_NOSIGNAL, None)
-            .map(drop)?)
+        let pieces = [IoSlice::new(message)];
+        let rights = [ControlMessage::ScmRights(descriptors)];
+        sendmsg::<()>(self.0.as_raw_fd(), &pieces, &rights, MsgFlags::MSG_NOSIGNAL, None)?;
+        Ok(())
     }
 
     /// Takes such a message, and returns its descriptors.
     #[expect(unsafe_code, reason = "system calls")]
     pub(crate) fn take_over(&self, message: &mut [u8]) -> io::Result<Vec<OwnedFd>> {
-        let (mut pieces, mut room) =
-            ([IoSliceMut::new(message)], nix::cmsg_space!([RawFd; MOST_DESCRIPTORS]));
+        let mut pieces = [IoSliceMut::new(message)];
+        let mut room = nix::cmsg_space!([RawFd; MOST_DESCRIPTORS]);
         let heard = recvmsg::<()>(
             self.0.as_raw_fd(),
             &mut pieces,
@@ -104,9 +105,8 @@ impl Call {
         Ok(rights.map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }).collect())
     }
 
-    /// Closing is not enough while a child has a copy.
     pub(crate) fn unwatch(&self, epoll: &Epoll) {
-        let _ = epoll.delete(&self.0);
+        crate::wake::unwatch(epoll, &self.0);
     }
 
     /// Waits up to `timeout` for one message.

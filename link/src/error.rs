@@ -1,4 +1,4 @@
-//! Why a link could not be opened.
+//! Why a link could not be opened, or could not do what it was asked.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -6,86 +6,184 @@ use std::path::PathBuf;
 
 use softrnic_packet::Mtu;
 
-/// Why a link could not be opened. Each message says what to change.
+use crate::Kind;
+
+/// Why a link could not be opened, or could not do what it was asked.
+///
+/// Each message says what to change. Its wording may change, so match on the variants.
 #[derive(Debug, thiserror::Error)]
-#[expect(missing_docs, reason = "each message says what its variant and fields are")]
 #[non_exhaustive]
 pub enum Error {
+    /// This address and UDP port are held by something that cannot share them.
     #[error(
         "UDP {0} is taken, by rxe (which takes the port on every address), a frame link or another \
          user: choose another address (--addr), or another port at both ends (--udp-port)"
     )]
     PortTaken(SocketAddr),
-    #[error(
-        "the processes that use UDP {0} do not answer, and may be stopped: let one of them run, or \
-         choose another address (--addr)"
-    )]
-    NotAdmitted(SocketAddr),
-    #[error(
-        "all {limit} places on UDP {address} are held (`ss -xlp` says by whom): choose another address (--addr)"
-    )]
-    Crowded { address: SocketAddr, limit: usize },
 
+    /// The devices that share an address did not answer the request to join them.
+    #[error(
+        "the processes that use UDP {address} do not answer, and may be stopped: let one of them \
+         run, or choose another address (--addr)"
+    )]
+    #[non_exhaustive]
+    NotAdmitted {
+        /// The address and UDP port.
+        address: SocketAddr,
+    },
+
+    /// As many devices share an address as can.
+    #[error(
+        "all {limit} places on UDP {address} are held (`ss -xlp` says by whom): choose another \
+         address (--addr)"
+    )]
+    #[non_exhaustive]
+    Crowded {
+        /// The address and UDP port.
+        address: SocketAddr,
+        /// How many can share it.
+        limit: usize,
+    },
+
+    /// The address is not the kernel's, and this link cannot own it.
     #[error(
         "{address} is not an address of {place}: choose one of {choices} (--addr). \
          The raw, xdp and tap links can own an address that the machine lacks, given an --iface"
     )]
-    NotLocal { address: IpAddr, place: String, choices: String },
+    #[non_exhaustive]
+    NotLocal {
+        /// The address that was asked for.
+        address: IpAddr,
+        /// Where it was looked for, in words.
+        place: String,
+        /// The addresses that are there, in words.
+        choices: String,
+    },
 
+    /// No interface has that name.
     #[error("there is no interface {name:?}: choose one of {choices} (--iface)")]
-    NoSuchInterface { name: String, choices: String },
+    NoSuchInterface {
+        /// The name that was asked for.
+        name: String,
+        /// The interfaces that there are, in words.
+        choices: String,
+    },
 
-    #[error("{0} has no IP address: give it one with `ip addr add`, or choose another (--iface)")]
-    NoAddress(String),
+    /// No address was given, and the interface has none.
+    #[error(
+        "{interface} has no IP address: give it one with `ip addr add`, or choose another (--iface)"
+    )]
+    #[non_exhaustive]
+    NoAddress {
+        /// The interface's name.
+        interface: String,
+    },
 
+    /// Packets of the path MTU would not fit the interface.
     #[error(
         "path MTU {asked} needs an interface MTU of {needed}, but {interface} has {actual}: \
          run `ip link set {interface} mtu {needed}`{}",
-        .fits.map(|mtu| format!(", or choose a path MTU of {mtu} or less (--mtu)")).unwrap_or_default()
+        or_lower_to(*.fits)
     )]
-    MtuTooLarge { asked: Mtu, needed: u32, interface: String, actual: u32, fits: Option<Mtu> },
+    #[non_exhaustive]
+    MtuTooLarge {
+        /// The path MTU that was asked for, or else the smallest.
+        asked: Mtu,
+        /// The interface MTU that it needs.
+        needed: u32,
+        /// The interface's name.
+        interface: String,
+        /// The interface's MTU.
+        actual: u32,
+        /// The largest path MTU that fits, if any does.
+        fits: Option<Mtu>,
+    },
 
+    /// An option is out of range, or does not suit the others or the machine. It has the message.
     #[error("{0}")]
     Options(String),
 
+    /// The process lacks a privilege that the link needs.
     #[error("the {link} link may not {action}: {remedy}")]
-    Forbidden { link: crate::Kind, action: String, remedy: String },
+    #[non_exhaustive]
+    Forbidden {
+        /// Which link.
+        link: Kind,
+        /// What it tried to do, in words.
+        action: String,
+        /// How to allow that, in words.
+        remedy: String,
+    },
 
-    #[error("{0} is down: run `ip link set {0} up`")]
-    Down(String),
+    /// The interface is down.
+    #[error("{interface} is down: run `ip link set {interface} up`")]
+    #[non_exhaustive]
+    Down {
+        /// The interface's name.
+        interface: String,
+    },
 
+    /// The interface of this name has another XDP program.
     #[error(
         "{0} already has an XDP program: use --link raw, or stop the process that holds it \
-         (`ip -d link show {0}` has its name). If none does, run `ip link set {0} xdp off`, or `xdpgeneric off`"
+         (`ip -d link show {0}` has its name). If none does, run `ip link set {0} xdp off`, or \
+         `xdpgeneric off`"
     )]
     XdpTaken(String),
 
+    /// A frame link has found no next hop to a peer.
     #[error("cannot reach {peer}: {reason}")]
-    Unreachable { peer: IpAddr, reason: String },
+    #[non_exhaustive]
+    Unreachable {
+        /// The peer's address.
+        peer: IpAddr,
+        /// Why not, in words.
+        reason: String,
+    },
 
+    /// The capture could not be started.
     #[error("cannot write the capture {}: {cause}; choose another file (--pcap)", .path.display())]
-    Capture { path: PathBuf, cause: io::Error },
+    #[non_exhaustive]
+    Capture {
+        /// The file.
+        path: PathBuf,
+        /// What the system said.
+        cause: io::Error,
+    },
 
+    /// Any other call to the system has failed.
     #[error("cannot {action}: {cause}")]
-    System { action: String, cause: io::Error },
+    #[non_exhaustive]
+    System {
+        /// What was being done, in words.
+        action: String,
+        /// What the system said.
+        cause: io::Error,
+    },
+}
+
+fn or_lower_to(fits: Option<Mtu>) -> String {
+    fits.map(|mtu| format!(", or choose a path MTU of {mtu} or less (--mtu)")).unwrap_or_default()
 }
 
 impl Error {
     /// For `map_err`: says what was being done when a system call failed.
+    #[doc(hidden)]
     pub fn during<E: Into<io::Error>>(action: impl Into<String>) -> impl FnOnce(E) -> Self {
         move |cause| Self::System { action: action.into(), cause: cause.into() }
     }
 
     /// As [`Self::during`], but a refusal says which `capabilities` are needed.
     pub(crate) fn needing(
-        link: crate::Kind,
+        link: Kind,
         capabilities: &str,
         action: impl Into<String>,
     ) -> impl FnOnce(io::Error) -> Self {
         move |cause| match cause.kind() {
             io::ErrorKind::PermissionDenied => {
                 let remedy = format!(
-                    "it needs {}. Run as root, or `sudo setcap {capabilities}+ep $(command -v softrnic)`; \
+                    "it needs {}. Run as root, or \
+                     `sudo setcap {capabilities}+ep $(command -v softrnic)`; \
                      a container needs --cap-add. The udp link needs nothing",
                     capabilities.to_uppercase().replace(',', ", ")
                 );

@@ -34,7 +34,7 @@ pub(crate) fn find(options: &Options) -> Result<Attachment, Error> {
         (Some(address), _) => vec![address.to_canonical()],
         (None, Some(name)) if !interfaces[0].is_loopback() => {
             let first = addresses_of(&interfaces[0]).min_by_key(IpAddr::is_ipv6);
-            vec![first.ok_or_else(|| Error::NoAddress(name.clone()))?]
+            vec![first.ok_or_else(|| Error::NoAddress { interface: name.clone() })?]
         }
         (None, _) => (1..=254).map(|host| Ipv4Addr::new(127, 0, 0, host).into()).collect(),
     };
@@ -56,7 +56,10 @@ fn own(
 ) -> Result<Attachment, Error> {
     let around = interface.ips.iter().find(|net| net.contains(address)).map(|net| net.prefix());
     let prefix = options.prefix.or(around).unwrap_or(if address.is_ipv4() { 24 } else { 64 });
-    let is_broadcast = |prefix: u8| matches!(address, IpAddr::V4(ip) if prefix < 31 && ip.to_bits().trailing_ones() >= 32 - u32::from(prefix));
+    let is_broadcast = |prefix: u8| match address {
+        IpAddr::V4(ip) => prefix < 31 && ip.to_bits().trailing_ones() >= 32 - u32::from(prefix),
+        IpAddr::V6(_) => false,
+    };
     if !is_unicast(address)
         || address.is_loopback()
         || is_broadcast(prefix)

@@ -30,7 +30,7 @@ mod wake;
 mod worker;
 
 use std::os::fd::BorrowedFd;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use softrnic_packet::cm::ServiceId;
 use softrnic_packet::{Gid, Mac, Mtu, Pause};
@@ -48,6 +48,11 @@ pub use options::{Kind, Options, XdpMode};
 pub use outer::Outer;
 pub use wake::Waker;
 pub use worker::{Shift, Worker};
+
+/// A full transmit queue holds the sender back for this long. After that, packets are lost.
+const SEND_PATIENCE: Duration = Duration::from_millis(100);
+/// A GSO train, or a TCP segment from this machine, can be as long as any IP datagram.
+const LONGEST_FRAME: usize = (1 << 16) + 128;
 
 /// A whole PAUSE or PFC frame.
 pub type PauseFrame = [u8; Pause::FRAME_LEN];
@@ -76,7 +81,7 @@ pub trait Link: Send {
     /// are three at most.
     fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
 
-    /// When to call [`Link::receive`] even if nothing arrives. It has to be asked before each sleep.
+    /// When to call [`Link::receive`] even if nothing arrives. Ask before each sleep.
     fn deadline(&self) -> Option<Instant> {
         None
     }
@@ -131,7 +136,7 @@ pub trait Base {
     }
 }
 
-/// What a link is attached to.
+/// Where a device meets the network, and what it can do there.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Port {
@@ -153,26 +158,25 @@ pub struct Port {
     pub owns_address: bool,
     /// Whether it speaks RoCEv1 in place of RoCEv2.
     pub roce_v1: bool,
-    /// How it runs, in words: for `xdp`, the mode and whether it copies.
+    /// How it runs, in words: for `xdp`, the mode and whether it copies. The wording may change.
     pub mode: String,
 }
 
 impl Port {
+    /// With the usual window and depth, and nothing that only some links have.
     #[doc(hidden)]
     pub fn new(kind: Kind, gid: Gid, interface: String, mtu: Mtu) -> Self {
-        let (window_bytes, rd_atomic) = (1 << 20, softrnic_qp::limits::RD_ATOMIC);
-        let (mac, owns_address, roce_v1, mode) = Default::default();
         Self {
             gid,
             interface,
             mtu,
-            window_bytes,
-            rd_atomic,
+            window_bytes: 1 << 20,
+            rd_atomic: softrnic_qp::limits::RD_ATOMIC,
             kind,
-            mac,
-            owns_address,
-            roce_v1,
-            mode,
+            mac: None,
+            owns_address: false,
+            roce_v1: false,
+            mode: String::new(),
         }
     }
 }
@@ -210,7 +214,7 @@ pub fn open(options: &Options) -> Result<Box<dyn Link>, Error> {
                 "this needs a link of softrnic's own, and so --backend soft".into(),
             ));
         }
-        _ => Box::new(frame::FrameLink::open(options)?),
+        Kind::Raw | Kind::Xdp | Kind::Tap => Box::new(frame::FrameLink::open(options)?),
     };
     if options.faults != Faults::default() {
         link = Box::new(fault::Faulty::new(link, options.faults, options.seed));

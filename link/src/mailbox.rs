@@ -43,7 +43,7 @@ impl<T> Mailbox<T> {
     }
 
     /// The same, without waiting.
-    pub fn try_take(&self) -> Option<T> {
+    pub(crate) fn try_take(&self) -> Option<T> {
         self.pop(&mut self.letters.lock())
     }
 

@@ -24,7 +24,8 @@ pub enum Kind {
     Tap,
     /// Rings in shared memory, between one user's processes on one host.
     Shm,
-    /// None of ours: the machine's own device sends the packets. Only a port says so.
+    /// None of ours: the machine's own device sends the packets. A port may say so, but it cannot
+    /// be asked for.
     System,
 }
 
@@ -53,6 +54,8 @@ pub enum XdpMode {
 }
 
 /// How to open a link. The default takes a free address on loopback.
+///
+/// Start from the default, and set fields. Their values are checked when the device is opened.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
@@ -68,13 +71,13 @@ pub struct Options {
     /// The UDP port, here and at every peer. Only softrnic talks on another than 4791.
     pub udp_port: u16,
     /// The socket buffer to ask the kernel for, or on `shm` the size of a ring, in bytes. The send
-    /// window follows it.
+    /// window follows it. The default is 4 MiB.
     pub socket_buffer: u32,
     /// Where to write a capture of every packet.
     pub pcap: Option<PathBuf>,
     /// What to do to packets, in both directions.
     pub faults: Faults,
-    /// Decides which packets the faults hit.
+    /// Decides which packets the faults hit. The default is 1.
     pub seed: u64,
     /// The DSCP of every packet but CNPs, up to 63, in place of its route's.
     pub dscp: Option<u8>,
@@ -109,7 +112,7 @@ impl Options {
             !interface::is_unicast(gateway)
                 || address.is_some_and(|own| own.is_ipv4() != gateway.is_ipv4() || own == gateway)
         };
-        let faults = [
+        let mistakes = [
             (self.dscp > Some(63), "a DSCP is from 0 to 63 (--dscp)"),
             (self.ecn > Some(3), "the ECN bits are from 0 to 3 (--ecn)"),
             (self.hop_limit == Some(0), "a hop limit is from 1 to 255 (--hop-limit)"),
@@ -135,10 +138,10 @@ impl Options {
                 "RoCEv1 has no IP header, and cannot cross a router (--gateway)",
             ),
         ];
-        faults
-            .into_iter()
-            .find(|(is_wrong, _)| *is_wrong)
-            .map_or(Ok(()), |(_, fault)| Err(Error::Options(fault.into())))
+        match mistakes.into_iter().find(|(is_made, _)| *is_made) {
+            Some((_, message)) => Err(Error::Options(message.into())),
+            None => Ok(()),
+        }
     }
 
     /// The first option that is set and makes sense only for an address that the link owns.

@@ -31,8 +31,9 @@ impl Outer {
             Network::Udp(envelope) => envelope,
             Network::Grh(grh) => {
                 let mut envelope = Envelope::new(grh.source, grh.destination);
-                (envelope.traffic_class, envelope.flow_label, envelope.hop_limit) =
-                    (grh.traffic_class, grh.flow_label, grh.hop_limit);
+                envelope.traffic_class = grh.traffic_class;
+                envelope.flow_label = grh.flow_label;
+                envelope.hop_limit = grh.hop_limit;
                 envelope
             }
         };
@@ -100,16 +101,13 @@ impl Stamp {
     }
 
     pub(crate) fn of_frames(ethernet: Ethernet, local: Envelope, options: &Options) -> Self {
-        Self::new(
-            Outer {
-                ethernet: Some(ethernet),
-                envelope: local,
-                roce_v1: options.roce_v1,
-                priority: 0,
-            },
-            Block::pick(fastrand::u64(..)),
-            options,
-        )
+        let template = Outer {
+            ethernet: Some(ethernet),
+            envelope: local,
+            roce_v1: options.roce_v1,
+            priority: 0,
+        };
+        Self::new(template, Block::pick(fastrand::u64(..)), options)
     }
 
     fn new(mut template: Outer, block: Block, options: &Options) -> Self {
@@ -147,8 +145,8 @@ impl Stamp {
         outer.envelope.hop_limit = self.hop_limit.unwrap_or(route.hop_limit);
         outer.priority = self.priority.unwrap_or(route.priority());
         if outer.ethernet.is_some() {
-            (outer.envelope.source_port, outer.envelope.flow_label) =
-                (route.source_port(), route.flow_label);
+            outer.envelope.source_port = route.source_port();
+            outer.envelope.flow_label = route.flow_label;
             self.next_identification = self.next_identification.wrapping_add(1);
             outer.identify(self.next_identification);
         }

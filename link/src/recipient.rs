@@ -28,8 +28,12 @@ pub(crate) fn block(datagram: &[u8]) -> Block {
     if Block(byte(QP_BLOCK)) != NOBODY {
         return Block(byte(QP_BLOCK));
     }
-    match u16::from_be_bytes([byte(CM_ATTRIBUTE), byte(CM_ATTRIBUTE + 1)]) {
-        _ if u16::from_be_bytes([byte(QP_BLOCK + 1), byte(QP_BLOCK + 2)]) != 1 => NOBODY,
+    let word = |offset: u32| u16::from_be_bytes([byte(offset), byte(offset + 1)]);
+    let is_for_qp_1 = word(QP_BLOCK + 1) == 1;
+    if !is_for_qp_1 {
+        return NOBODY;
+    }
+    match word(CM_ATTRIBUTE) {
         attribute if REQUESTS.contains(&attribute) => NOBODY,
         attribute if attribute == SIDR_REP.0 => Block(byte(SIDR_REP.1)),
         _ => Block(byte(CM_BLOCK)),

@@ -54,28 +54,25 @@ pub const KINDS: [Kind; 5] = [Kind::Udp, Kind::Raw, Kind::Xdp, Kind::Tap, Kind::
 
 /// Whether this user may open a link of this kind. An error has the remedy.
 pub fn probe(kind: Kind) -> Result<(), Error> {
-    let need_admin =
-        || has_capability(NET_ADMIN).then_some(()).ok_or(io::ErrorKind::PermissionDenied.into());
     match kind {
         Kind::Udp => UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))
             .map(drop)
             .map_err(Error::during("open a UDP socket on loopback (try `ip link set lo up`)")),
-        Kind::Raw => PacketSocket::unbound().map(drop).map_err(Error::needing(
-            kind,
-            "cap_net_raw",
-            "open a packet socket",
-        )),
+        Kind::Raw => PacketSocket::unbound().map(drop).map_err(PacketSocket::refused(kind)),
         Kind::Xdp => xdp::probe(),
         Kind::Shm => crate::shm::probe(),
         Kind::System => Err(Error::Options("that is no link of softrnic's".into())),
-        Kind::Tap => open_tun().and_then(|_| {
-            need_admin().map_err(Error::needing(
-                kind,
-                "cap_net_admin",
-                "make a tap, though it can use one that is yours",
-            ))
-        }),
+        Kind::Tap => probe_tap(),
     }
+}
+
+fn probe_tap() -> Result<(), Error> {
+    open_tun()?;
+    if has_capability(NET_ADMIN) {
+        return Ok(());
+    }
+    let action = "make a tap, though it can use one that is yours";
+    Err(Error::needing(Kind::Tap, "cap_net_admin", action)(io::ErrorKind::PermissionDenied.into()))
 }
 
 fn has_capability(bit: u32) -> bool {
@@ -142,10 +139,8 @@ fn describe(interface: &pnet_datalink::NetworkInterface, permitted: &[Kind]) -> 
     let mut addresses: Vec<_> = interface.ips.iter().map(|network| network.ip()).collect();
     addresses.sort_by_key(IpAddr::is_ipv6);
     let gid = Gid::from(addresses.first().copied().unwrap_or(Ipv4Addr::UNSPECIFIED.into()));
-    let (mtu, offloads) = (
-        sys::mtu(name).unwrap_or(0),
-        sys::ethtool(name, Ethtool::Flags).map_or(0, |[flags, ..]| flags),
-    );
+    let mtu = sys::mtu(name).unwrap_or(0);
+    let offloads = sys::ethtool(name, Ethtool::Flags).map_or(0, |[flags, ..]| flags);
     let attributes = attributes(interface.index);
     let mut described = Interface {
         name: name.clone(),

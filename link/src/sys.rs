@@ -53,8 +53,8 @@ pub(crate) fn get_option<T: Copy + Default + From<u32> + Into<u64>, const N: usi
     name: c_int,
 ) -> io::Result<[T; N]> {
     let mut numbers = [T::default(); N];
-    let (pointer, mut length) =
-        (numbers.as_mut_ptr().cast(), size_of_val(&numbers) as libc::socklen_t);
+    let pointer = numbers.as_mut_ptr().cast();
+    let mut length = size_of_val(&numbers) as libc::socklen_t;
     // SAFETY: the pointer and length are those of `numbers`, and any bits are a `u32` or a `u64`.
     check(unsafe {
         libc::getsockopt(socket.as_fd().as_raw_fd(), level, name, pointer, &raw mut length)
@@ -81,9 +81,11 @@ fn ask(
     if name.len() >= libc::IFNAMSIZ {
         return Err(io::Error::other("an interface's name has 15 bytes at most"));
     }
-    request.ifr_name.iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte as _);
+    for (to, byte) in request.ifr_name.iter_mut().zip(name.bytes()) {
+        *to = byte as _;
+    }
     fill(&mut request);
-    // SAFETY: the kernel uses one `ifreq`. The only pointer that this file puts in one is ethtool's.
+    // SAFETY: the kernel uses one `ifreq`. This file puts no pointer in one but ethtool's.
     check(unsafe { libc::ioctl(through.as_fd().as_raw_fd(), code as _, &raw mut request) })?;
     Ok(request)
 }

@@ -26,7 +26,7 @@ impl Waker {
     }
 
     /// Takes back any wake-up that is pending.
-    pub fn clear(&self) {
+    pub(crate) fn clear(&self) {
         let _ = self.0.read();
     }
 
@@ -36,10 +36,8 @@ impl Waker {
         let watch = |index| {
             others.get(index).map_or(self.watch(), |&fd| PollFd::new(fd, PollFlags::POLLIN))
         };
-        self.sleep_among(
-            &mut [self.watch(), watch(0), watch(1), watch(2)][..=others.len()],
-            timeout,
-        );
+        let mut watched = [self.watch(), watch(0), watch(1), watch(2)];
+        self.sleep_among(&mut watched[..=others.len()], timeout);
     }
 
     pub(crate) fn watch(&self) -> PollFd<'_> {
@@ -67,8 +65,15 @@ pub(crate) fn watch<'a>(
 ) -> Result<Epoll, Error> {
     let epoll =
         Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(Error::during("create an epoll"))?;
-    let added = descriptors.into_iter().try_for_each(|fd| epoll.add(fd, readable(&fd)));
-    added.map(|()| epoll).map_err(Error::during("watch a descriptor"))
+    for fd in descriptors {
+        epoll.add(fd, readable(&fd)).map_err(Error::during("watch a descriptor"))?;
+    }
+    Ok(epoll)
+}
+
+/// Closing a descriptor is not enough while a child has a copy.
+pub(crate) fn unwatch(epoll: &Epoll, descriptor: impl AsFd) {
+    let _ = epoll.delete(descriptor);
 }
 
 /// The event carries the descriptor's number.

@@ -83,8 +83,8 @@ impl Lane {
     }
 
     pub(super) fn pop_due(&mut self, now: Instant) -> Option<Held> {
-        self.held
-            .pop_front_if(|held| held.due <= now)
-            .inspect(|held| self.held_bytes -= held.datagram.len())
+        let held = self.held.pop_front_if(|held| held.due <= now)?;
+        self.held_bytes -= held.datagram.len();
+        Some(held)
     }
 }

@@ -25,8 +25,8 @@ pub(crate) struct Faulty {
 impl Faulty {
     pub(crate) fn new(inner: Box<dyn Link>, faults: Faults, seed: u64) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
-        let (outbound, inbound) =
-            (Lane::new(faults, random.fork()), Lane::new(faults, random.fork()));
+        let outbound = Lane::new(faults, random.fork());
+        let inbound = Lane::new(faults, random.fork());
         Self { released: inner.new_batch(), inner, outbound, inbound, unmarked: Vec::new() }
     }
 
@@ -78,15 +78,15 @@ impl Link for Faulty {
         let now = Instant::now();
         self.release_outbound(now);
         let released = release_inbound(&mut self.inbound, now, deliver);
-        released
-            | self.inner.receive(&mut |arrival| {
-                let mut outer = *arrival.outer;
-                self.inbound.mark(&mut outer);
-                if self.inbound.passes(now, &outer, arrival.datagram) {
-                    deliver(Arrival { outer: &outer, ..arrival });
-                }
-                release_inbound(&mut self.inbound, now, deliver);
-            })
+        let arrived = self.inner.receive(&mut |arrival| {
+            let mut outer = *arrival.outer;
+            self.inbound.mark(&mut outer);
+            if self.inbound.passes(now, &outer, arrival.datagram) {
+                deliver(Arrival { outer: &outer, ..arrival });
+            }
+            release_inbound(&mut self.inbound, now, deliver);
+        });
+        released || arrived
     }
 
     fn take_pause(&mut self) -> Option<PauseFrame> {

@@ -15,6 +15,18 @@ use softrnic_qp::units;
 /// | `corrupt` | One bit from BTH to ICRC is flipped. |
 /// | `ce` | If it is ECN-capable, it is marked as having met congestion. |
 /// | `delay` | Every packet is held this long, up to 10 s. |
+///
+/// All but `delay` are chances, from 0% to 100%. The default does nothing.
+///
+/// ```
+/// # use softrnic_link::{Faults, FaultsError};
+/// let lossy: Faults = "loss=1%,delay=50us".parse()?;
+/// assert_ne!(lossy, Faults::default());
+///
+/// // A chance needs its percent sign.
+/// assert!(matches!("loss=1".parse::<Faults>(), Err(FaultsError::Chance { .. })));
+/// # Ok::<(), FaultsError>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Faults {
     pub(super) loss: f64,
@@ -27,6 +39,7 @@ pub struct Faults {
 
 impl Faults {
     /// How long every packet is held, in each direction.
+    #[doc(hidden)]
     pub const fn delay(&self) -> Duration {
         self.delay
     }
@@ -34,29 +47,50 @@ impl Faults {
 
 /// Why text is not a list of faults.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[expect(missing_docs, reason = "each message says what its variant and field are")]
 #[non_exhaustive]
 pub enum FaultsError {
+    /// An item names no fault, or has no `=`.
     #[error(
-        "{0:?} is not a fault: write loss, dup, reorder, corrupt, ce or delay, as in loss=1%,delay=50us"
+        "{item:?} is not a fault: write loss, dup, reorder, corrupt, ce or delay, as in \
+         loss=1%,delay=50us"
     )]
-    Unknown(String),
-    #[error("{0} is given twice: keep one")]
-    Repeated(String),
-    #[error("{0:?} is not a chance: write a percentage from 0% to 100%, as in 0.5%")]
-    Chance(String),
-    #[error("{0:?} is not a delay: write a time with its unit, up to 10s, as in 50us or 2ms")]
-    Delay(String),
+    #[non_exhaustive]
+    Unknown {
+        /// The item, in lower case.
+        item: String,
+    },
+    /// A fault is given twice.
+    #[error("{name} is given twice: keep one")]
+    #[non_exhaustive]
+    Repeated {
+        /// The fault's name.
+        name: String,
+    },
+    /// A chance is not a percentage from 0% to 100%.
+    #[error("{value:?} is not a chance: write a percentage from 0% to 100%, as in 0.5%")]
+    #[non_exhaustive]
+    Chance {
+        /// What follows the `=`, in lower case.
+        value: String,
+    },
+    /// A delay is not a time of up to 10 s.
+    #[error("{value:?} is not a delay: write a time with its unit, up to 10s, as in 50us or 2ms")]
+    #[non_exhaustive]
+    Delay {
+        /// What follows the `=`, in lower case.
+        value: String,
+    },
 }
 
 impl FromStr for Faults {
     type Err = FaultsError;
 
     fn from_str(text: &str) -> Result<Self, FaultsError> {
-        let (mut faults, mut seen) = (Self::default(), Vec::new());
+        let mut faults = Self::default();
+        let mut seen = Vec::new();
         let text = text.to_lowercase();
         for item in text.split(',').map(str::trim).filter(|item| !item.is_empty()) {
-            let unknown = || FaultsError::Unknown(item.into());
+            let unknown = || FaultsError::Unknown { item: item.into() };
             let (name, value) = item.split_once('=').ok_or_else(unknown)?;
             let (name, value) = (name.trim(), value.trim());
             match name {
@@ -69,7 +103,7 @@ impl FromStr for Faults {
                 _ => return Err(unknown()),
             }
             if seen.contains(&name) {
-                return Err(FaultsError::Repeated(name.into()));
+                return Err(FaultsError::Repeated { name: name.into() });
             }
             seen.push(name);
         }
@@ -78,11 +112,11 @@ impl FromStr for Faults {
 }
 
 fn chance(text: &str) -> Result<f64, FaultsError> {
-    units::percentage(text).map_err(|_| FaultsError::Chance(text.into()))
+    units::percentage(text).map_err(|_| FaultsError::Chance { value: text.into() })
 }
 
 fn delay(text: &str) -> Result<Duration, FaultsError> {
-    units::time(text).map_err(|_| FaultsError::Delay(text.into()))
+    units::time(text).map_err(|_| FaultsError::Delay { value: text.into() })
 }
 
 #[cfg(test)]
@@ -105,11 +139,14 @@ mod tests {
     fn doubtful_faults_are_refused() {
         let error = |text: &str| text.parse::<Faults>().unwrap_err();
         for chance in ["1", "101%", "-1%", "nan%", ""] {
-            assert_eq!(error(&format!("loss={chance}")), FaultsError::Chance(chance.into()));
+            assert_eq!(
+                error(&format!("loss={chance}")),
+                FaultsError::Chance { value: chance.into() }
+            );
         }
-        assert_eq!(error("delay=5"), FaultsError::Delay("5".into()));
-        assert_eq!(error("delay=11s"), FaultsError::Delay("11s".into()));
-        assert_eq!(error("los=1%"), FaultsError::Unknown("los=1%".into()));
-        assert_eq!(error("dup=1%,dup=2%"), FaultsError::Repeated("dup".into()));
+        assert_eq!(error("delay=5"), FaultsError::Delay { value: "5".into() });
+        assert_eq!(error("delay=11s"), FaultsError::Delay { value: "11s".into() });
+        assert_eq!(error("los=1%"), FaultsError::Unknown { item: "los=1%".into() });
+        assert_eq!(error("dup=1%,dup=2%"), FaultsError::Repeated { name: "dup".into() });
     }
 }

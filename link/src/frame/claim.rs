@@ -20,7 +20,9 @@ pub(super) fn first_free(
     attachment: &Attachment,
     options: &Options,
 ) -> Result<(Claim, IpAddr), Error> {
-    let (name, port, vlan) = (&attachment.name, options.udp_port, options.vlan.unwrap_or(0));
+    let name = &attachment.name;
+    let port = options.udp_port;
+    let vlan = options.vlan.unwrap_or(0);
     for &ip in &attachment.addresses {
         let claimed = match attachment.owned {
             Some(_) => lock(&format!("softrnic {name} {vlan} {ip}")),

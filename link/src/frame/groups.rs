@@ -27,11 +27,13 @@ impl Groups {
     }
 
     pub(super) fn join(&mut self, group: Gid) -> io::Result<()> {
-        let through_kernel = || {
+        let mut through_kernel = None;
+        if self.announcer.is_none() {
             let socket = socket::create((group.ip(), 0).into())?;
-            socket::join(&socket, group.ip(), self.interface).map(|()| socket)
-        };
-        self.joined.insert(group, self.announcer.is_none().then(through_kernel).transpose()?);
+            socket::join(&socket, group.ip(), self.interface)?;
+            through_kernel = Some(socket);
+        }
+        self.joined.insert(group, through_kernel);
         self.announce(group);
         Ok(())
     }

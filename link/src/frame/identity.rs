@@ -102,8 +102,10 @@ impl Identity {
 
     /// What a frame's first bytes pass, whether or not a tag follows.
     pub(super) fn destination(&self) -> Vec<Test> {
-        let tests = [Test::new(0, &self.mac.0[..4]), Test::new(4, &self.mac.0[4..])];
-        tests.into_iter().filter(|_| self.owns_mac).collect()
+        if !self.owns_mac {
+            return Vec::new();
+        }
+        vec![Test::new(0, &self.mac.0[..4]), Test::new(4, &self.mac.0[4..])]
     }
 
     /// What a RoCE frame for our address passes.

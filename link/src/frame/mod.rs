@@ -90,38 +90,48 @@ impl FrameLink {
         let mut latest: Option<(Gid, Option<Mac>)> = None;
         for slot in slots {
             let peer = slot.outer.envelope.destination;
-            let known = latest.filter(|&(latest, _)| latest == peer);
-            let (_, mac) = *latest.insert(known.unwrap_or_else(|| (peer, self.next_hop(peer))));
+            let mac = match latest {
+                Some((gid, mac)) if gid == peer => mac,
+                _ => self.next_hop(peer),
+            };
+            latest = Some((peer, mac));
             let mut ethernet = self.identity.ethernet(mac.unwrap_or_default());
-            ethernet.vlans[0] =
-                ethernet.vlans[0].map(|tag| Vlan { priority: slot.outer.priority, ..tag });
+            if let Some(tag) = &mut ethernet.vlans[0] {
+                tag.priority = slot.outer.priority;
+            }
             slot.outer.ethernet = Some(ethernet);
-            if mac.is_none() && std::mem::replace(&mut slot.fate, Fate::Withhold) != Fate::Withhold
-            {
+            if mac.is_none() && slot.withhold() {
                 self.drops.add(DropReason::NoNeighbour, 1);
             }
         }
     }
 
     fn next_hop(&self, peer: Gid) -> Option<Mac> {
-        let own = (peer == self.identity.gid).then_some(self.identity.mac);
-        own.or_else(|| peer.is_multicast().then(|| Mac::of_group(peer)))
-            .or_else(|| self.keeper.neighbours.look_up(peer))
+        if peer == self.identity.gid {
+            Some(self.identity.mac)
+        } else if peer.is_multicast() {
+            Some(Mac::of_group(peer))
+        } else {
+            self.keeper.neighbours.look_up(peer)
+        }
     }
 
     /// An interface's MAC address can change, as when a bond fails over. Frames then look bad.
     fn follow_the_interface(&mut self) {
         if let Ok(Some(mac)) = sys::mac(&self.port.interface) {
-            (self.identity.mac, self.port.mac) = (mac, Some(mac));
+            self.identity.mac = mac;
+            self.port.mac = Some(mac);
         }
     }
 
     fn send_burst(&mut self, batch: &Batch, slots: &[Slot], lent: &[u8]) {
-        let (mut rooms, mut frames, mut count) =
-            ([[0; LONGEST_HEADERS]; BURST], [Pieces::default(); BURST], 0);
+        let mut rooms = [[0; LONGEST_HEADERS]; BURST];
+        let mut frames = [Pieces::default(); BURST];
+        let mut count = 0;
         for (slot, room) in slots.iter().filter(|slot| slot.fate != Fate::Withhold).zip(&mut rooms)
         {
-            let (ethernet, hole) = (slot.outer.ethernet.unwrap_or_default(), slot.hole());
+            let ethernet = slot.outer.ethernet.unwrap_or_default();
+            let hole = slot.hole();
             let length = slot
                 .outer
                 .network()
@@ -139,7 +149,8 @@ impl FrameLink {
                 self.loop_back(&frame);
             }
             if self.identity.is_on_loopback || !is_to_us {
-                (frames[count], count) = (frame, count + 1);
+                frames[count] = frame;
+                count += 1;
             }
         }
         self.send_frames(&frames[..count]);
@@ -179,7 +190,7 @@ impl Link for FrameLink {
     fn transmit(&mut self, batch: &mut Batch) {
         self.address(&mut batch.slots);
         batch.with_lent(|batch, lent| {
-            // A burst at a time, so that the medium copies what the ICRC has just brought into cache.
+            // A burst at a time, so that the medium copies what the ICRC has brought into cache.
             for start in (0..batch.slots.len()).step_by(BURST) {
                 let burst = start..batch.slots.len().min(start + BURST);
                 for index in burst.clone() {
@@ -194,17 +205,23 @@ impl Link for FrameLink {
 
     fn receive(&mut self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
         let refused = self.drops.get(DropReason::BadFrame);
-        let mut take = |frame: &[u8], stripped| match (
-            unframe(&self.identity, &self.groups, frame, stripped, deliver),
-            &self.forwarder,
-        ) {
-            (Err(Refusal::Bad), _) => self.drops.add(DropReason::BadFrame, 1),
-            (Err(Refusal::Foreign), _) if self.pauses.hear(frame) => {}
-            (Err(Refusal::Foreign), Some(forwarder)) => forwarder.forward(frame),
-            _ => {}
+        let mut take = |frame: &[u8], stripped| {
+            let unframed = unframe(&self.identity, &self.groups, frame, stripped, deliver);
+            match unframed {
+                Ok(()) => {}
+                Err(Refusal::Bad) => self.drops.add(DropReason::BadFrame, 1),
+                Err(Refusal::Foreign) => {
+                    let is_pause = self.pauses.hear(frame);
+                    if !is_pause && let Some(forwarder) = &self.forwarder {
+                        forwarder.forward(frame);
+                    }
+                }
+            }
         };
         let any_looped = !self.looped.is_empty();
-        self.looped.drain(..).for_each(|frame| take(&frame, None));
+        for frame in self.looped.drain(..) {
+            take(&frame, None);
+        }
         let any = self.medium.receive(&mut take) || any_looped;
         if self.drops.get(DropReason::BadFrame) > refused && !self.identity.owns_mac {
             self.follow_the_interface();
@@ -234,7 +251,10 @@ impl Link for FrameLink {
         report.warnings.extend(self.keeper.neighbours.warning());
         if let Some(error) = &self.last_failure {
             let name = &self.port.interface;
-            report.warnings.push(format!("cannot send on {name}: {error}; check that it is up, and has the same MTU as its peer"));
+            report.warnings.push(format!(
+                "cannot send on {name}: {error}; check that it is up, and has the same MTU as its \
+                 peer"
+            ));
         }
     }
 }

@@ -1,16 +1,19 @@
 //! Opening a frame link: its address, its medium, and the thread that finds its neighbours.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::net::IpAddr;
 
 use softrnic_packet::{Envelope, EtherType, Mtu, Vlan};
 use softrnic_pcap::made_up_mac;
+use softrnic_qp::Drops;
 
 use super::{FrameLink, Groups, Identity, Medium, PacketSocket, claim, raw, tap, xdp};
 use crate::host::{self, Handles, Wire};
 use crate::interface::{self, Attachment};
 use crate::neighbour::{self, Keeper};
 use crate::outer::Stamp;
+use crate::pauses::Pauses;
 use crate::{Error, Kind, Options, Port, sys};
 
 pub(super) struct Opened {
@@ -47,10 +50,10 @@ impl FrameLink {
             (None, _) => raw::open(&attachment, &identity, options),
         }?;
         let (keeper, host) = start_keeper(&attachment, identity, tap, carried, options)?;
-        let (tcp, forwarder, announcer) = host
-            .map_or_else(Default::default, |Handles { tcp, forwarder, announcer }| {
-                (Some(tcp), forwarder, Some(announcer))
-            });
+        let (tcp, forwarder, announcer) = match host {
+            Some(host) => (Some(host.tcp), host.forwarder, Some(host.announcer)),
+            None => (None, None, None),
+        };
         let port = Port {
             window_bytes: opened.window_bytes as u32,
             mac: Some(identity.mac),
@@ -59,7 +62,6 @@ impl FrameLink {
             mode: opened.mode,
             ..Port::new(options.kind, identity.gid, name, opened.mtu.unwrap_or(mtu))
         };
-        let (looped, pauses, drops, last_failure) = Default::default();
         Ok(Self {
             medium: opened.medium,
             port,
@@ -69,24 +71,26 @@ impl FrameLink {
             tcp,
             forwarder,
             groups: Groups::new(attachment.index, announcer),
-            looped,
-            pauses,
-            drops,
-            last_failure,
+            looped: VecDeque::new(),
+            pauses: Pauses::default(),
+            drops: Drops::default(),
+            last_failure: None,
             _claim: claim,
         })
     }
 }
 
 fn check_ownership(attachment: &Attachment, options: &Options) -> Result<(), Error> {
-    let (name, address) = (&attachment.name, attachment.addresses[0]);
+    let name = &attachment.name;
+    let address = attachment.addresses[0];
     let needing =
         options.for_owned_address().or((options.kind == Kind::Tap).then_some("the tap link"));
-    match needing.filter(|_| attachment.owned.is_none()) {
-        Some(what) => Err(Error::Options(format!(
-            "{what} needs an address of its own, but {address} is the kernel's on {name}: choose a free one (--addr, with --iface)"
+    match needing {
+        Some(what) if attachment.owned.is_none() => Err(Error::Options(format!(
+            "{what} needs an address of its own, but {address} is the kernel's on {name}: choose a \
+             free one (--addr, with --iface)"
         ))),
-        None => Ok(()),
+        _ => Ok(()),
     }
 }
 
@@ -103,7 +107,7 @@ fn identify(
         Error::Options(format!("{name} does not carry Ethernet frames: use --link udp"))
     })?;
     if flags & libc::IFF_UP == 0 {
-        return Err(Error::Down(name.clone()));
+        return Err(Error::Down { interface: name.clone() });
     }
     let tag = Vlan {
         tpid: EtherType::VLAN,
@@ -111,14 +115,15 @@ fn identify(
         drop_eligible: false,
         id: options.vlan.unwrap_or(0),
     };
+    let owns_mac = attachment.owned.is_some();
     Ok(Identity {
         gid: address.into(),
-        mac: attachment.owned.map_or(mac, |_| options.mac.unwrap_or(made_up_mac(address.into()))),
+        mac: if owns_mac { options.mac.unwrap_or(made_up_mac(address.into())) } else { mac },
         tag: (options.vlan.is_some() || options.priority.is_some()).then_some(tag),
         udp_port: options.udp_port,
         roce_v1: options.roce_v1,
         is_on_loopback: flags & libc::IFF_LOOPBACK != 0,
-        owns_mac: attachment.owned.is_some(),
+        owns_mac,
         may_lose_tag: options.kind == Kind::Xdp,
     })
 }
@@ -138,11 +143,7 @@ fn start_keeper(
         None => {
             let socket = PacketSocket::open(attachment.index, &identity.control());
             let socket = socket.and_then(|socket| socket.listen_for(identity.mac).map(|()| socket));
-            Wire::Socket(socket.map_err(Error::needing(
-                options.kind,
-                "cap_net_raw",
-                "open a packet socket",
-            ))?)
+            Wire::Socket(socket.map_err(PacketSocket::refused(options.kind))?)
         }
     };
     let is_tap = matches!(wire, Wire::Tap(_));

@@ -5,7 +5,6 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::ptr;
-use std::time::Duration;
 
 use libc::SOL_PACKET;
 use socket2::{Domain, Socket, Type};
@@ -14,12 +13,9 @@ use softrnic_packet::{EtherType, Mac, Vlan};
 use super::identity::Test;
 use super::{BURST, Deliver, Pieces, filter};
 use crate::sys::{self, EMPTY_HEADER, check};
+use crate::{Error, Kind, LONGEST_FRAME, SEND_PATIENCE};
 
-/// A GSO train, or a TCP segment from this machine, can be as long as any IP datagram.
-const ROOM: usize = (1 << 16) + 128;
 const RECEIVE_BATCH: usize = 32;
-/// A full transmit queue holds the sender back for this long. After that, frames are lost.
-const SEND_PATIENCE: Duration = Duration::from_millis(100);
 
 pub(crate) struct PacketSocket {
     socket: Socket,
@@ -37,6 +33,11 @@ impl PacketSocket {
         Socket::new(Domain::PACKET, Type::RAW, None)
     }
 
+    /// For `map_err`, where `link` could not open one.
+    pub(crate) fn refused(link: Kind) -> impl FnOnce(io::Error) -> Error {
+        Error::needing(link, "cap_net_raw", "open a packet socket")
+    }
+
     /// Hears the frames on an interface that pass all of any one list of tests.
     pub(super) fn open(index: u32, wanted: &[Vec<Test>]) -> io::Result<Self> {
         let socket = Self::unbound()?;
@@ -46,21 +47,22 @@ impl PacketSocket {
         socket.set_write_timeout(Some(SEND_PATIENCE))?;
         // Only a socket for all protocols gets a frame before the kernel forgets its tag.
         sys::bind(&socket, &address(index, EtherType(libc::ETH_P_ALL as u16)))?;
-        Ok(Self { socket, index, rooms: vec![0; RECEIVE_BATCH * ROOM].into() })
+        Ok(Self { socket, index, rooms: vec![0; RECEIVE_BATCH * LONGEST_FRAME].into() })
     }
 
     /// Has the NIC let in frames for `mac` and for groups, for as long as the socket is open.
     pub(super) fn listen_for(&self, mac: Mac) -> io::Result<()> {
         let [a, b, c, d, e, f] = mac.0;
-        [libc::PACKET_MR_UNICAST, libc::PACKET_MR_ALLMULTI].into_iter().try_for_each(|kind| {
+        for kind in [libc::PACKET_MR_UNICAST, libc::PACKET_MR_ALLMULTI] {
             let request = libc::packet_mreq {
                 mr_ifindex: self.index.cast_signed(),
                 mr_type: kind as _,
                 mr_alen: 6,
                 mr_address: [a, b, c, d, e, f, 0, 0],
             };
-            sys::set_option(&self.socket, SOL_PACKET, libc::PACKET_ADD_MEMBERSHIP, &request)
-        })
+            sys::set_option(&self.socket, SOL_PACKET, libc::PACKET_ADD_MEMBERSHIP, &request)?;
+        }
+        Ok(())
     }
 
     /// Returns what was granted. With CAP_NET_ADMIN the system's cap does not apply.
@@ -81,7 +83,8 @@ impl PacketSocket {
     }
 
     pub(super) fn send(&self, frames: &[Pieces<'_>]) -> io::Result<usize> {
-        let (mut pieces, mut headers) = ([[IoSlice::new(&[]); 4]; BURST], [EMPTY_HEADER; BURST]);
+        let mut pieces = [[IoSlice::new(&[]); 4]; BURST];
+        let mut headers = [EMPTY_HEADER; BURST];
         // Linux looks for a tagged frame's flow in the wrong bytes, and so spreads one queue pair
         // over the transmit queues, out of order. It does not look into a protocol that it lacks.
         let mut opaque = address(self.index, EtherType::ROCE_V1);
@@ -101,7 +104,7 @@ impl PacketSocket {
 
     /// Returns whether there was anything.
     pub(crate) fn receive(&mut self, deliver: &mut Deliver<'_>) -> bool {
-        let mut chunks = self.rooms.chunks_mut(ROOM);
+        let mut chunks = self.rooms.chunks_mut(LONGEST_FRAME);
         let mut rooms =
             [(); RECEIVE_BATCH].map(|()| IoSliceMut::new(chunks.next().unwrap_or_default()));
         // SAFETY: both parts of `Control` are plain data, for which zeros are valid.
@@ -111,11 +114,12 @@ impl PacketSocket {
             rooms.iter_mut().zip(&mut controls).zip(&mut headers)
         {
             (header.msg_iov, header.msg_iovlen) = (ptr::from_mut(room).cast(), 1);
-            (header.msg_control, header.msg_controllen) =
-                (ptr::from_mut(control).cast(), size_of::<Control>() as _);
+            header.msg_control = ptr::from_mut(control).cast();
+            header.msg_controllen = size_of::<Control>() as _;
         }
-        let (fd, count, flags) =
-            (self.socket.as_raw_fd(), RECEIVE_BATCH as _, libc::MSG_DONTWAIT as _);
+        let fd = self.socket.as_raw_fd();
+        let count = RECEIVE_BATCH as _;
+        let flags = libc::MSG_DONTWAIT as _;
         // SAFETY: `count` headers point into `rooms` and `controls`, which are ours alone until the
         // call returns. `IoSliceMut` has the layout of `iovec`.
         let received =
@@ -144,7 +148,8 @@ fn address(interface: u32, protocol: EtherType) -> libc::sockaddr_ll {
 }
 
 fn stripped_tag(about: &libc::tpacket_auxdata) -> Option<Vlan> {
-    let (tpid, control) = (EtherType(about.tp_vlan_tpid), about.tp_vlan_tci);
+    let tpid = EtherType(about.tp_vlan_tpid);
+    let control = about.tp_vlan_tci;
     let tag = Vlan {
         tpid,
         priority: (control >> 13) as u8,

@@ -21,11 +21,9 @@ pub(super) fn open(
     identity: &Identity,
     options: &Options,
 ) -> Result<Opened, Error> {
-    let socket = PacketSocket::open(
-        attachment.index,
-        &[identity.roce(), identity.multicast(), vec![Test::PAUSE]],
-    )
-    .map_err(Error::needing(Kind::Raw, "cap_net_raw", "open a packet socket"))?;
+    let wanted = [identity.roce(), identity.multicast(), vec![Test::PAUSE]];
+    let socket =
+        PacketSocket::open(attachment.index, &wanted).map_err(PacketSocket::refused(Kind::Raw))?;
     let buffer = socket
         .ask_for_buffer(options.socket_buffer)
         .map_err(Error::during("size the socket's buffer"))?;

@@ -11,7 +11,7 @@ use softrnic_packet::Mtu;
 use super::open::Opened;
 use super::{BURST, Deliver, Medium, Pieces};
 use crate::wake::watch;
-use crate::{Error, Kind, Options, sys};
+use crate::{Error, Kind, LONGEST_FRAME, Options, sys};
 
 /// Room for a path MTU of 4096, on an interface that we make.
 const NEW_MTU: u32 = 4200;
@@ -31,7 +31,9 @@ pub(crate) fn open_tun() -> Result<File, Error> {
     opened.map_err(|cause| Error::Forbidden {
         link: Kind::Tap,
         action: format!("open /dev/net/tun ({cause})"),
-        remedy: "run `modprobe tun` and `chmod 666 /dev/net/tun`; a container needs --device /dev/net/tun".into(),
+        remedy: "run `modprobe tun` and `chmod 666 /dev/net/tun`; a container needs --device \
+                 /dev/net/tun"
+            .into(),
     })
 }
 
@@ -46,15 +48,23 @@ pub(super) fn attach(options: &Options) -> Result<File, Error> {
     if name.is_empty() || name.contains('%') {
         return Err(Error::Options(format!("{name:?} cannot be an interface's name (--iface)")));
     }
-    let (file, is_new) = (open_tun()?, sys::flags(name).is_err());
+    let file = open_tun()?;
+    let is_new = sys::flags(name).is_err();
     sys::attach_tap(&file, name).map_err(|cause| match cause.raw_os_error() {
         Some(libc::EPERM) => Error::Forbidden {
             link: Kind::Tap,
             action: format!("{} {name}", if is_new { "make" } else { "use" }),
-            remedy: format!("it needs CAP_NET_ADMIN, or a tap that is yours: `sudo ip tuntap add {name} mode tap user $USER`"),
+            remedy: format!(
+                "it needs CAP_NET_ADMIN, or a tap that is yours: \
+                 `sudo ip tuntap add {name} mode tap user $USER`"
+            ),
         },
-        Some(libc::EBUSY) => Error::Options(format!("another program has {name} open: make a second tap, and bridge the two")),
-        Some(libc::EINVAL) if !is_new => Error::Options(format!("{name} is no plain tap interface: name a new one (--iface), or use --link raw")),
+        Some(libc::EBUSY) => Error::Options(format!(
+            "another program has {name} open: make a second tap, and bridge the two"
+        )),
+        Some(libc::EINVAL) if !is_new => Error::Options(format!(
+            "{name} is no plain tap interface: name a new one (--iface), or use --link raw"
+        )),
         _ => Error::during(format!("make the tap {name:?}"))(cause),
     })?;
     if is_new {
@@ -67,15 +77,14 @@ pub(super) fn attach(options: &Options) -> Result<File, Error> {
 
 pub(super) fn open(file: &File, mtu: Mtu) -> Result<Opened, Error> {
     let file = file.try_clone().map_err(Error::during("duplicate the tap"))?;
-    let tap = Tap { epoll: watch([file.as_fd()])?, file, room: vec![0; (1 << 16) + 128].into() };
+    let tap = Tap { epoll: watch([file.as_fd()])?, file, room: vec![0; LONGEST_FRAME].into() };
     Ok(Opened::new(tap, QUEUE * mtu.bytes() as usize, "a tap".into()))
 }
 
 impl Medium for Tap {
     fn send(&mut self, frames: &[Pieces<'_>]) -> io::Result<usize> {
-        frames
-            .first()
-            .map_or(Ok(0), |frame| self.file.write_vectored(&frame.map(IoSlice::new)).map(|_| 1))
+        let Some(frame) = frames.first() else { return Ok(0) };
+        self.file.write_vectored(&frame.map(IoSlice::new)).map(|_| 1)
     }
 
     fn receive(&mut self, deliver: &mut Deliver<'_>) -> bool {

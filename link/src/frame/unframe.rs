@@ -28,11 +28,8 @@ pub(super) fn unframe(
     let is_ipv4 = matches!(view.network, Network::Udp(envelope) if envelope.is_ipv4());
     let is_summed = !is_ipv4 || Sum16BitWords::new().add_slice(&rest[..20]).ones_complement() == 0;
     let is_our_version = matches!(view.network, Network::Grh(_)) == identity.roce_v1;
-    if !(ethernet.destination == mac
-        && identity.takes_tags(ethernet.vlans)
-        && is_summed
-        && is_our_version)
-    {
+    let is_for_us = ethernet.destination == mac && identity.takes_tags(ethernet.vlans);
+    if !(is_for_us && is_summed && is_our_version) {
         return Err(Refusal::Bad);
     }
     let mut deliver = |packet: FrameView<'_>, intact| {

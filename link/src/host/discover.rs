@@ -44,7 +44,8 @@ pub(super) fn announcement(us: Station) -> Vec<u8> {
 
 pub(super) fn answer(from: Station, to: Station) -> Vec<u8> {
     let IpAddr::V6(target_addr) = from.0 else { return arp(ArpOperation::Reply, from, to) };
-    let (flags, lladdr) = (NdiscNeighborFlags::OVERRIDE, Some(EthernetAddress(from.1.0).into()));
+    let flags = NdiscNeighborFlags::OVERRIDE;
+    let lladdr = Some(EthernetAddress(from.1.0).into());
     ndp(from, to, NdiscRepr::NeighborAdvert { flags, target_addr, lladdr })
 }
 
@@ -85,8 +86,8 @@ fn arp(operation: ArpOperation, from: Station, to: Station) -> Vec<u8> {
 }
 
 fn ndp(from: Station, to: Station, message: NdiscRepr<'_>) -> Vec<u8> {
-    let (message, [src_addr, dst_addr]) =
-        (Icmpv6Repr::Ndisc(message), [from.0, to.0].map(|ip| Gid::from(ip).0.into()));
+    let message = Icmpv6Repr::Ndisc(message);
+    let [src_addr, dst_addr] = [from.0, to.0].map(|ip| Gid::from(ip).0.into());
     let ip = Ipv6Repr {
         src_addr,
         dst_addr,
@@ -147,14 +148,9 @@ fn ndp_claim(bytes: &[u8]) -> Option<Station> {
         .ok()
         .filter(|ip| ip.next_header() == IpProtocol::Icmpv6 && ip.hop_limit() == UNROUTED)?;
     let message = Icmpv6Packet::new_checked(packet.payload()).ok()?;
-    let (ip, mac) = match Icmpv6Repr::parse(
-        &packet.src_addr(),
-        &packet.dst_addr(),
-        &message,
-        &ChecksumCapabilities::default(),
-    )
-    .ok()?
-    {
+    let checksums = ChecksumCapabilities::default();
+    let parsed = Icmpv6Repr::parse(&packet.src_addr(), &packet.dst_addr(), &message, &checksums);
+    let (ip, mac) = match parsed.ok()? {
         Icmpv6Repr::Ndisc(NdiscRepr::NeighborAdvert { target_addr, lladdr, .. }) => {
             (target_addr, lladdr?)
         }

@@ -13,6 +13,15 @@ use softrnic_packet::{EtherType, Gid, Mac};
 /// Each change is told twice, this far apart. No more often than this is a query answered.
 const INTERVAL: Duration = Duration::from_secs(1);
 
+const IGMP_QUERY: u8 = 0x11;
+const IGMP_V2_REPORT: u8 = 0x16;
+const IGMP_LEAVE: u8 = 0x17;
+const IGMP_V3_REPORT: u8 = 0x22;
+const MLD_QUERY: u8 = 130;
+const MLD_V1_REPORT: u8 = 131;
+const MLD_DONE: u8 = 132;
+const MLD_V2_REPORT: u8 = 143;
+
 pub(super) struct Memberships {
     /// For IPv6, the link-local address.
     source: IpAddr,
@@ -41,7 +50,9 @@ impl Memberships {
     pub(super) fn hear_query(&mut self, frame: &[u8]) -> bool {
         let Some(is_old) = query(frame, self.source.is_ipv4()) else { return false };
         self.is_old = is_old;
-        self.groups.values_mut().for_each(|group| group.reports_owed = group.reports_owed.max(1));
+        for group in self.groups.values_mut() {
+            group.reports_owed = group.reports_owed.max(1);
+        }
         true
     }
 
@@ -52,10 +63,12 @@ impl Memberships {
 
     /// The frames whose time has come.
     pub(super) fn reports(&mut self) -> Vec<Vec<u8>> {
-        let (now, mut due) = (Instant::now(), Vec::new());
+        let now = Instant::now();
+        let mut due = Vec::new();
         self.groups.retain(|&gid, group| {
             if group.reports_owed > 0 && group.due <= now {
-                (group.reports_owed, group.due) = (group.reports_owed - 1, now + INTERVAL);
+                group.reports_owed -= 1;
+                group.due = now + INTERVAL;
                 due.push((gid, group.is_member));
             }
             group.is_member || group.reports_owed > 0
@@ -66,17 +79,15 @@ impl Memberships {
     fn report(&self, group: Gid, is_member: bool) -> Vec<u8> {
         // One record, which excludes no source or includes none.
         let record = [0, 0, 0, 1, if is_member { 4 } else { 3 }, 0, 0, 0];
-        let (v4, v6) = (
-            |host| Ipv4Addr::new(224, 0, 0, host).into(),
-            |host| Gid(Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, host).octets()),
-        );
+        let v4 = |host| Ipv4Addr::new(224, 0, 0, host).into();
+        let v6 = |host| Gid(Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, host).octets());
         let (kind, to, middle): (u8, Gid, &[u8]) = match (group.is_ipv4(), self.is_old, is_member) {
-            (true, false, _) => (0x22, v4(22), &record),
-            (true, true, true) => (0x16, group, &[]),
-            (true, true, false) => (0x17, v4(2), &[]),
-            (false, false, _) => (143, v6(0x16), &record),
-            (false, true, true) => (131, group, &[0; 4]),
-            (false, true, false) => (132, v6(2), &[0; 4]),
+            (true, false, _) => (IGMP_V3_REPORT, v4(22), &record),
+            (true, true, true) => (IGMP_V2_REPORT, group, &[]),
+            (true, true, false) => (IGMP_LEAVE, v4(2), &[]),
+            (false, false, _) => (MLD_V2_REPORT, v6(0x16), &record),
+            (false, true, true) => (MLD_V1_REPORT, group, &[0; 4]),
+            (false, true, false) => (MLD_DONE, v6(2), &[0; 4]),
         };
         let message =
             [&[kind, 0, 0, 0], middle, &group.0[if group.is_ipv4() { 12 } else { 0 }..]].concat();
@@ -92,8 +103,8 @@ impl Memberships {
 fn query(frame: &[u8], is_ipv4: bool) -> Option<bool> {
     let packet = SlicedPacket::from_ethernet(frame).ok()?;
     let (payload, protocol, kind, old_length) = match packet.net.as_ref()? {
-        NetSlice::Ipv4(ip) if is_ipv4 => (ip.payload(), IpNumber::IGMP, 0x11, 8),
-        NetSlice::Ipv6(ip) if !is_ipv4 => (ip.payload(), IpNumber::IPV6_ICMP, 130, 24),
+        NetSlice::Ipv4(ip) if is_ipv4 => (ip.payload(), IpNumber::IGMP, IGMP_QUERY, 8),
+        NetSlice::Ipv6(ip) if !is_ipv4 => (ip.payload(), IpNumber::IPV6_ICMP, MLD_QUERY, 24),
         _ => return None,
     };
     (payload.ip_number == protocol && payload.payload.first() == Some(&kind))
@@ -119,8 +130,9 @@ fn igmp(from: Ipv4Addr, to: Gid, mut message: Vec<u8>) -> Vec<u8> {
 
 /// The same.
 fn mld(from: Ipv6Addr, to: Gid, mut message: Vec<u8>) -> Vec<u8> {
-    let (addresses, length, icmp) =
-        ([from.octets(), to.0].concat(), message.len() as u8, IpNumber::IPV6_ICMP.0);
+    let addresses = [from.octets(), to.0].concat();
+    let length = message.len() as u8;
+    let icmp = IpNumber::IPV6_ICMP.0;
     message.splice(2..4, checksum(&[&addresses, &[0, length, 0, icmp], &message]));
     [&[0x60, 0, 0, 0, 0, 8 + length, 0, 1][..], &addresses, &[icmp, 0, 5, 2, 0, 0, 1, 0], &message]
         .concat()

@@ -86,12 +86,14 @@ pub(crate) fn start(
     network: Network,
     wire: Wire,
 ) -> Result<(Keeper, Handles), Error> {
-    let (neighbours, (forward, forwarded)) = (Neighbours::new(identity.gid, RETRY)?, bounded(1024));
+    let neighbours = Neighbours::new(identity.gid, RETRY)?;
+    let (forward, forwarded) = bounded(1024);
     let forwarder = matches!(wire, Wire::Tap(_)).then(|| Forwarder(forward, neighbours.clone()));
     let (announce, announcements) = unbounded();
     let mut device = Device::new(identity, wire, forwarded, network.mtu);
-    let local =
-        IpCidr::new(identity.gid.ip().into(), network.gateway.map_or(0, |_| network.prefix));
+    // Without a gateway, every address is a neighbour.
+    let prefix = if network.gateway.is_some() { network.prefix } else { 0 };
+    let local = IpCidr::new(identity.gid.ip().into(), prefix);
     let interface = configure(&mut device, identity.mac, local, network.gateway)?;
     let (connections, tcp) = Connections::new(neighbours.clone());
     let host = Host {
@@ -133,7 +135,8 @@ fn configure(
         }
         Some(ip) => {
             return Err(Error::Options(format!(
-                "the gateway {ip} is not in {local}: give the address its prefix, as in --addr {}/16",
+                "the gateway {ip} is not in {local}: give the address its prefix, as in \
+                 --addr {}/16",
                 local.address()
             )));
         }
@@ -149,9 +152,9 @@ fn memberships(identity: Identity) -> Memberships {
     };
     let source = if own.is_unicast_link_local() { own } else { link_local(identity.mac) };
     let mut memberships = Memberships::new(source.into(), identity.mac);
-    [own, source]
-        .into_iter()
-        .for_each(|ip| memberships.set(Gid(discover::solicited(ip).octets()), true));
+    for ip in [own, source] {
+        memberships.set(Gid(discover::solicited(ip).octets()), true);
+    }
     memberships
 }
 
@@ -171,30 +174,26 @@ impl Host {
                 return;
             }
             deadline = deadline.or(is_closing.then(|| Instant::now() + LINGER));
-            let timer = self
-                .interface
-                .poll_delay(Tick::now(), &self.connections.sockets)
-                .map(Duration::from);
-            let waker = self.neighbours.waker();
-            let mut watched: Vec<_> = [waker.watch()]
-                .into_iter()
-                .chain(self.device.watch())
-                .chain(self.connections.watch())
-                .collect();
-            waker.sleep_among(
-                &mut watched,
-                timer
-                    .into_iter()
-                    .chain(self.memberships.delay())
-                    .chain(is_closing.then_some(RETRY))
-                    .min(),
-            );
+            self.sleep(is_closing);
         }
+    }
+
+    fn sleep(&mut self, is_closing: bool) {
+        let tcp = self.interface.poll_delay(Tick::now(), &self.connections.sockets);
+        let delays =
+            [tcp.map(Duration::from), self.memberships.delay(), is_closing.then_some(RETRY)];
+        let waker = self.neighbours.waker();
+        let mut watched = vec![waker.watch()];
+        watched.extend(self.device.watch());
+        watched.extend(self.connections.watch());
+        waker.sleep_among(&mut watched, delays.into_iter().flatten().min());
     }
 
     fn turn(&mut self, is_closing: bool) {
         self.connections.open(&mut self.interface);
-        self.neighbours.take_questions().into_iter().for_each(|peer| self.ask(peer));
+        for peer in self.neighbours.take_questions() {
+            self.ask(peer);
+        }
         for frame in self.device.fetch() {
             if !self.memberships.hear_query(&frame) {
                 self.overhear(&frame);
@@ -204,10 +203,12 @@ impl Host {
         self.interface.poll(Tick::now(), &mut self.device, &mut self.connections.sockets);
         self.connections.pump(is_closing);
         self.interface.poll(Tick::now(), &mut self.device, &mut self.connections.sockets);
-        self.announcements
-            .try_iter()
-            .for_each(|(group, is_member)| self.memberships.set(group, is_member));
-        self.memberships.reports().iter().for_each(|report| self.device.send(report));
+        for (group, is_member) in self.announcements.try_iter() {
+            self.memberships.set(group, is_member);
+        }
+        for report in self.memberships.reports() {
+            self.device.send(&report);
+        }
     }
 
     fn station(&self) -> discover::Station {
@@ -227,7 +228,10 @@ impl Host {
     fn next_hop(&self, peer: Gid) -> IpAddr {
         let is_local =
             self.local.contains_addr(&peer.ip().into()) || interface::is_link_local(peer.ip());
-        self.network.gateway.filter(|_| !is_local).unwrap_or(peer.ip())
+        match self.network.gateway {
+            Some(gateway) if !is_local => gateway,
+            _ => peer.ip(),
+        }
     }
 
     fn ask(&mut self, peer: Gid) {

@@ -1,6 +1,7 @@
 //! TCP on an owned address. The program gets one end of a socket pair, and the host's thread
 //! carries bytes between the other end and smoltcp.
 
+use std::fmt;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::AsFd;
@@ -35,10 +36,19 @@ pub struct Tcp {
     neighbours: Neighbours,
 }
 
-/// A port that waits for one connection.
+/// A port that waits for one connection, from [`Tcp::listen`].
+///
+/// Dropping it does not free the port: the next peer to connect is accepted, and then closed.
+#[derive(Debug)]
 pub struct TcpListener {
     port: u16,
     accepted: Receiver<io::Result<UnixStream>>,
+}
+
+impl fmt::Debug for Tcp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tcp").finish_non_exhaustive()
+    }
 }
 
 impl Tcp {
@@ -66,12 +76,12 @@ impl Tcp {
 }
 
 impl TcpListener {
-    /// The port.
+    /// The port that it waits on, which was picked if 0 was asked for.
     pub const fn port(&self) -> u16 {
         self.port
     }
 
-    /// Blocks until a peer has connected.
+    /// Blocks until a peer has connected. It fails if the device is closed first.
     pub fn accept(self) -> io::Result<UnixStream> {
         outcome(&self.accepted)
     }
@@ -95,15 +105,9 @@ pub(super) struct Connections {
 impl Connections {
     pub(super) fn new(neighbours: Neighbours) -> (Self, Tcp) {
         let (sender, requests) = unbounded();
-        (
-            Self {
-                sockets: SocketSet::new(Vec::new()),
-                requests,
-                opening: Vec::new(),
-                open: Vec::new(),
-            },
-            Tcp { requests: sender, neighbours },
-        )
+        let sockets = SocketSet::new(Vec::new());
+        let connections = Self { sockets, requests, opening: Vec::new(), open: Vec::new() };
+        (connections, Tcp { requests: sender, neighbours })
     }
 
     pub(super) fn open(&mut self, interface: &mut Interface) {
@@ -162,9 +166,8 @@ impl Connections {
         let socket = self.sockets.get_mut::<Socket<'_>>(handle);
         if !socket.is_open() {
             let is_late = Instant::now() - since >= CONNECT_TIMEOUT;
-            return Err(
-                if is_late { ErrorKind::TimedOut } else { ErrorKind::ConnectionRefused }.into()
-            );
+            let kind = if is_late { ErrorKind::TimedOut } else { ErrorKind::ConnectionRefused };
+            return Err(kind.into());
         }
         socket.set_keep_alive(Some(KEEP_ALIVE));
         socket.set_timeout(Some(TIMEOUT));
@@ -176,8 +179,8 @@ impl Connections {
 
     pub(super) fn watch(&self) -> impl Iterator<Item = PollFd<'_>> {
         self.open.iter().filter_map(|(handle, stream)| {
-            let (socket, mut wanted) =
-                (self.sockets.get::<Socket<'_>>(*handle), PollFlags::empty());
+            let socket = self.sockets.get::<Socket<'_>>(*handle);
+            let mut wanted = PollFlags::empty();
             wanted.set(PollFlags::POLLIN, socket.can_send());
             wanted.set(PollFlags::POLLOUT, socket.can_recv());
             (!wanted.is_empty()).then(|| PollFd::new(stream.as_fd(), wanted))

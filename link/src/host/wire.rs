@@ -46,20 +46,18 @@ impl Device {
         let mut frames = Vec::new();
         let mut take = |frame: &[u8], stripped: Option<Vlan>| {
             let Ok((ethernet, ether_type, rest)) = Ethernet::parse(frame) else { return };
-            if self
-                .identity
-                .takes_tags(stripped.map_or(ethernet.vlans, |tag| [Some(tag), ethernet.vlans[0]]))
-            {
+            let tags = stripped.map_or(ethernet.vlans, |tag| [Some(tag), ethernet.vlans[0]]);
+            if self.identity.takes_tags(tags) {
                 frames.push([&frame[..ADDRESSES_LEN], &ether_type.0.to_be_bytes(), rest].concat());
             }
         };
         match &mut self.wire {
             Wire::Socket(socket) => _ = socket.receive(&mut take),
-            Wire::Tap(_) => self
-                .forwarded
-                .try_iter()
-                .take(self.forwarded.len())
-                .for_each(|frame| take(&frame, None)),
+            Wire::Tap(_) => {
+                for frame in self.forwarded.try_iter().take(self.forwarded.len()) {
+                    take(&frame, None);
+                }
+            }
         }
         frames
     }

@@ -74,7 +74,8 @@ impl Kernel {
             return Err("it is behind a router, which RoCEv1 cannot cross".into());
         } else if !route.attributes.contains(&RouteAttribute::Oif(self.index)) {
             return Err(format!(
-                "the kernel's route to it does not leave by {name}: choose another --addr or --iface"
+                "the kernel's route to it does not leave by {name}: choose another --addr or \
+                 --iface"
             ));
         }
         let hop = gateway.unwrap_or(peer);
@@ -90,12 +91,11 @@ impl Kernel {
     }
 
     fn route(&self, peer: IpAddr) -> io::Result<RouteMessage> {
-        let (mut question, (family, bits)) = (RouteMessage::default(), family(peer));
-        (
-            question.header.address_family,
-            question.header.destination_prefix_length,
-            question.header.source_prefix_length,
-        ) = (family, bits, bits);
+        let mut question = RouteMessage::default();
+        let (family, bits) = family(peer);
+        question.header.address_family = family;
+        question.header.destination_prefix_length = bits;
+        question.header.source_prefix_length = bits;
         question.attributes = vec![
             RouteAttribute::Destination(peer.into()),
             RouteAttribute::Source(self.identity.gid.ip().into()),
@@ -109,7 +109,8 @@ impl Kernel {
 
     fn about(&self, hop: IpAddr) -> NeighbourMessage {
         let mut message = NeighbourMessage::default();
-        (message.header.family, message.header.ifindex) = (family(hop).0, self.index);
+        message.header.family = family(hop).0;
+        message.header.ifindex = self.index;
         message.attributes = vec![NeighbourAttribute::Destination(match hop {
             IpAddr::V4(ip) => NeighbourAddress::Inet(ip),
             IpAddr::V6(ip) => NeighbourAddress::Inet6(ip),

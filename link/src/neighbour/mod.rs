@@ -56,8 +56,14 @@ struct Entry {
 
 impl Neighbours {
     pub(crate) fn new(own: Gid, retry: Duration) -> Result<Self, Error> {
-        let (table, answered, closing) = Default::default();
-        Ok(Self(Arc::new(Shared { table, answered, waker: Waker::new()?, closing, own, retry })))
+        Ok(Self(Arc::new(Shared {
+            table: Mutex::default(),
+            answered: Condvar::new(),
+            waker: Waker::new()?,
+            closing: AtomicBool::new(false),
+            own,
+            retry,
+        })))
     }
 
     /// Blocks until the next hop to `peer` is known, for three seconds at most.
@@ -68,7 +74,8 @@ impl Neighbours {
         if is_refused || peer == self.0.own {
             return Ok(());
         }
-        let (start, mut table) = (Instant::now(), self.0.table.lock());
+        let start = Instant::now();
+        let mut table = self.0.table.lock();
         // Nothing has gone to it for a while, and it may have come back with another address.
         if table.peers.get(&peer).is_some_and(|entry| start > entry.due + FRESH) {
             table.peers.remove(&peer);
@@ -160,7 +167,8 @@ impl Neighbours {
 pub(crate) fn silence(hop: IpAddr, interface: &str) -> String {
     let protocol = if hop.is_ipv4() { "ARP" } else { "NDP" };
     format!(
-        "{hop} does not answer {protocol} on {interface}. Check the address, the cable and the VLAN, and that it is running"
+        "{hop} does not answer {protocol} on {interface}. Check the address, the cable and the \
+         VLAN, and that it is running"
     )
 }
 

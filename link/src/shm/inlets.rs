@@ -53,30 +53,30 @@ impl Inlets {
     /// Its callers have to find whoever has the name next.
     pub(super) fn close_door(&mut self, addressee: Addressee, epoll: &Epoll) {
         for (_, door) in self.doors.extract_if(.., |(open, _)| *open == addressee) {
-            // Closing is not enough while a child has a copy.
-            let _ = epoll.delete(door);
+            wake::unwatch(epoll, door);
         }
-        self.all
-            .iter_mut()
-            .filter(|inlet| inlet.door == addressee)
-            .for_each(|inlet| inlet.hang_up(epoll));
+        for inlet in self.all.iter_mut().filter(|inlet| inlet.door == addressee) {
+            inlet.hang_up(epoll);
+        }
     }
 
     /// Lets a caller in, or listens to one. It fails if there is no descriptor to spare.
     pub(super) fn attend(&mut self, ready: RawFd, epoll: &Epoll) -> io::Result<()> {
         if let Some((addressee, door)) =
             self.doors.iter().find(|(_, door)| door.as_fd().as_raw_fd() == ready)
-            && let Some(call) = door.admit(Guests::None)?.filter(|_| self.all.len() < MOST_CALLERS)
+            && let Some(call) = door.admit(Guests::None)?
+            && self.all.len() < MOST_CALLERS
         {
             epoll.add(&call.0, wake::readable(&call.0))?;
             let mut inlet = Inlet { door: *addressee, call: Some(call), ring: None };
             inlet.listen(self.local, epoll);
             self.all.push(inlet);
         }
-        let is_ready = |inlet: &&mut Inlet| {
-            inlet.call.as_ref().is_some_and(|call| call.0.as_raw_fd() == ready)
-        };
-        self.all.iter_mut().filter(is_ready).for_each(|inlet| inlet.listen(self.local, epoll));
+        for inlet in &mut self.all {
+            if inlet.call.as_ref().is_some_and(|call| call.0.as_raw_fd() == ready) {
+                inlet.listen(self.local, epoll);
+            }
+        }
         Ok(())
     }
 
@@ -110,7 +110,7 @@ impl Inlet {
         let any = ring.read(BATCH_BYTES, |record| {
             is_whole &= record::read(record, *envelope, &mut *deliver).is_some()
         })?;
-        is_whole.then_some(any).ok_or(Garbled)
+        if is_whole { Ok(any) } else { Err(Garbled) }
     }
 
     fn listen(&mut self, local: Envelope, epoll: &Epoll) {
@@ -128,13 +128,20 @@ impl Inlet {
         let mut envelope = local;
         envelope.source = Gid::default();
         let file = call.take_over(&mut envelope.source.0)?.pop();
-        let file = file.filter(|_| envelope.source.is_ipv4() == local.source.is_ipv4());
-        self.ring = Some((Reader::open(file.ok_or(io::ErrorKind::InvalidData)?)?, envelope));
+        let is_our_version = envelope.source.is_ipv4() == local.source.is_ipv4();
+        match file {
+            Some(file) if is_our_version => self.ring = Some((Reader::open(file)?, envelope)),
+            _ => return Err(io::ErrorKind::InvalidData.into()),
+        }
         Ok(())
     }
 
     fn hang_up(&mut self, epoll: &Epoll) {
-        self.call.take().inspect(|call| call.unwatch(epoll));
-        self.ring.iter().for_each(|(ring, _)| ring.close());
+        if let Some(call) = self.call.take() {
+            call.unwatch(epoll);
+        }
+        if let Some((ring, _)) = &self.ring {
+            ring.close();
+        }
     }
 }

@@ -55,11 +55,13 @@ pub(crate) struct Shm {
 
 impl Shm {
     pub(crate) fn open(options: &Options) -> Result<Self, Error> {
-        let (attachment, names) = (interface::find(options)?, Names::new(options.udp_port));
+        let attachment = interface::find(options)?;
+        let names = Names::new(options.udp_port);
         let (ip, address) = take_address(&attachment.addresses, &names)
             .map_err(Error::during("open a Unix socket"))?;
         let local = udp::socket::envelope(SocketAddr::new(ip, options.udp_port));
-        let (epoll, mut inlets) = (wake::watch([])?, Inlets::new(local));
+        let epoll = wake::watch([])?;
+        let mut inlets = Inlets::new(local);
         let crowded = Error::Options(format!(
             "{BLOCKS} devices have {ip} already: choose another address (--addr)"
         ));

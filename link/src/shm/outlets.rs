@@ -46,8 +46,15 @@ struct Run<'a> {
 
 impl Outlets {
     pub(super) fn new(names: Names, local: Gid, capacity: usize) -> Self {
-        let (open, drops, has_reached_anyone, last_failure) = Default::default();
-        Self { names, local, capacity, open, drops, has_reached_anyone, last_failure }
+        Self {
+            names,
+            local,
+            capacity,
+            open: FxHashMap::default(),
+            drops: Drops::default(),
+            has_reached_anyone: false,
+            last_failure: None,
+        }
     }
 
     pub(super) fn transmit(&mut self, batch: &mut Batch, lent: &[u8], epoll: &Epoll) {
@@ -61,39 +68,51 @@ impl Outlets {
 
     fn route(&mut self, run: &mut Run<'_>, epoll: &Epoll) {
         let first = &run.batch.slots[run.slots.start];
-        let (gid, block) = (first.outer.envelope.destination, first.recipient);
-        let send = |outlets: &mut Self, run: &mut Run<'_>, to| outlets.send(run, gid, to, epoll);
+        let gid = first.outer.envelope.destination;
+        let block = first.recipient;
         let is_sent = if gid.is_multicast() {
-            self.names.members_of(gid).into_iter().for_each(|member| _ = send(self, run, member));
+            self.send_to_all(run, gid, self.names.members_of(gid), epoll);
             true
         } else if block != NOBODY {
-            send(self, run, Addressee::Device(gid, block))
+            self.send(run, gid, Addressee::Device(gid, block), epoll)
         } else {
             match recipient::concerned(&run.batch.bytes[first.range.clone()]) {
-                Some(Concerned::Listener(service))
-                    if send(self, run, Addressee::Listener(gid, service)) =>
-                {
-                    true
+                Some(Concerned::Listener(service)) => {
+                    self.send(run, gid, Addressee::Listener(gid, service), epoll)
+                        || self.send_to_any(run, gid, epoll)
                 }
                 Some(Concerned::Everyone) => {
-                    self.names
-                        .devices_at(gid)
-                        .into_iter()
-                        .filter(|&device| send(self, run, device))
-                        .count()
-                        > 0
+                    self.send_to_all(run, gid, self.names.devices_at(gid), epoll)
                 }
-                // Any device can refuse it.
-                _ => self.names.devices_at(gid).into_iter().any(|device| send(self, run, device)),
+                None => self.send_to_any(run, gid, epoll),
             }
         };
         if !is_sent {
             self.last_failure.get_or_insert((gid, None));
             for slot in &mut run.batch.slots[run.slots.clone()] {
-                let was_due = std::mem::replace(&mut slot.fate, Fate::Withhold) != Fate::Withhold;
-                self.drops.add(DropReason::NoNeighbour, was_due.into());
+                self.drops.add(DropReason::NoNeighbour, slot.withhold().into());
             }
         }
+    }
+
+    /// Returns whether any of them is there.
+    fn send_to_all(
+        &mut self,
+        run: &mut Run<'_>,
+        gid: Gid,
+        all: Vec<Addressee>,
+        epoll: &Epoll,
+    ) -> bool {
+        let mut any = false;
+        for to in all {
+            any |= self.send(run, gid, to, epoll);
+        }
+        any
+    }
+
+    /// For what concerns no device at the address, which any of them can refuse.
+    fn send_to_any(&mut self, run: &mut Run<'_>, gid: Gid, epoll: &Epoll) -> bool {
+        self.names.devices_at(gid).into_iter().any(|device| self.send(run, gid, device, epoll))
     }
 
     /// Returns whether the addressee is there.
@@ -102,10 +121,17 @@ impl Outlets {
             self.drops.add(DropReason::SocketOverflow, outlet.send(run));
             return true;
         }
-        self.open.remove(&to).inspect(|closed| closed.call.unwatch(epoll));
-        let dialled =
-            self.dial(to, epoll).map_err(|error| self.last_failure = Some((gid, Some(error))));
-        let Ok(Some(mut outlet)) = dialled else { return false };
+        if let Some(closed) = self.open.remove(&to) {
+            closed.call.unwatch(epoll);
+        }
+        let mut outlet = match self.dial(to, epoll) {
+            Ok(Some(outlet)) => outlet,
+            Ok(None) => return false,
+            Err(error) => {
+                self.last_failure = Some((gid, Some(error)));
+                return false;
+            }
+        };
         self.drops.add(DropReason::SocketOverflow, outlet.send(run));
         self.open.insert(to, outlet);
         self.has_reached_anyone = true;
@@ -122,8 +148,9 @@ impl Outlets {
 
     /// A reader never says anything, so its call is readable only when it has gone.
     pub(super) fn attend(&mut self, ready: RawFd, epoll: &Epoll) {
-        let gone = self.open.extract_if(|_, outlet| outlet.call.0.as_raw_fd() == ready);
-        gone.for_each(|(_, outlet)| outlet.call.unwatch(epoll));
+        for (_, gone) in self.open.extract_if(|_, outlet| outlet.call.0.as_raw_fd() == ready) {
+            gone.call.unwatch(epoll);
+        }
     }
 
     pub(super) fn report(&self, report: &mut Report) {
@@ -131,7 +158,8 @@ impl Outlets {
         report.warnings.extend(match &self.last_failure {
             Some((peer, Some(error))) => Some(format!("cannot share memory with {peer}: {error}")),
             Some((peer, None)) if !self.has_reached_anyone => Some(format!(
-                "there is no device at {peer}: it has to have --link shm too, with the same user and network namespace"
+                "there is no device at {peer}: it has to have --link shm too, with the same \
+                 user and network namespace"
             )),
             _ => None,
         });

@@ -35,8 +35,9 @@ pub(super) fn read<T>(
 ) -> Option<T> {
     let (&destination, rest) = record.split_first_chunk()?;
     let (datagram, &[traffic_class, hop_limit]) = rest.split_last_chunk()?;
-    (envelope.destination, envelope.traffic_class, envelope.hop_limit) =
-        (Gid(destination), traffic_class, hop_limit);
+    envelope.destination = Gid(destination);
+    envelope.traffic_class = traffic_class;
+    envelope.hop_limit = hop_limit;
     let outer = &Outer::of_socket(envelope);
     let is_packet = datagram.len() <= softrnic_qp::MAX_PACKET_LEN + icrc::LEN;
     is_packet.then(|| {

@@ -61,7 +61,7 @@ impl Ring {
         let is_ring = seals.contains(SealFlag::F_SEAL_SHRINK)
             && capacity.is_power_of_two()
             && CAPACITIES.contains(&capacity);
-        is_ring.then_some(Self { map, capacity }).ok_or(io::ErrorKind::InvalidData.into())
+        if is_ring { Ok(Self { map, capacity }) } else { Err(io::ErrorKind::InvalidData.into()) }
     }
 
     fn control(&self) -> &Control {
@@ -109,7 +109,9 @@ impl Writer {
     pub(super) fn append(&mut self, length: usize) -> Option<&mut [u8]> {
         let rest = self.ring.room_at(self.written);
         let skipped = if rest < footprint(length) { rest } else { 0 };
-        self.has_room(skipped + footprint(length)).then_some(())?;
+        if !self.has_room(skipped + footprint(length)) {
+            return None;
+        }
         if skipped > 0 {
             self.take(skipped)[..LENGTH].copy_from_slice(&SKIP.to_ne_bytes());
         }
@@ -119,7 +121,8 @@ impl Writer {
     }
 
     fn has_room(&mut self, bytes: usize) -> bool {
-        let (end, capacity) = (self.written.wrapping_add(bytes), self.ring.capacity);
+        let end = self.written.wrapping_add(bytes);
+        let capacity = self.ring.capacity;
         if end.wrapping_sub(self.read) > capacity {
             self.read = self.ring.control().read.0.load(Acquire);
         }
@@ -129,7 +132,8 @@ impl Writer {
     fn take(&mut self, length: usize) -> &mut [u8] {
         let bytes = self.ring.bytes_at(self.written, length);
         self.written = self.written.wrapping_add(length);
-        // SAFETY: they are mapped. The reader has left them, and stays away until they are published.
+        // SAFETY: they are mapped. The reader has left them, and stays away until they are
+        // published.
         unsafe { &mut *bytes }
     }
 
@@ -141,7 +145,8 @@ impl Writer {
     /// Publishes, and returns whether the reader has to be woken.
     pub(super) fn finish(&mut self) -> bool {
         self.publish();
-        // With the one in `ask_for_bell`: either we see the request, or the reader sees the records.
+        // With the one in `ask_for_bell`: either we see the request, or the reader sees the
+        // records.
         fence(SeqCst);
         let wants_bell = &self.ring.control().signals.0.wants_bell;
         wants_bell.load(Relaxed) != 0 && wants_bell.swap(0, Relaxed) != 0
@@ -170,36 +175,37 @@ impl Reader {
         self.ring.control().written.0.load(Acquire).wrapping_sub(self.read)
     }
 
-    /// Visits the oldest records, until they have taken `most` bytes. Returns whether there were any.
+    /// Visits the oldest records, until they have taken `most` bytes. Returns whether there were
+    /// any.
     #[inline]
     pub(super) fn read(
         &mut self,
         most: usize,
         mut visit: impl FnMut(&[u8]),
     ) -> Result<bool, Garbled> {
-        let (waiting, mut taken) = (self.waiting(), 0);
+        let waiting = self.waiting();
+        let mut taken = 0;
         if waiting == 0 {
             return Ok(false);
         }
         while taken < waiting.min(most) {
             let position = self.read.wrapping_add(taken);
             let room = self.ring.room_at(position);
-            // SAFETY: they are mapped, and the writer has published them and leaves them alone. It is
-            // a process of the same user, which could change our memory in other ways too.
+            // SAFETY: they are mapped, and the writer has published them and leaves them alone.
+            // It is a process of the same user, which could change our memory in other ways too.
             let bytes = unsafe { &*self.ring.bytes_at(position, room.min(waiting - taken)) };
             let (&length, rest) = bytes.split_first_chunk().ok_or(Garbled)?;
             taken += match u32::from_ne_bytes(length) {
                 SKIP => room,
-                length => rest
-                    .get(..length as usize)
-                    .map(&mut visit)
-                    .map(|()| footprint(length as usize))
-                    .ok_or(Garbled)?,
+                length => {
+                    visit(rest.get(..length as usize).ok_or(Garbled)?);
+                    footprint(length as usize)
+                }
             };
         }
         self.read = self.read.wrapping_add(taken);
         self.ring.control().read.0.store(self.read, Release);
-        (taken <= waiting && waiting <= self.ring.capacity).then_some(true).ok_or(Garbled)
+        if taken <= waiting && waiting <= self.ring.capacity { Ok(true) } else { Err(Garbled) }
     }
 
     /// Asks to be woken for the next record. Returns false if there is one already.

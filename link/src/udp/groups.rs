@@ -43,8 +43,7 @@ impl Groups {
         for (_, socket) in
             self.joined.extract_if(.., |(local, _)| local.destination.ip() == group.ip())
         {
-            // Closing is not enough while a child has a copy.
-            let _ = self.epoll.delete(socket);
+            wake::unwatch(&self.epoll, socket);
         }
     }
 

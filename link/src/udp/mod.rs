@@ -55,7 +55,8 @@ impl Udp {
         let mtu = interface::path_mtu(options.mtu, headers, &attachment.name, carried)?;
 
         let seat = share::take_seat(&addresses)?;
-        let (address, local) = (seat.address, socket::envelope(seat.address));
+        let address = seat.address;
+        let local = socket::envelope(seat.address);
         let (member, socket) = Member::start(seat)?;
         let buffer = socket::set_buffers(&socket, options.socket_buffer)
             .and_then(|()| socket::send_multicast_from(&socket, address, attachment.index))
@@ -210,11 +211,9 @@ mod tests {
             waker.sleep(&member.descriptors(), Some(std::time::Duration::from_secs(20)));
             for _ in 0..100 {
                 member.receive(&mut |packet| arrived.push((packet.datagram[0], packet.intact)));
-                std::thread::sleep(std::time::Duration::from_millis(if arrived.len() < 3 {
-                    50
-                } else {
-                    0
-                }));
+                if arrived.len() < 3 {
+                    std::thread::sleep(std::time::Duration::from_millis(50));
+                }
             }
         }
         assert_eq!(

@@ -3,17 +3,13 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::num::NonZeroU32;
-use std::time::Duration;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_UDP, c_int};
 use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
 use softrnic_packet::Envelope;
 
 use super::train::DEFAULT_HOP_LIMIT;
-use crate::sys;
-
-/// A full transmit queue holds the sender back for this long. After that, packets are lost.
-const SEND_PATIENCE: Duration = Duration::from_millis(100);
+use crate::{SEND_PATIENCE, sys};
 
 const IPV4_OPTIONS: &[(c_int, c_int, c_int)] = &[
     // On a socket that is never connected, this gives DF and ID 0, and 0, 1, 2, ... in a train.

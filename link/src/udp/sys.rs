@@ -58,7 +58,8 @@ pub(super) fn receive<const MOST: usize>(
     for ((room, parts), header) in rooms.iter_mut().zip(&mut parts).zip(&mut headers) {
         *header = parts.header(ptr::from_mut(room).cast(), 1, Control::LEN);
     }
-    let (fd, flags) = (socket.as_raw_fd(), libc::MSG_DONTWAIT);
+    let fd = socket.as_raw_fd();
+    let flags = libc::MSG_DONTWAIT;
     // SAFETY: `MOST` headers point into `parts` and `rooms`, which are ours alone until the call
     // returns. `IoSliceMut` has the layout of `iovec`.
     let received = unsafe {

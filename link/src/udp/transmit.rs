@@ -180,7 +180,8 @@ impl Transmitter {
         let lost_before = self.lost;
         self.send_slots(socket, batch, lent, train.clone(), 1);
         if self.lost == lost_before {
-            (self.gso, self.gso_failure) = (false, Some(error));
+            self.gso = false;
+            self.gso_failure = Some(error);
         }
         train.end
     }
@@ -188,10 +189,8 @@ impl Transmitter {
     /// Returns the slot to go on from.
     fn lose(&mut self, batch: &mut Batch, slots: Range<usize>, error: io::Error) -> usize {
         self.last_failure = Some((batch.slots[slots.start].outer.envelope.destination, error));
-        for slot in batch.slots[slots.clone()].iter_mut().filter(|slot| slot.fate != Fate::Withhold)
-        {
-            slot.fate = Fate::Withhold;
-            self.lost += 1;
+        for slot in &mut batch.slots[slots.clone()] {
+            self.lost += u64::from(slot.withhold());
         }
         slots.end
     }
@@ -223,7 +222,8 @@ fn train_length(slots: &[Slot]) -> usize {
     let way = |Slot { outer, recipient, .. }: &Slot| {
         (outer.envelope.destination, *recipient, outer.envelope.hop_limit, class(outer))
     };
-    let (first, segment) = (&slots[0], slots[0].range.len());
+    let first = &slots[0];
+    let segment = slots[0].range.len();
     let follows = |pair: &&[Slot]| {
         let (previous, slot) = (&pair[0], &pair[1]);
         previous.range.len() == segment

@@ -15,7 +15,8 @@ const ATTACH_TO_XDP: u32 = 37;
 
 /// `attributes` must be the start of `union bpf_attr` for `command`, with live pointers.
 unsafe fn bpf<T>(command: libc::c_int, attributes: &T) -> io::Result<usize> {
-    // SAFETY: the pointer and length are those of `attributes`, and the caller vouches for the rest.
+    // SAFETY: the pointer and length are those of `attributes`, and the caller vouches for the
+    // rest.
     check(unsafe {
         libc::syscall(libc::SYS_bpf, command, ptr::from_ref(attributes), size_of::<T>())
     })

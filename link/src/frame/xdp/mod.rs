@@ -21,6 +21,7 @@ use crate::wake::{readable, watch};
 use crate::{Error, Kind, Options, XdpMode, survey, sys};
 
 const CAPABILITIES: &str = "cap_net_raw,cap_net_admin,cap_bpf,cap_perfmon,cap_ipc_lock";
+const NEEDS_MULTI_BUFFER: &str = "a path MTU of 4096 needs AF_XDP's multi-buffer, from Linux 6.6";
 const SEND_FRAMES: u32 = 256;
 /// The kernel frees a queue, or a killed process's program, a moment after it is closed.
 const RELEASE_PATIENCE: Duration = Duration::from_secs(1);
@@ -55,14 +56,16 @@ pub(super) fn open(
     mtu: Mtu,
     options: &Options,
 ) -> Result<Opened, Error> {
-    let (name, queues) = (&attachment.name, sys::receive_queues(&attachment.name));
+    let name = &attachment.name;
+    let queues = sys::receive_queues(&attachment.name);
     let frames = frames_per_queue(options.socket_buffer, queues);
     let map = bpf::socket_map(queues).map_err(failed("make a BPF map"))?;
     let (link, mode) =
         attach(&program::assemble(identity, map.as_raw_fd()), attachment, options.xdp_mode)?;
     let spans = mtu.bytes() as usize > RECEIVE_ROOM;
 
-    let (mut sockets, mut choices) = (Vec::new(), bind_choices(spans));
+    let mut sockets = Vec::new();
+    let mut choices = bind_choices(spans);
     for queue in 0..queues {
         let socket = XdpSocket::new(frames, if queue == 0 { SEND_FRAMES } else { 1 })
             .map_err(out_of_memory)?;
@@ -73,22 +76,12 @@ pub(super) fn open(
         choices = vec![chosen];
     }
     let is_too_small = spans && choices[0] & XDP_USE_SG == 0;
-    let why_too_small = "a path MTU of 4096 needs AF_XDP's multi-buffer, from Linux 6.6";
     if is_too_small && options.mtu.is_some() {
-        return Err(Error::Options(format!("{why_too_small}: choose --mtu 2048, or --link raw")));
+        return Err(Error::Options(format!(
+            "{NEEDS_MULTI_BUFFER}: choose --mtu 2048, or --link raw"
+        )));
     }
-    let copying = if choices[0] & XDP_ZEROCOPY == 0 { "copying" } else { "zero-copy" };
-    let buffers = if is_too_small {
-        format!("; {why_too_small}")
-    } else if spans {
-        ", multi-buffer".into()
-    } else {
-        String::new()
-    };
-    let mode = format!(
-        "{mode}, {copying}, {queues} {}{buffers}",
-        if queues == 1 { "queue" } else { "queues" }
-    );
+    let mode = format!("{mode}, {}", describe_sockets(choices[0], queues, spans));
 
     let limit = is_too_small.then_some(Mtu::B2048);
     // Half of the frames, and a packet of 4096 bytes takes two.
@@ -98,6 +91,20 @@ pub(super) fn open(
     let mut opened = Opened::new(xdp, window as usize, mode);
     opened.mtu = limit;
     Ok(opened)
+}
+
+/// `spans` is whether a packet of the path MTU needs more than one frame.
+fn describe_sockets(flags: u16, queues: u32, spans: bool) -> String {
+    let copying = if flags & XDP_ZEROCOPY == 0 { "copying" } else { "zero-copy" };
+    let noun = if queues == 1 { "queue" } else { "queues" };
+    let buffers = if !spans {
+        String::new()
+    } else if flags & XDP_USE_SG == 0 {
+        format!("; {NEEDS_MULTI_BUFFER}")
+    } else {
+        ", multi-buffer".into()
+    };
+    format!("{copying}, {queues} {noun}{buffers}")
 }
 
 /// Twice the buffer, as a socket would get, unless that is more than may be locked.
@@ -150,7 +157,8 @@ fn bind(socket: &XdpSocket, interface: u32, queue: u32, choices: &[u16]) -> io::
     let mut result = Err(io::ErrorKind::Unsupported.into());
     for &flags in choices {
         result = patiently(|| socket.bind(interface, queue, flags), is_busy).map(|()| flags);
-        if result.as_ref().map_or_else(is_busy, |_| true) {
+        // Other flags are no help with a queue that is taken.
+        if result.is_ok() || result.as_ref().is_err_and(is_busy) {
             break;
         }
     }

@@ -64,8 +64,12 @@ impl Drop for Mapping {
     }
 }
 
-/// The offsets of a ring's producer index, consumer index and entries.
-pub(super) type Layout = [u64; 3];
+/// Where the parts of a ring are in its mapping.
+pub(super) struct Layout {
+    pub(super) producer: u64,
+    pub(super) consumer: u64,
+    pub(super) entries: u64,
+}
 
 /// A ring at which we are either the only producer or the only consumer.
 pub(super) struct Ring<T> {
@@ -88,21 +92,20 @@ impl<T: Entry> Ring<T> {
         layout: Layout,
         size: u32,
     ) -> io::Result<Self> {
-        let mapping = Mapping::new(
-            layout[2] as usize + size as usize * size_of::<T>(),
-            Some((socket, which)),
-        )?;
+        let length = layout.entries as usize + size as usize * size_of::<T>();
+        let mapping = Mapping::new(length, Some((socket, which)))?;
         Ok(Self { mapping, layout, size, entries: PhantomData })
     }
 
     fn indexes(&self) -> [&AtomicU32; 2] {
+        let Layout { producer, consumer, .. } = self.layout;
         // SAFETY: the kernel has placed both, aligned, and uses them only atomically.
-        [0, 1].map(|which| unsafe { AtomicU32::from_ptr(self.mapping.at(self.layout[which], 1)) })
+        [producer, consumer].map(|at| unsafe { AtomicU32::from_ptr(self.mapping.at(at, 1)) })
     }
 
     fn entry(&self, index: u32) -> *mut T {
-        self.mapping
-            .at(self.layout[2] + u64::from(index & (self.size - 1)) * size_of::<T>() as u64, 1)
+        let offset = u64::from(index & (self.size - 1)) * size_of::<T>() as u64;
+        self.mapping.at(self.layout.entries + offset, 1)
     }
 
     pub(super) fn len(&self) -> u32 {
@@ -113,7 +116,8 @@ impl<T: Entry> Ring<T> {
     /// There has to be room, which there is if the ring is as large as its stock of frames.
     pub(super) fn produce(&mut self, entries: impl IntoIterator<Item = T>) {
         let [producer, _] = self.indexes();
-        let (room, mut next) = (self.size - self.len(), producer.load(Ordering::Relaxed));
+        let room = self.size - self.len();
+        let mut next = producer.load(Ordering::Relaxed);
         for entry in entries.into_iter().take(room as usize) {
             // SAFETY: the kernel is done with this entry, and reads it only after the store below.
             unsafe { self.entry(next).write(entry) };
@@ -124,10 +128,12 @@ impl<T: Entry> Ring<T> {
 
     pub(super) fn consume(&mut self, most: usize, mut take: impl FnMut(T)) {
         let [_, consumer] = self.indexes();
-        let (count, first) =
-            (self.len().min(most.try_into().unwrap_or(u32::MAX)), consumer.load(Ordering::Relaxed));
-        // SAFETY: the kernel has written these entries, and leaves them until the store below.
-        (0..count).for_each(|index| take(unsafe { self.entry(first.wrapping_add(index)).read() }));
+        let count = self.len().min(most.try_into().unwrap_or(u32::MAX));
+        let first = consumer.load(Ordering::Relaxed);
+        for index in 0..count {
+            // SAFETY: the kernel has written these entries, and leaves them until the store below.
+            take(unsafe { self.entry(first.wrapping_add(index)).read() });
+        }
         consumer.store(first.wrapping_add(count), Ordering::Release);
     }
 }

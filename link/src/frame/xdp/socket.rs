@@ -9,15 +9,14 @@ use std::time::{Duration, Instant};
 use libc::{SOL_XDP, XDP_PKT_CONTD, xdp_desc};
 use socket2::{Domain, Socket, Type};
 
-use super::ring::{Mapping, Ring};
+use super::ring::{Layout, Mapping, Ring};
 use crate::frame::{BURST, Deliver, Pieces};
-use crate::sys;
+use crate::{SEND_PATIENCE, sys};
 
 /// The most that the kernel allows without huge pages.
 pub(super) const FRAME: usize = 4096;
 /// What is left of a received frame after the headroom that the kernel keeps.
 pub(super) const RECEIVE_ROOM: usize = FRAME - 256;
-const SEND_PATIENCE: Duration = Duration::from_millis(100);
 /// A queue that takes longer than this is stalled, and not worth a core.
 const SEND_SPIN: Duration = Duration::from_millis(1);
 
@@ -49,7 +48,7 @@ impl XdpSocket {
             flags: 0,
             tx_metadata_len: 0,
         };
-        // SAFETY: the kernel pins these pages, and writes only to frames that it gets through a ring.
+        // SAFETY: the kernel pins these pages, and writes only to frames that a ring gives it.
         unsafe { sys::set_any_option(&socket, SOL_XDP, libc::XDP_UMEM_REG, &region) }?;
         for (ring, size) in [
             (libc::XDP_UMEM_FILL_RING, to_receive),
@@ -60,24 +59,18 @@ impl XdpSocket {
             sys::set_option(&socket, SOL_XDP, ring, &size)?;
         }
         let offsets: [u64; 16] = sys::get_option(&socket, SOL_XDP, libc::XDP_MMAP_OFFSETS)?;
-        let [received, transmit, fill, completed] =
-            [0, 4, 8, 12].map(|at| [offsets[at], offsets[at + 1], offsets[at + 2]]);
+        let [received, transmit, fill, completed] = [0, 4, 8, 12].map(|at| Layout {
+            producer: offsets[at],
+            consumer: offsets[at + 1],
+            entries: offsets[at + 2],
+        });
         let mut frames = (0..length as u64).step_by(FRAME);
+        let fd = socket.as_fd();
         let mut this = Self {
-            fill: Ring::map(socket.as_fd(), libc::XDP_UMEM_PGOFF_FILL_RING, fill, to_receive)?,
-            received: Ring::map(
-                socket.as_fd(),
-                libc::XDP_PGOFF_RX_RING as u64,
-                received,
-                to_receive,
-            )?,
-            transmit: Ring::map(socket.as_fd(), libc::XDP_PGOFF_TX_RING as u64, transmit, to_send)?,
-            completed: Ring::map(
-                socket.as_fd(),
-                libc::XDP_UMEM_PGOFF_COMPLETION_RING,
-                completed,
-                to_send,
-            )?,
+            fill: Ring::map(fd, libc::XDP_UMEM_PGOFF_FILL_RING, fill, to_receive)?,
+            received: Ring::map(fd, libc::XDP_PGOFF_RX_RING as u64, received, to_receive)?,
+            transmit: Ring::map(fd, libc::XDP_PGOFF_TX_RING as u64, transmit, to_send)?,
+            completed: Ring::map(fd, libc::XDP_UMEM_PGOFF_COMPLETION_RING, completed, to_send)?,
             socket,
             memory,
             free: frames.by_ref().take(to_send as usize).collect(),
@@ -133,10 +126,12 @@ impl XdpSocket {
         self.kick_until(|this| this.free.len() >= 2)?;
         let count = frames.len().min(self.free.len() / 2);
         self.descriptors.clear();
-        frames[..count].iter().for_each(|pieces| self.copy_in(pieces));
+        for pieces in &frames[..count] {
+            self.copy_in(pieces);
+        }
         self.transmit.produce(self.descriptors.iter().copied());
-        // What is left in the ring goes with the next frames. A failure that lasts is reported above,
-        // once no frame is free.
+        // What is left in the ring goes with the next frames. A failure that lasts is reported
+        // above, once no frame is free.
         let _ = self.kick_until(|this| this.transmit.len() == 0);
         Ok(count)
     }
@@ -156,7 +151,8 @@ impl XdpSocket {
                 let end = descriptor.addr + u64::from(descriptor.len);
                 // SAFETY: the frame was free, and these bytes are within it.
                 unsafe { self.memory.frame(end, fitting.len()) }.copy_from_slice(fitting);
-                (descriptor.len, piece) = (descriptor.len + fitting.len() as u32, rest);
+                descriptor.len += fitting.len() as u32;
+                piece = rest;
             }
         }
         self.descriptors.push(descriptor);
@@ -175,16 +171,10 @@ impl XdpSocket {
                 waited if waited > SEND_SPIN => std::thread::sleep(SEND_SPIN / 10),
                 _ => {}
             }
-            match self.socket.send_with_flags(&[], libc::MSG_DONTWAIT) {
-                Err(error)
-                    if !matches!(
-                        error.raw_os_error(),
-                        Some(libc::EAGAIN | libc::EBUSY | libc::ENOBUFS)
-                    ) =>
-                {
-                    return Err(error);
-                }
-                _ => {}
+            if let Err(error) = self.socket.send_with_flags(&[], libc::MSG_DONTWAIT)
+                && !matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EBUSY | libc::ENOBUFS))
+            {
+                return Err(error);
             }
         }
     }

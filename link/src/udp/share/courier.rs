@@ -68,15 +68,12 @@ pub(super) fn pack(arrival: &Arrival<'_>) -> Vec<u8> {
     frame
 }
 
-pub(super) fn unpack(
-    frame: &[u8],
-    udp_port: u16,
-    deliver: &mut dyn FnMut(Arrival<'_>),
-) -> Option<()> {
-    let (ethernet, ether_type, _) = Ethernet::parse(frame).ok()?;
-    let view = FrameView::parse_at(frame, ethernet.wire_len(), ether_type, udp_port).ok()?;
-    let Network::Udp(envelope) = view.network else { return None };
+pub(super) fn unpack(frame: &[u8], udp_port: u16, deliver: &mut dyn FnMut(Arrival<'_>)) {
+    let Ok((ethernet, ether_type, _)) = Ethernet::parse(frame) else { return };
+    let Ok(view) = FrameView::parse_at(frame, ethernet.wire_len(), ether_type, udp_port) else {
+        return;
+    };
+    let Network::Udp(envelope) = view.network else { return };
     let intact = view.check_icrc() == IcrcVerdict::Ok;
     deliver(Arrival { outer: &Outer::of_socket(envelope), datagram: view.datagram, intact });
-    Some(())
 }

@@ -20,12 +20,10 @@ use super::{Courier, Place, Seat, courier, service_door};
 use crate::door::{Call, Door, Guests};
 use crate::udp::receive::Receiver;
 use crate::udp::socket::envelope;
-use crate::{Arrival, Error, Mailbox, Waker, wake};
+use crate::{Arrival, Error, LONGEST_FRAME, Mailbox, Waker, wake};
 
 const INBOX: usize = 1024;
 const MOST_CALLS: usize = 256;
-/// A datagram of any length, as a frame.
-const LONGEST_MESSAGE: usize = (1 << 16) + 128;
 /// With no descriptor to spare, a door stays readable.
 const BREATHER: Duration = Duration::from_millis(10);
 
@@ -52,12 +50,21 @@ impl Member {
     /// Also returns the socket of its place.
     pub(in crate::udp) fn start(seat: Seat) -> Result<(Self, Socket), Error> {
         let Seat { address, place, door, sockets } = seat;
-        let (closing, inbox) = (Waker::new()?, Mailbox::new()?);
+        let closing = Waker::new()?;
+        let inbox = Mailbox::new()?;
         let epoll = wake::watch([closing.as_fd(), door.as_fd()])?;
         let doors = Mutex::new([(door.as_fd().as_raw_fd(), door)].into());
-        let (has_company, lost) = Default::default();
-        let shared =
-            Arc::new(Shared { address, place, doors, epoll, closing, has_company, inbox, lost });
+
+        let shared = Arc::new(Shared {
+            address,
+            place,
+            doors,
+            epoll,
+            closing,
+            has_company: AtomicBool::new(false),
+            inbox,
+            lost: AtomicU64::new(0),
+        });
         let start = || {
             let own = sockets[usize::from(place.0)].try_clone()?;
             let doorman = Doorman {
@@ -67,21 +74,13 @@ impl Member {
                 receiver: Receiver::new(),
             };
             doorman.watch_for_requests()?;
-            Ok::<_, io::Error>((
-                thread::Builder::new().name("softrnic-door".into()).spawn(|| doorman.run())?,
-                own,
-            ))
+            let thread =
+                thread::Builder::new().name("softrnic-door".into()).spawn(|| doorman.run())?;
+            Ok::<_, io::Error>((thread, own))
         };
         let (thread, own) = start().map_err(Error::during("start a thread"))?;
-        Ok((
-            Self {
-                block: place.pick_block(),
-                shared,
-                services: HashMap::new(),
-                thread: Some(thread),
-            },
-            own,
-        ))
+        let block = place.pick_block();
+        Ok((Self { block, shared, services: HashMap::new(), thread: Some(thread) }, own))
     }
 
     /// Nothing, while every packet is ours.
@@ -91,8 +90,12 @@ impl Member {
 
     /// Delivers what has been passed to us, and returns whether there was anything.
     pub(in crate::udp) fn receive(&self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
-        let frames = std::iter::from_fn(|| self.shared.inbox.try_take()).take(INBOX);
-        frames.map(|frame| courier::unpack(&frame, self.shared.address.port(), deliver)).count() > 0
+        let mut any = false;
+        for frame in std::iter::from_fn(|| self.shared.inbox.try_take()).take(INBOX) {
+            courier::unpack(&frame, self.shared.address.port(), deliver);
+            any = true;
+        }
+        any
     }
 
     pub(in crate::udp) fn lost(&self) -> u64 {
@@ -104,7 +107,8 @@ impl Member {
         let Some(door) = Door::open(&service_door(self.shared.address, service))? else {
             return Ok(false);
         };
-        let (mut doors, key) = (self.shared.doors.lock(), door.as_fd().as_raw_fd());
+        let mut doors = self.shared.doors.lock();
+        let key = door.as_fd().as_raw_fd();
         self.shared.epoll.add(&door, wake::readable(&door))?;
         doors.insert(key, door);
         self.services.insert(service, key);
@@ -115,8 +119,7 @@ impl Member {
         if let Some(door) =
             self.services.remove(&service).and_then(|key| self.shared.doors.lock().remove(&key))
         {
-            // Closing is not enough while a child has a copy.
-            let _ = self.shared.epoll.delete(door);
+            wake::unwatch(&self.shared.epoll, door);
         }
     }
 }
@@ -156,17 +159,14 @@ struct Doorman {
 
 impl Doorman {
     fn run(mut self) {
-        let (mut events, mut message) = ([EpollEvent::empty(); 16], vec![0; LONGEST_MESSAGE]);
+        let mut events = [EpollEvent::empty(); 16];
+        let mut message = vec![0; LONGEST_FRAME];
         loop {
             let count = self.shared.epoll.wait(&mut events, EpollTimeout::NONE).unwrap_or(0);
             for key in events[..count].iter().map(|event| event.data() as RawFd) {
                 if key == self.shared.closing.as_fd().as_raw_fd() {
                     return;
-                } else if self
-                    .sockets
-                    .get(FOR_REQUESTS)
-                    .is_some_and(|socket| socket.as_raw_fd() == key)
-                {
+                } else if self.sockets.get(FOR_REQUESTS).map(Socket::as_raw_fd) == Some(key) {
                     self.distribute(FOR_REQUESTS);
                 } else if self.calls.contains_key(&key) {
                     self.listen_to(key, &mut message);
@@ -190,7 +190,8 @@ impl Doorman {
 
     /// Reads a socket that is no member's own.
     fn distribute(&mut self, index: usize) {
-        let (shared, mut courier) = (&self.shared, self.shared.courier());
+        let shared = &self.shared;
+        let mut courier = self.shared.courier();
         self.receiver.receive(&self.sockets[index], &envelope(shared.address), &mut |arrival| {
             if !courier.passes_on(&arrival) {
                 shared.keep(courier::pack(&arrival));
@@ -202,7 +203,9 @@ impl Doorman {
     fn answer_door(&mut self, key: RawFd) -> io::Result<()> {
         let caller =
             self.shared.doors.lock().get(&key).map_or(Ok(None), |door| door.admit(Guests::None))?;
-        if let Some(caller) = caller.filter(|_| self.calls.len() < MOST_CALLS) {
+        if let Some(caller) = caller
+            && self.calls.len() < MOST_CALLS
+        {
             self.shared.epoll.add(&caller.0, wake::readable(&caller.0))?;
             self.calls.insert(caller.0.as_raw_fd(), caller);
         }
@@ -232,7 +235,9 @@ impl Doorman {
             self.sockets.extend(rest);
             self.watch_for_requests()?;
             // Until all were bound and steered, the kernel chose among them by hash.
-            (1..self.sockets.len()).for_each(|index| self.distribute(index));
+            for index in 1..self.sockets.len() {
+                self.distribute(index);
+            }
         }
         Ok(&self.sockets)
     }

@@ -81,7 +81,8 @@ pub(super) fn take_seat(addresses: &[SocketAddr]) -> Result<Seat, Error> {
 }
 
 fn found_or_join(address: SocketAddr) -> Result<Seat, Error> {
-    let (start, mut has_members) = (Instant::now(), false);
+    let start = Instant::now();
+    let mut has_members = false;
     while start.elapsed() < if has_members { PATIENCE } else { GRACE } {
         if let Some(seat) = found(address)? {
             return Ok(seat);
@@ -90,9 +91,8 @@ fn found_or_join(address: SocketAddr) -> Result<Seat, Error> {
             has_members = true;
             // Briefly at first, since another member may answer sooner.
             let wait = start.elapsed().clamp(GRACE / 3, PATIENCE / 10);
-            match sockets::receive(&member, wait)
-                .map_err(Error::during(format!("share UDP {address}")))?
-            {
+            let answer = sockets::receive(&member, wait);
+            match answer.map_err(Error::during(format!("share UDP {address}")))? {
                 Some(sockets) => return join(address, sockets),
                 None if start.elapsed() > PATIENCE => break,
                 None => {}
@@ -100,12 +100,13 @@ fn found_or_join(address: SocketAddr) -> Result<Seat, Error> {
         }
         std::thread::sleep(Duration::from_millis(5));
     }
-    Err(if has_members { Error::NotAdmitted(address) } else { Error::PortTaken(address) })
+    Err(if has_members { Error::NotAdmitted { address } } else { Error::PortTaken(address) })
 }
 
 fn found(address: SocketAddr) -> Result<Option<Seat>, Error> {
     let attempt = || {
-        let (socket, place) = (socket::create(address)?, Place::FIRST);
+        let socket = socket::create(address)?;
+        let place = Place::FIRST;
         match socket.bind(&address.into()) {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => return Ok(None),
             bound => bound?,

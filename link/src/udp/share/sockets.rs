@@ -46,7 +46,8 @@ pub(super) fn multiply(first: &Socket, address: SocketAddr) -> io::Result<Vec<So
     Ok(sockets)
 }
 
-/// [`recipient::block`](crate::recipient::block) and [`Place::of`](super::Place::of), in classic BPF.
+/// [`recipient::block`](crate::recipient::block) and [`Place::of`](super::Place::of), in
+/// classic BPF.
 fn steer(member: &Socket) -> io::Result<()> {
     let op = |code: u32, k: u32| sock_filter { code: code as u16, jt: 0, jf: 0, k };
     let load = |width, offset| op(BPF_LD | BPF_ABS | width, offset);
@@ -123,6 +124,9 @@ pub(super) fn receive(call: &Call, timeout: Duration) -> io::Result<Option<Vec<S
 /// What came for a place's last holder.
 pub(super) fn discard_waiting(socket: &Socket) {
     const MORE_THAN_A_BUFFER: usize = 1 << 16;
-    let discard = || socket.recv_with_flags(&mut [], libc::MSG_DONTWAIT).ok();
-    std::iter::from_fn(discard).take(MORE_THAN_A_BUFFER).count();
+    for _ in 0..MORE_THAN_A_BUFFER {
+        if socket.recv_with_flags(&mut [], libc::MSG_DONTWAIT).is_err() {
+            break;
+        }
+    }
 }
