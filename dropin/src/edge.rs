@@ -179,7 +179,8 @@ macro_rules! get {
 /// Writes one, as the real libraries do during the same call.
 macro_rules! set {
     ($handle:expr, $($field:ident).+ = $value:expr) => {{
-        let (c, value) = ($handle.c.get(), $value);
+        let c = $handle.c.get();
+        let value = $value;
         // SAFETY: as for `get`.
         unsafe { (*c).$($field).+ = value };
     }};

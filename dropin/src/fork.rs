@@ -7,21 +7,22 @@ use socket2::{SockAddr, SockRef, Type};
 use crate::host::Host;
 
 pub(crate) extern "C" fn start_child() {
-    Host::forget().map(let_go_of_sockets);
+    if let Some(parents) = Host::forget() {
+        let_go_of_sockets(parents);
+    }
 }
 
 /// The child's copies would keep the parent's place on the address, and its ports, after the parent
 /// has given them up. Their numbers stay taken, since inherited objects still have them.
-fn let_go_of_sockets(parents: &Host) -> Option<()> {
-    let names = std::fs::read_dir("/proc/self/fd").ok()?.flatten();
+fn let_go_of_sockets(parents: &Host) {
+    let Ok(names) = std::fs::read_dir("/proc/self/fd") else { return };
     let open: Vec<RawFd> =
-        names.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
-    let nothing = std::fs::File::open("/dev/null").ok()?;
+        names.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    let Ok(nothing) = std::fs::File::open("/dev/null") else { return };
     for fd in open.into_iter().filter(|&fd| is_of_the_device(fd, parents)) {
         // SAFETY: nothing in the child uses the parent's device.
         unsafe { libc::dup3(nothing.as_raw_fd(), fd, libc::O_CLOEXEC) };
     }
-    Some(())
 }
 
 fn is_of_the_device(fd: RawFd, host: &Host) -> bool {

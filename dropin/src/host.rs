@@ -13,6 +13,7 @@ use std::{io, ptr};
 
 use nix::sys::signal::{SigSet, SigmaskHow};
 use parking_lot::Mutex;
+use softrnic_qp::Engine;
 use softrnic_verbs::{DeviceOptions, Gid, Raw};
 
 use crate::edge::{Failure, Outcome, tell};
@@ -56,15 +57,15 @@ impl Host {
         let no_device = || Failure::Plain(libc::ENODEV, "the device cannot be opened");
         let slot = current_slot().ok_or_else(no_device)?;
         let mut last_reason = slot.opening.lock();
-        match slot
-            .host
-            .get()
-            .map_or_else(|| Self::open(slot).map(|host| slot.host.get_or_init(|| host)), Ok)
-        {
-            Ok(host) => Ok(host),
+        if let Some(host) = slot.host.get() {
+            return Ok(host);
+        }
+        match Self::open(slot) {
+            Ok(host) => Ok(slot.host.get_or_init(|| host)),
             Err(reason) => {
-                if std::mem::replace(&mut *last_reason, reason) != *last_reason {
-                    tell(&last_reason);
+                if reason != *last_reason {
+                    tell(&reason);
+                    *last_reason = reason;
                 }
                 Err(no_device())
             }
@@ -101,22 +102,23 @@ impl Host {
         let (path, lock) = capture.transpose()?.unzip();
         options.link.pcap = path;
 
-        let (objects, connections) = <(Arc<verbs::Registry>, Arc<cm::Registry>)>::default();
-        let listeners = (Arc::clone(&objects), Arc::clone(&connections));
-        let device = without_signals(|| {
-            Raw::open(&options, move |engine| {
-                listeners.0.hear(engine);
-                listeners.1.hear(engine);
-            })
-        });
+        let objects = Arc::new(verbs::Registry::default());
+        let connections = Arc::new(cm::Registry::default());
+        let hear = {
+            let (objects, connections) = (Arc::clone(&objects), Arc::clone(&connections));
+            move |engine: &mut Engine| {
+                objects.hear(engine);
+                connections.hear(engine);
+            }
+        };
+        let device = without_signals(|| Raw::open(&options, hear));
         let device = device.map_err(|error| error.to_string())?;
-        let (udp_port, asked_address) = (options.link.udp_port, options.link.addr);
         Ok(Self {
             device,
             objects,
             connections,
-            udp_port,
-            asked_address,
+            udp_port: options.link.udp_port,
+            asked_address: options.link.addr,
             _capture_lock: lock.flatten(),
             slot,
         })
@@ -135,8 +137,8 @@ fn options() -> Result<DeviceOptions, String> {
     softrnic_arguments::from_environment().map(|arguments| arguments.options_for_programs())
 }
 
-/// The first process has the file as it was named, and each later one puts its ID into the name. The
-/// lock tells another `run` that the file is still being written.
+/// The first process has the file as it was named, and each later one puts its ID into the name.
+/// The lock tells another `run` that the file is still being written.
 fn choose_capture(path: &Path) -> io::Result<(PathBuf, Option<File>)> {
     if path.metadata().is_ok_and(|file| !file.is_file()) {
         return Ok((path.into(), None));

@@ -4,7 +4,8 @@
 //!
 //! Every entry trusts its caller as the real libraries do: a pointer is null or what the manual
 //! page says, and nothing is used after it has been destroyed. An argument is therefore declared as
-//! an `Option` of a reference wherever it can be, and "the caller's word" is the reason for the rest.
+//! an `Option` of a reference wherever it can be, and "the caller's word" is the reason for the
+//! rest.
 
 #![expect(unsafe_code, reason = "all of it is the edge to C")]
 

@@ -59,15 +59,16 @@ impl<T> Queue<T> {
     }
 
     pub(crate) fn remove(&self, is_unwanted: impl Fn(&T) -> bool) -> VecDeque<T> {
-        let (mut events, removed) = (self.events.lock(), &mut VecDeque::new());
-        (*removed, *events) = events.drain(..).partition(is_unwanted);
+        let mut events = self.events.lock();
+        let (removed, kept): (VecDeque<T>, _) = events.drain(..).partition(is_unwanted);
+        *events = kept;
         for _ in 0..removed.len() {
             let mut word = 0u64;
             let into = libc::iovec { iov_base: (&raw mut word).cast(), iov_len: size_of::<u64>() };
             // SAFETY: it reads into `word`. If a reader has been quicker, `take` gives it nothing.
             unsafe { libc::preadv2(self.fd(), &raw const into, 1, -1, libc::RWF_NOWAIT) };
         }
-        std::mem::take(removed)
+        removed
     }
 }
 
@@ -83,7 +84,11 @@ thread_local! {
 
 impl Drop for Wait {
     fn drop(&mut self) {
-        self.counter.take().filter(|_| self.taken.get() > 0).map(|counter| counter.write(1));
+        if let Some(counter) = self.counter.take()
+            && self.taken.get() > 0
+        {
+            let _ = counter.write(1);
+        }
     }
 }
 

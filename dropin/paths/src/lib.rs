@@ -14,38 +14,54 @@ const OURS: [&[u8]; 2] = [b"/sys/class/infiniband", b"/dev/infiniband"];
 /// # Safety
 /// `path` is null or a string.
 unsafe fn divert<T>(path: *const c_char, call: impl FnOnce(*const c_char) -> T) -> T {
-    // SAFETY: as above; and `getenv` returns null or a string.
-    let [asked, root] = unsafe {
-        let bytes =
-            |text: *const c_char| (!text.is_null()).then(|| CStr::from_ptr(text).to_bytes());
-        let asked = bytes(path).filter(|asked| OURS.iter().any(|start| asked.starts_with(start)));
-        [asked, asked.and_then(|_| bytes(libc::getenv(c"SOFTRNIC_PATHS".as_ptr())))]
-    };
+    // SAFETY: as above.
+    let Some(asked) = (unsafe { bytes(path) }) else { return call(path) };
+    if !OURS.iter().any(|start| asked.starts_with(start)) {
+        return call(path);
+    }
+    // SAFETY: `getenv` returns null or a string.
+    let root = unsafe { bytes(libc::getenv(c"SOFTRNIC_PATHS".as_ptr())) };
     let mut room = [MaybeUninit::uninit(); 1024];
-    match root.zip(asked).filter(|(root, asked)| root.len() + asked.len() < room.len()) {
-        Some((root, asked)) => {
-            room.iter_mut()
-                .zip(root.iter().chain(asked).chain(&[0]))
-                .for_each(|(to, &byte)| _ = to.write(byte));
+    match root {
+        Some(root) if root.len() + asked.len() < room.len() => {
+            for (to, &byte) in room.iter_mut().zip(root.iter().chain(asked).chain(&[0])) {
+                to.write(byte);
+            }
             call(room.as_ptr().cast())
         }
-        None => call(path),
+        _ => call(path),
     }
 }
 
-/// The variadic ones are declared with their one optional argument, which x86-64 and AArch64 pass alike.
+/// # Safety
+/// `text` is null, or a string that outlasts the result.
+unsafe fn bytes<'a>(text: *const c_char) -> Option<&'a [u8]> {
+    // SAFETY: as above.
+    if text.is_null() { None } else { Some(unsafe { CStr::from_ptr(text) }.to_bytes()) }
+}
+
+/// The variadic ones are declared with their one optional argument, which x86-64 and AArch64
+/// pass alike.
 macro_rules! diverted {
-    ($([$($name:ident)+] $signature:tt -> $result:ty;)*) => { $($(diverted!(@ $name $signature -> $result);)+)* };
-    (@ $name:ident ($($before:ident: $first:ty,)? ; $($after:ident: $type:ty),*) -> $result:ty) => {
+    ($([$($name:ident)+] $signature:tt -> $result:ty;)*) => {
+        $($(diverted!(@ $name $signature -> $result);)+)*
+    };
+    (@ $name:ident
+        ($($before:ident: $first:ty,)? ; $($after:ident: $type:ty),*) -> $result:ty
+    ) => {
         #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name($($before: $first,)? path: *const c_char, $($after: $type),*) -> $result {
+        unsafe extern "C" fn $name(
+            $($before: $first,)? path: *const c_char, $($after: $type),*
+        ) -> $result {
             static NEXT: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
             // SAFETY: the caller was linked against the C library's function of this name and type.
             unsafe {
                 if NEXT.load(Relaxed).is_null() {
-                    NEXT.store(libc::dlsym(libc::RTLD_NEXT, concat!(stringify!($name), "\0").as_ptr().cast()), Relaxed);
+                    let name = concat!(stringify!($name), "\0");
+                    NEXT.store(libc::dlsym(libc::RTLD_NEXT, name.as_ptr().cast()), Relaxed);
                 }
-                let next: unsafe extern "C" fn($($first,)? *const c_char, $($type),*) -> $result = std::mem::transmute_copy(&NEXT.load(Relaxed));
+                let next: unsafe extern "C" fn($($first,)? *const c_char, $($type),*) -> $result =
+                    std::mem::transmute_copy(&NEXT.load(Relaxed));
                 divert(path, |path| next($($before,)? path, $($after),*))
             }
         }

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::net::{IpAddr, SocketAddr};
 
 use libc::{EADDRINUSE, EADDRNOTAVAIL, sockaddr};
-use nix::sys::socket::{SockaddrLike, SockaddrStorage};
+use nix::sys::socket::{SockaddrIn, SockaddrIn6, SockaddrLike, SockaddrStorage};
 use softrnic_packet::cm::ServiceId;
 use softrnic_qp::{EPHEMERAL_PORTS, service};
 use softrnic_verbs::Gid;
@@ -24,18 +24,14 @@ pub(super) unsafe fn read_address(address: *const sockaddr) -> Outcome<Option<So
     unsafe {
         match address.as_ref().map(|address| c_int::from(address.sa_family)) {
             None | Some(libc::AF_UNSPEC) => Ok(None),
-            Some(libc::AF_INET) => Ok(Some(
-                nix::sys::socket::SockaddrIn::from(
-                    address.cast::<libc::sockaddr_in>().read_unaligned(),
-                )
-                .into(),
-            )),
-            Some(libc::AF_INET6) => Ok(Some(
-                nix::sys::socket::SockaddrIn6::from(
-                    address.cast::<libc::sockaddr_in6>().read_unaligned(),
-                )
-                .into(),
-            )),
+            Some(libc::AF_INET) => {
+                let address = address.cast::<libc::sockaddr_in>().read_unaligned();
+                Ok(Some(SockaddrIn::from(address).into()))
+            }
+            Some(libc::AF_INET6) => {
+                let address = address.cast::<libc::sockaddr_in6>().read_unaligned();
+                Ok(Some(SockaddrIn6::from(address).into()))
+            }
             _ => Err(Failure::Plain(libc::EAFNOSUPPORT, "an address is IPv4 or IPv6")),
         }
     }
@@ -43,7 +39,8 @@ pub(super) unsafe fn read_address(address: *const sockaddr) -> Outcome<Option<So
 
 /// With its length.
 pub(super) fn storage(address: SocketAddr) -> ([u64; 16], u32) {
-    let (address, mut words) = (SockaddrStorage::from(address), [0u64; 16]);
+    let address = SockaddrStorage::from(address);
+    let mut words = [0u64; 16];
     // SAFETY: both are a `sockaddr_storage` long.
     unsafe {
         words.as_mut_ptr().cast::<u8>().copy_from(address.as_ptr().cast(), address.len() as usize)
@@ -65,11 +62,8 @@ impl Id {
             let [sgid, dgid] =
                 [self.host.gid(), state.destination.map_or(Gid([0; 16]), |peer| peer.ip().into())]
                     .map(|Gid(raw)| ibv_gid { raw });
-            set!(
-                self,
-                route.addr.addr =
-                    rdma_ib_addr { sgid, dgid, pkey: self.host.device.pkeys()[0].0.to_be() }
-            );
+            let pkey = self.host.device.pkeys()[0].0.to_be();
+            set!(self, route.addr.addr = rdma_ib_addr { sgid, dgid, pkey });
             set!(self, verbs = context.pointer());
             set!(self, pd = pd.pointer());
             set!(self, port_num = 1);
@@ -93,8 +87,9 @@ impl Id {
 
     /// A port that several may bind is taken by the one that listens.
     pub(super) fn claim_to_listen(&self, state: &mut State) -> Outcome<Option<ServiceId>> {
-        if let Some(source) =
-            state.source.filter(|&source| state.claim.is_none() && !self.is_deaf(state, source))
+        if let Some(source) = state.source
+            && state.claim.is_none()
+            && !self.is_deaf(state, source)
         {
             let service = service(self.qp_type(), source.port());
             require(self.host.device.claim(service)?, PORT_TAKEN)?;
@@ -120,7 +115,8 @@ impl Id {
         for port in choices {
             if self.host.device.claim(service(self.qp_type(), port))? {
                 address.set_port(port);
-                (state.claim, state.source) = (Some(service(self.qp_type(), port)), Some(address));
+                state.claim = Some(service(self.qp_type(), port));
+                state.source = Some(address);
                 return self.show(state);
             }
         }
@@ -133,16 +129,17 @@ impl Id {
         mut peer: SocketAddr,
     ) -> Outcome {
         let _held = self.mailing.hold();
-        let (mut state, own) = (self.state.lock(), self.host.gid().ip());
+        let mut state = self.state.lock();
+        let own = self.host.gid().ip();
         require(
             state.destination.is_none() && !state.is_listening,
             invalid("the identifier has a peer already, or listens"),
         )?;
-        match source.filter(|_| state.source.is_none()) {
-            Some(source) if source.port() != 0 || !self.is_here(source.ip()) => {
-                self.bind(&mut state, source)?
-            }
-            _ => {}
+        if let Some(source) = source
+            && state.source.is_none()
+            && (source.port() != 0 || !self.is_here(source.ip()))
+        {
+            self.bind(&mut state, source)?;
         }
         if peer.ip().is_unspecified()
             || peer.ip().is_loopback() && !(own.is_loopback() && own.is_ipv4() == peer.is_ipv4())
@@ -154,8 +151,10 @@ impl Id {
                 let port = state
                     .source
                     .map_or_else(|| fastrand::u16(EPHEMERAL_PORTS), |source| source.port());
-                (state.source, state.destination) = (Some((own, port).into()), Some(peer));
-                self.show(&state).map(|()| News::Plain(RDMA_CM_EVENT_ADDR_RESOLVED, 0))?
+                state.source = Some((own, port).into());
+                state.destination = Some(peer);
+                self.show(&state)?;
+                News::Plain(RDMA_CM_EVENT_ADDR_RESOLVED, 0)
             }
             Err(failure) => News::Plain(RDMA_CM_EVENT_ADDR_ERROR, -failure.errno()),
         };
@@ -170,11 +169,15 @@ impl Id {
             || own.is_loopback() && !peer.is_loopback() && !peer.is_multicast()
         {
             tell(format_args!(
-                "{peer} cannot be reached from {own}: give `softrnic run` an --addr that leads there"
+                "{peer} cannot be reached from {own}: give `softrnic run` an --addr that \
+                 leads there"
             ));
             return Err(Failure::Plain(libc::ENETUNREACH, "there is no route"));
         }
-        Ok(if peer.is_multicast() { Ok(()) } else { self.host.device.resolve(peer.into()) }?)
+        if !peer.is_multicast() {
+            self.host.device.resolve(peer.into())?;
+        }
+        Ok(())
     }
 
     pub(super) fn show_path(&self, state: &mut State) -> Outcome {
@@ -206,9 +209,10 @@ impl Id {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rdma_bind_addr(id: Option<&Id>, address: *const sockaddr) -> c_int {
     or_minus_one(|| {
-        Id::live(id)
-            // SAFETY: the caller's word.
-            .and_then(|id| id.bind(&mut id.state.lock(), given(unsafe { read_address(address)? })?))
+        let id = Id::live(id)?;
+        // SAFETY: the caller's word.
+        let address = given(unsafe { read_address(address)? })?;
+        id.bind(&mut id.state.lock(), address)
     })
 }
 

@@ -13,7 +13,7 @@ use softrnic_verbs::{
 use super::events::{Channel, Event, News, complete};
 use super::id::Id;
 use super::registry::Key;
-use crate::edge::{Outcome, get, given, invalid, or_minus_one, require, slice};
+use crate::edge::{Outcome, get, given, invalid, or_minus_one, require, set, slice};
 use crate::verbs::describe_route;
 
 const USUAL_BACKLOG: u32 = 1024;
@@ -25,7 +25,8 @@ impl Id {
 
     /// Returns whether there still was one.
     pub(super) fn take_request(&self, event: &mut Event) -> Outcome<bool> {
-        let (host, mine) = (self.host, self.state.lock());
+        let host = self.host;
+        let mine = self.state.lock();
         let Some(port) = mine.source.map(|source| source.port()) else { return Ok(false) };
         // SAFETY: a channel outlasts its identifiers.
         let channel =
@@ -40,7 +41,9 @@ impl Id {
             // The end that answers on UD hears no more.
             if peer.qp_type != QpType::Ud {
                 host.connections.add(Key::Connection(id), &child.mailing);
-                (state != CmState::Requested).then(|| child.mailing.send(News::Change(state)));
+                if state != CmState::Requested {
+                    child.mailing.send(News::Change(state));
+                }
             }
             Some((id, peer.clone(), engine.terms(id).ok()?.moves))
         });
@@ -49,13 +52,16 @@ impl Id {
             return unsafe { Self::destroy(new, |_| Ok(())) }.map(|()| false);
         };
         let mut state = child.state.lock();
-        (state.source, state.destination) =
-            (Some((host.gid().ip(), port).into()), Some(peer.address));
-        (state.connection, state.is_passive, state.options) = (Some(id), true, mine.options);
-        crate::edge::set!(child, qp_type = convert::qp_type(peer.qp_type));
+        state.source = Some((host.gid().ip(), port).into());
+        state.destination = Some(peer.address);
+        state.connection = Some(id);
+        state.is_passive = true;
+        state.options = mine.options;
+        set!(child, qp_type = convert::qp_type(peer.qp_type));
         child.show(&state).and_then(|()| child.show_path(&mut state))?;
-        (event.c.event, event.c.listen_id, event.c.id) =
-            (RDMA_CM_EVENT_CONNECT_REQUEST, self.pointer(), new.cast());
+        event.c.event = RDMA_CM_EVENT_CONNECT_REQUEST;
+        event.c.listen_id = self.pointer();
+        event.c.id = new.cast();
         describe(event, peer, moves);
         Ok(true)
     }
@@ -68,8 +74,8 @@ impl Id {
         let (mut peer, moves) = self.host.device.engine(|engine| {
             Outcome::Ok((engine.query_connection(id)?.1.clone(), engine.terms(id)?.moves))
         })?;
-        let (is_datagram, was_up) =
-            (peer.qp_type == QpType::Ud, std::mem::replace(&mut state.has_been_up, true));
+        let is_datagram = peer.qp_type == QpType::Ud;
+        let was_up = std::mem::replace(&mut state.has_been_up, true);
         (event.c.event, event.c.status) = match change {
             CmState::Established if is_datagram || state.is_passive => {
                 (RDMA_CM_EVENT_ESTABLISHED, 0)
@@ -124,29 +130,32 @@ impl Id {
             rnr_retry_count: 7,
             ..Default::default()
         };
-        let (asked, state) = (asked.unwrap_or(&usual), self.state.lock());
+        let asked = asked.unwrap_or(&usual);
+        let state = self.state.lock();
         let mut options: CmOptions<'a> = state.options;
         let depth = |depth| if depth == MOST { limits::RD_ATOMIC } else { depth };
-        (options.responder_resources, options.initiator_depth) =
-            (depth(asked.responder_resources), depth(asked.initiator_depth));
-        (options.retry_cnt, options.rnr_retry) =
-            (asked.retry_count.min(7), asked.rnr_retry_count.min(7));
+        options.responder_resources = depth(asked.responder_resources);
+        options.initiator_depth = depth(asked.initiator_depth);
+        options.retry_cnt = asked.retry_count.min(7);
+        options.rnr_retry = asked.rnr_retry_count.min(7);
         // SAFETY: as above.
-        options.private_data = unsafe {
-            slice(
-                asked.private_data,
-                if asked.private_data.is_null() { 0 } else { asked.private_data_len },
-            )?
-        };
+        options.private_data = unsafe { private_data(asked.private_data, asked.private_data_len)? };
         let (qpn, has_srq) = self.qp().map_or((Qpn::new(asked.qp_num), asked.srq != 0), |qp| {
             (qp.qpn, !get!(qp, qp_base.srq).is_null())
         });
         let port = state.source.map_or(0, |source| source.port());
-        Ok((
-            ByHand { qp_type: self.qp_type(), qpn, qkey: Qkey(RDMA_UDP_QKEY), has_srq, port },
-            options,
-        ))
+        let own = ByHand { qp_type: self.qp_type(), qpn, qkey: Qkey(RDMA_UDP_QKEY), has_srq, port };
+        Ok((own, options))
     }
+}
+
+/// A null pointer is no data, whatever the length.
+///
+/// # Safety
+/// The caller's word for `length` bytes.
+unsafe fn private_data<'a>(start: *const u8, length: u8) -> Outcome<&'a [u8]> {
+    // SAFETY: as above.
+    if start.is_null() { Ok(&[]) } else { unsafe { slice(start, length) } }
 }
 
 fn describe(event: &mut Event, peer: CmPeer, moves: Option<[QpAttributes; 2]>) {
@@ -188,10 +197,10 @@ extern "C" fn rdma_listen(id: Option<&Id>, backlog: c_int) -> c_int {
             id.bind(&mut state, (Ipv4Addr::UNSPECIFIED, 0).into())?;
         }
         require(state.destination.is_none(), invalid("the identifier has a peer"))?;
-        let backlog = u32::try_from(backlog)
-            .ok()
-            .filter(|&backlog| backlog > 0)
-            .map_or(USUAL_BACKLOG, |backlog| backlog.min(limits::BACKLOG));
+        let backlog = match u32::try_from(backlog) {
+            Ok(backlog @ 1..) => backlog.min(limits::BACKLOG),
+            _ => USUAL_BACKLOG,
+        };
         if !state.is_listening
             && let Some(service) = id.claim_to_listen(&mut state)?
         {
@@ -212,12 +221,12 @@ unsafe extern "C" fn rdma_connect(id: Option<&Id>, asked: Option<&rdma_conn_para
         let id = Id::live(id)?;
         let _held = id.mailing.hold();
         // SAFETY: the caller's word.
-        let ((own, options), mut state) = (unsafe { id.read_parameters(asked)? }, id.state.lock());
+        let (own, options) = unsafe { id.read_parameters(asked)? };
+        let mut state = id.state.lock();
         require(state.connection.is_none(), invalid("the identifier has a connection already"))?;
-        let peer = state
-            .destination
-            .filter(|_| state.path.is_some())
-            .ok_or(invalid("resolve the route first"))?;
+        let (Some(peer), Some(_)) = (state.destination, &state.path) else {
+            return Err(invalid("resolve the route first"));
+        };
         let name = id.host.device.engine(|engine| {
             engine
                 .connect_by_hand(own, peer, &options)
@@ -235,7 +244,8 @@ unsafe extern "C" fn rdma_accept(id: Option<&Id>, asked: Option<&rdma_conn_param
         let id = Id::live(id)?;
         let _held = id.mailing.hold();
         // SAFETY: the caller's word.
-        let ((own, options), name) = (unsafe { id.read_parameters(asked)? }, id.connection()?);
+        let (own, options) = unsafe { id.read_parameters(asked)? };
+        let name = id.connection()?;
         id.host.device.resolve(given(id.state.lock().destination)?.ip().into())?;
         // In one go, so that the queue pair is ready before the REP leaves.
         id.host.device.engine(|engine| {
@@ -243,7 +253,9 @@ unsafe extern "C" fn rdma_accept(id: Option<&Id>, asked: Option<&rdma_conn_param
             let moves = engine.terms(name)?.moves.filter(|_| id.qp().is_some());
             moves.iter().flatten().try_for_each(|step| engine.modify_qp(own.qpn, step))
         })?;
-        id.qp().map(|qp| qp.refresh_state()).transpose()?;
+        if let Some(qp) = id.qp() {
+            qp.refresh_state()?;
+        }
         if own.qp_type == QpType::Ud { Ok(()) } else { complete(id) }
     })
 }
@@ -251,9 +263,9 @@ unsafe extern "C" fn rdma_accept(id: Option<&Id>, asked: Option<&rdma_conn_param
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rdma_reject(id: Option<&Id>, data: *const u8, length: u8) -> c_int {
     or_minus_one(|| {
+        let id = Id::live(id)?;
         // SAFETY: the caller's word.
-        let (id, data) =
-            (Id::live(id)?, unsafe { slice(data, if data.is_null() { 0 } else { length })? });
+        let data = unsafe { private_data(data, length)? };
         let name = id.connection()?;
         // Its own refusal is no news to the program.
         Ok(id.host.device.engine(|engine| {
@@ -282,9 +294,10 @@ extern "C" fn rdma_disconnect(id: Option<&Id>) -> c_int {
 #[unsafe(no_mangle)]
 extern "C" fn rdma_establish(id: Option<&Id>) -> c_int {
     or_minus_one(|| {
-        Id::live(id).and_then(|id| {
-            id.connection().map(|name| id.host.device.engine(|engine| engine.report_ready(name)))
-        })
+        let id = Id::live(id)?;
+        let name = id.connection()?;
+        id.host.device.engine(|engine| engine.report_ready(name));
+        Ok(())
     })
 }
 
@@ -292,8 +305,9 @@ extern "C" fn rdma_establish(id: Option<&Id>) -> c_int {
 extern "C" fn rdma_notify(id: Option<&Id>, event: u32) -> c_int {
     or_minus_one(|| {
         require(event == IBV_EVENT_COMM_EST, invalid("only COMM_EST concerns a connection"))?;
-        Id::live(id).and_then(|id| {
-            id.connection().map(|name| id.host.device.engine(|engine| engine.report_traffic(name)))
-        })
+        let id = Id::live(id)?;
+        let name = id.connection()?;
+        id.host.device.engine(|engine| engine.report_traffic(name));
+        Ok(())
     })
 }

@@ -31,8 +31,10 @@ unsafe fn look_up(
     let is_ipv6 = crate::host::asked_address().is_some_and(|own| own.is_ipv6());
     // SAFETY: as above; and the list is used only until it is freed.
     unsafe {
-        let (mut asked, mut list) = (std::mem::zeroed::<libc::addrinfo>(), null_mut());
-        (asked.ai_family, asked.ai_socktype) = (hints.ai_family, libc::SOCK_STREAM);
+        let mut asked = std::mem::zeroed::<libc::addrinfo>();
+        let mut list = null_mut();
+        asked.ai_family = hints.ai_family;
+        asked.ai_socktype = libc::SOCK_STREAM;
         asked.ai_flags =
             flag(RAI_PASSIVE, libc::AI_PASSIVE) | flag(RAI_NUMERICHOST, libc::AI_NUMERICHOST);
         let error = libc::getaddrinfo(node, service, &raw const asked, &raw mut list);
@@ -71,10 +73,12 @@ fn answer(hints: &rdma_addrinfo, addresses: [Option<SocketAddr>; 2]) -> *mut Ans
     let answer = Box::into_raw(Box::new(Answer(described, [source, peer])));
     // SAFETY: it has just been made.
     unsafe {
-        let place = |index: usize| {
-            addresses[index].map_or(null_mut(), |_| (&raw mut (*answer).1[index]).cast())
-        };
-        ((*answer).0.ai_src_addr, (*answer).0.ai_dst_addr) = (place(0), place(1));
+        if ai_src_len > 0 {
+            (*answer).0.ai_src_addr = (&raw mut (*answer).1[0]).cast();
+        }
+        if ai_dst_len > 0 {
+            (*answer).0.ai_dst_addr = (&raw mut (*answer).1[1]).cast();
+        }
     }
     answer
 }
@@ -94,15 +98,16 @@ unsafe extern "C" fn rdma_getaddrinfo(
             // SAFETY: the caller's word.
             if length == 0 { Ok(None) } else { unsafe { read_address(address) } }
         });
-        let mut addresses = [source?, peer?];
+        let (mut source, mut peer) = (source?, peer?);
         if is_named {
             // SAFETY: the caller's word.
             match unsafe { look_up(node, service, &hints) } {
-                Ok(found) => addresses[usize::from(hints.ai_flags & RAI_PASSIVE == 0)] = found,
+                Ok(found) if hints.ai_flags & RAI_PASSIVE != 0 => source = found,
+                Ok(found) => peer = found,
                 Err(error) => return Ok(error),
             }
         }
-        *given(into)? = answer(&hints, addresses);
+        *given(into)? = answer(&hints, [source, peer]);
         Ok(0)
     });
     result.unwrap_or(-1)
@@ -122,7 +127,9 @@ unsafe fn set_up(
     // SAFETY: as above.
     let (source, peer) =
         unsafe { (read_address(place.ai_src_addr)?, read_address(place.ai_dst_addr)?) };
-    qp.iter_mut().for_each(|qp| qp.qp_type = place.ai_qp_type);
+    if let Some(qp) = &mut qp {
+        qp.qp_type = place.ai_qp_type;
+    }
     if place.ai_flags & RAI_PASSIVE != 0 {
         let mut state = id.state.lock();
         state.template = qp.map(|qp| (*qp, pd));

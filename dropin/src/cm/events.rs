@@ -86,7 +86,9 @@ impl Mailing {
         let mut letters = self.letters.lock();
         let waiting =
             std::mem::replace(&mut *letters, other).remove(|(mailing, _)| mailing.id == self.id);
-        waiting.into_iter().for_each(|letter| letters.put(letter));
+        for letter in waiting {
+            letters.put(letter);
+        }
     }
 
     pub(super) fn take_back_join(&self, group: Gid) {
@@ -108,7 +110,7 @@ impl Channel {
     pub(super) fn queue(&self) -> Outcome<Letters> {
         let inherited =
             Failure::Plain(libc::EIO, "that channel was made before fork: create another");
-        self.is_ours().then(|| Arc::clone(&self.letters)).ok_or(inherited)
+        if self.is_ours() { Ok(Arc::clone(&self.letters)) } else { Err(inherited) }
     }
 }
 
@@ -126,7 +128,8 @@ pub(super) fn take_event(letters: &Letters) -> Outcome<Option<Box<Event>>> {
     let Some((mailing, news)) = letters.take(|(mailing, _)| mailing.unacknowledged.add()) else {
         return Ok(None);
     };
-    let (id, receipt) = (ptr::with_exposed_provenance_mut::<Id>(mailing.id), Receipt(mailing));
+    let id = ptr::with_exposed_provenance_mut::<Id>(mailing.id);
+    let receipt = Receipt(mailing);
     let mut event = Box::new(Event {
         c: rdma_cm_event { id: id.cast(), ..Default::default() },
         private_data: Vec::new(),
@@ -175,8 +178,10 @@ impl Event {
 pub(super) fn forget_last_event(id: &Id) {
     let last = get!(id, event).cast::<Event>();
     set!(id, event = ptr::null_mut());
-    // SAFETY: only `complete` and `rdma_get_request` put one there.
-    drop((!last.is_null()).then(|| unsafe { Box::from_raw(last) }));
+    if !last.is_null() {
+        // SAFETY: only `complete` and `rdma_get_request` put one there.
+        drop(unsafe { Box::from_raw(last) });
+    }
 }
 
 /// An identifier with no channel waits for the event that its call leads to.

@@ -62,7 +62,8 @@ impl Id {
             ..State::default()
         };
         let channel = given(channel.or(state.own_channel.as_deref()))?;
-        let (queue, channel) = (channel.queue()?, ptr::from_ref(channel).cast_mut().cast());
+        let queue = channel.queue()?;
+        let channel = ptr::from_ref(channel).cast_mut().cast();
         state.options.timeout = USUAL_TIMEOUT;
         let mut place = Box::<Self>::new_uninit();
         let own = Identifier {
@@ -81,20 +82,25 @@ impl Id {
         }
     }
 
-    pub(super) fn end(&self) {
+    fn end(&self) {
         forget_last_event(self);
-        let (state, host) = (std::mem::take(&mut *self.state.lock()), self.host);
+        let state = std::mem::take(&mut *self.state.lock());
+        let host = self.host;
         host.device.engine(|engine| {
             if let Some(id) = state.connection {
                 host.connections.remove(Key::Connection(id));
                 engine.close(id);
             }
-            if let Some(service) = state.claim.filter(|_| state.is_listening) {
+            if let Some(service) = state.claim
+                && state.is_listening
+            {
                 host.connections.remove(Key::Listener(service));
                 engine.stop_listening(self.qp_type(), service.0 as u16);
             }
         });
-        state.claim.inspect(|&service| host.device.release(service));
+        if let Some(service) = state.claim {
+            host.device.release(service);
+        }
         self.mailing.close();
     }
 }
@@ -103,7 +109,7 @@ impl Id {
 const USUAL_TIMEOUT: u8 = 16;
 
 #[unsafe(no_mangle)]
-pub(super) extern "C" fn rdma_create_id(
+extern "C" fn rdma_create_id(
     channel: Option<&Channel>,
     into: Option<&mut *mut Id>,
     context: *mut c_void,
@@ -136,7 +142,8 @@ pub(super) unsafe extern "C" fn rdma_destroy_id(id: *mut Id) -> c_int {
 #[unsafe(no_mangle)]
 extern "C" fn rdma_migrate_id(id: Option<&Id>, channel: Option<&Channel>) -> c_int {
     or_minus_one(|| {
-        let (id, own) = (Id::live(id)?, channel.is_none().then(create_channel).transpose()?);
+        let id = Id::live(id)?;
+        let own = channel.is_none().then(create_channel).transpose()?;
         let channel = given(channel.or(own.as_deref()))?;
         forget_last_event(id);
         id.mailing.move_to(channel.queue()?);
@@ -155,8 +162,9 @@ unsafe extern "C" fn rdma_set_option(
     length: usize,
 ) -> c_int {
     or_minus_one(|| {
+        let mut state = Id::live(id)?.state.lock();
         // SAFETY: the caller's word.
-        let (mut state, value) = (Id::live(id)?.state.lock(), unsafe { slice(value, length)? });
+        let value = unsafe { slice(value, length)? };
         require(level == RDMA_OPTION_ID, unsupported("there are no InfiniBand paths"))?;
         match (name, value) {
             (RDMA_OPTION_ID_TOS, &[class]) => state.options.traffic_class = class,
@@ -173,7 +181,9 @@ unsafe extern "C" fn rdma_set_option(
 extern "C" fn rdma_get_devices(count: Option<&mut c_int>) -> *mut [*const Context; 2] {
     or_null(|| {
         let (context, _) = context_and_domain(Host::get()?)?;
-        count.into_iter().for_each(|count| *count = 1);
+        if let Some(count) = count {
+            *count = 1;
+        }
         Ok(Box::into_raw(Box::new([ptr::from_ref(context), ptr::null()])))
     })
 }

@@ -37,10 +37,10 @@ impl Id {
         else {
             return false;
         };
-        let attached = self
-            .qp()
-            .filter(|_| is_receiver)
-            .map_or(Ok(()), |qp| self.host.device.attach(qp.qpn, group));
+        let attached = match self.qp() {
+            Some(qp) if is_receiver => self.host.device.attach(qp.qpn, group),
+            _ => Ok(()),
+        };
         (event.event, event.status) = match attached {
             Ok(()) => (RDMA_CM_EVENT_MULTICAST_JOIN, 0),
             Err(error) => (RDMA_CM_EVENT_MULTICAST_ERROR, -Failure::from(error).errno()),
@@ -82,25 +82,26 @@ unsafe extern "C" fn rdma_join_multicast_ex(
 ) -> c_int {
     or_minus_one(|| {
         let asked = given(asked)?;
+        let id = Id::live(id)?;
         // SAFETY: the caller's word.
-        Id::live(id)?.join(
-            unsafe { read_group(asked.addr)? },
-            asked.join_flags != RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER,
-            context,
-        )
+        let group = unsafe { read_group(asked.addr)? };
+        id.join(group, asked.join_flags != RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER, context)
     })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rdma_leave_multicast(id: Option<&Id>, address: *const sockaddr) -> c_int {
     or_minus_one(|| {
+        let id = Id::live(id)?;
         // SAFETY: the caller's word.
-        let (id, group) = (Id::live(id)?, unsafe { read_group(address)? });
+        let group = unsafe { read_group(address)? };
         let left = id.state.lock().groups.extract_if(.., |(joined, _)| *joined == group).next();
         left.ok_or(Failure::Plain(libc::EADDRNOTAVAIL, "the identifier is not in that group"))?;
         id.mailing.take_back_join(group);
-        // It may never have been attached.
-        id.qp().map(|qp| id.host.device.detach(qp.qpn, group));
+        if let Some(qp) = id.qp() {
+            // It may never have been attached.
+            let _ = id.host.device.detach(qp.qpn, group);
+        }
         Ok(())
     })
 }

@@ -45,10 +45,8 @@ impl Id {
             let context = Context::at(get!(self, verbs))?;
             let channel = verbs::create_channel(context)?;
             let cq = verbs::create_cq(context, depth.max(1), self.pointer(), channel.as_ref());
-            Ok([
-                cq.inspect_err(|_| _ = verbs::ibv_destroy_comp_channel(channel))?.cast(),
-                channel.cast(),
-            ])
+            let cq = cq.inspect_err(|_| _ = verbs::ibv_destroy_comp_channel(channel))?;
+            Ok([cq.cast(), channel.cast()])
         }
     }
 
@@ -69,11 +67,9 @@ impl Id {
             if !channel.is_null() {
                 // SAFETY: they are from `create_cq`.
                 unsafe {
-                    [
-                        verbs::ibv_destroy_cq(cq.cast()),
-                        verbs::ibv_destroy_comp_channel(channel.cast()),
-                    ]
-                };
+                    verbs::ibv_destroy_cq(cq.cast());
+                    verbs::ibv_destroy_comp_channel(channel.cast());
+                }
             }
         }
         set!(self, send_cq = null_mut());
@@ -86,9 +82,8 @@ impl Id {
     /// The caller's word for the objects that are named.
     unsafe fn create_qp_ex(&self, asked: &mut ibv_qp_init_attr_ex) -> Outcome {
         require(self.qp().is_none(), invalid("the identifier has a queue pair already"))?;
-        asked.pd = self
-            .domain(if asked.comp_mask & IBV_QP_INIT_ATTR_PD == 0 { null_mut() } else { asked.pd })?
-            .pointer();
+        let named = if asked.comp_mask & IBV_QP_INIT_ATTR_PD == 0 { null_mut() } else { asked.pd };
+        asked.pd = self.domain(named)?.pointer();
         asked.comp_mask |= IBV_QP_INIT_ATTR_PD;
         if asked.srq.is_null() {
             asked.srq = get!(self, srq).cast();
@@ -102,11 +97,9 @@ impl Id {
             set!(self, send_cq = cq);
             set!(self, send_cq_channel = channel);
         }
-        set!(
-            self,
-            // SAFETY: as above.
-            qp = unsafe { verbs::create_qp(asked) }.inspect_err(|_| self.destroy_cqs())?.cast()
-        );
+        // SAFETY: as above.
+        let qp = unsafe { verbs::create_qp(asked) }.inspect_err(|_| self.destroy_cqs())?;
+        set!(self, qp = qp.cast());
         set!(self, pd = asked.pd);
         set!(self, qp_type = asked.qp_type);
         self.first_moves().iter().try_for_each(|step| given(self.qp())?.modify(step))
@@ -127,13 +120,8 @@ impl Id {
     /// # Safety
     /// The caller's word for the domain.
     unsafe fn create_srq(&self, mut asked: ibv_srq_init_attr_ex) -> Outcome {
-        asked.pd = self
-            .domain(if asked.comp_mask & IBV_SRQ_INIT_ATTR_PD == 0 {
-                null_mut()
-            } else {
-                asked.pd
-            })?
-            .pointer();
+        let named = if asked.comp_mask & IBV_SRQ_INIT_ATTR_PD == 0 { null_mut() } else { asked.pd };
+        asked.pd = self.domain(named)?.pointer();
         asked.comp_mask |= IBV_SRQ_INIT_ATTR_PD;
         // SAFETY: as above.
         set!(self, srq = unsafe { verbs::create_srq(&asked)? }.cast());
@@ -158,10 +146,13 @@ unsafe extern "C" fn rdma_create_qp_ex(
     asked: Option<&mut ibv_qp_init_attr_ex>,
 ) -> c_int {
     or_minus_one(|| {
+        let asked = given(asked)?;
         // After a failure the caller must not be left with queues that are gone.
-        let (mut copy, asked) = given(asked).map(|asked| (*asked, asked))?;
+        let mut copy = *asked;
         // SAFETY: the caller's word.
-        unsafe { Id::live(id)?.create_qp_ex(&mut copy) }.map(|()| *asked = copy)
+        unsafe { Id::live(id)?.create_qp_ex(&mut copy)? };
+        *asked = copy;
+        Ok(())
     })
 }
 
@@ -169,12 +160,17 @@ unsafe extern "C" fn rdma_create_qp_ex(
 pub(super) extern "C" fn rdma_destroy_qp(id: Option<&Id>) {
     or_errno(|| {
         let id = Id::live(id)?;
-        let (state, qp) = (id.state.lock(), get!(id, qp));
+        let state = id.state.lock();
+        let qp = get!(id, qp);
         set!(id, qp = null_mut());
         drop(state);
-        // SAFETY: it is from `create_qp_ex`, and an event thread finds it only under that lock.
-        (!qp.is_null()).then(|| unsafe { verbs::ibv_destroy_qp(qp.cast()) });
-        get!(id, srq).is_null().then(|| id.destroy_cqs());
+        if !qp.is_null() {
+            // SAFETY: it is from `create_qp_ex`, and an event thread finds it only under that lock.
+            unsafe { verbs::ibv_destroy_qp(qp.cast()) };
+        }
+        if get!(id, srq).is_null() {
+            id.destroy_cqs();
+        }
         Ok(())
     });
 }
@@ -186,10 +182,10 @@ unsafe extern "C" fn rdma_create_srq(
     asked: Option<&ibv_srq_init_attr>,
 ) -> c_int {
     or_minus_one(|| {
+        let id = Id::live(id)?;
+        let extended = verbs::extend_srq_request(given(asked)?, id.domain(pd)?);
         // SAFETY: the caller's word.
-        Id::live(id).and_then(|id| unsafe {
-            id.create_srq(verbs::extend_srq_request(given(asked)?, id.domain(pd)?))
-        })
+        unsafe { id.create_srq(extended) }
     })
 }
 
@@ -206,10 +202,15 @@ unsafe extern "C" fn rdma_create_srq_ex(
 pub(super) extern "C" fn rdma_destroy_srq(id: Option<&Id>) {
     or_errno(|| {
         let id = Id::live(id)?;
-        // SAFETY: it is from `create_srq`.
-        (!get!(id, srq).is_null()).then(|| unsafe { verbs::ibv_destroy_srq(get!(id, srq).cast()) });
+        let srq = get!(id, srq);
+        if !srq.is_null() {
+            // SAFETY: it is from `create_srq`.
+            unsafe { verbs::ibv_destroy_srq(srq.cast()) };
+        }
         set!(id, srq = null_mut());
-        id.qp().is_none().then(|| id.destroy_cqs());
+        if id.qp().is_none() {
+            id.destroy_cqs();
+        }
         Ok(())
     });
 }

@@ -36,7 +36,9 @@ impl Registry {
                 }
                 _ => continue,
             };
-            self.mailings.lock().get(&key).inspect(|mailing| mailing.send(news));
+            if let Some(mailing) = self.mailings.lock().get(&key) {
+                mailing.send(news);
+            }
         }
     }
 
@@ -65,10 +67,8 @@ pub(super) fn context_and_domain(host: &'static Host) -> Outcome<(&'static Conte
         None => {
             let context = open_context(host)?;
             // SAFETY: it has just been made.
-            *shared.insert([
-                context.expose_provenance(),
-                alloc_pd(unsafe { &*context })?.expose_provenance(),
-            ])
+            let pd = alloc_pd(unsafe { &*context })?;
+            *shared.insert([context.expose_provenance(), pd.expose_provenance()])
         }
     };
     // SAFETY: neither is ever freed.

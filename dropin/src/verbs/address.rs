@@ -28,8 +28,9 @@ pub(super) fn read_route(host: &Host, address: &ibv_ah_attr) -> Outcome<Route> {
     check_port(address.port_num)?;
     // SAFETY: any bytes are a GID.
     let mut route = Route::to(Gid(unsafe { dgid.raw }));
-    (route.flow_label, route.traffic_class, route.service_level) =
-        (flow_label & 0xf_ffff, traffic_class, address.sl & 15);
+    route.flow_label = flow_label & 0xf_ffff;
+    route.traffic_class = traffic_class;
+    route.service_level = address.sl & 15;
     Ok(route)
 }
 
@@ -39,12 +40,8 @@ pub(crate) fn describe_route(route: Route) -> ibv_ah_attr {
 
 fn create(pd: &Pd, address: &ibv_ah_attr) -> Outcome<*mut Ah> {
     let id = pd.host.device.create_ah(pd.id(), read_route(pd.host, address)?)?;
-    Ok(Handle::new(
-        pd.host,
-        ibv_ah { context: get!(pd, context), pd: pd.pointer(), handle: id.0 as u32 },
-        id,
-    )
-    .share())
+    let ah = ibv_ah { context: get!(pd, context), pd: pd.pointer(), handle: id.0 as u32 };
+    Ok(Handle::new(pd.host, ah, id).share())
 }
 
 #[unsafe(no_mangle)]

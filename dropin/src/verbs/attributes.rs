@@ -46,12 +46,11 @@ fn read_change(qp: &Qp, asked: &ibv_qp_attr, mask: u32) -> Outcome<QpAttributes>
         !has(IBV_QP_STATE) || asked.qp_state <= IBV_QPS_ERR,
         invalid("there is no such state"),
     )?;
-    has(IBV_QP_PORT).then(|| check_port(asked.port_num)).transpose()?;
-    let mut change = QpAttributes::new(if has(IBV_QP_STATE) {
-        convert::state(asked.qp_state)
-    } else {
-        qp.state()?
-    });
+    if has(IBV_QP_PORT) {
+        check_port(asked.port_num)?;
+    }
+    let state = if has(IBV_QP_STATE) { convert::state(asked.qp_state) } else { qp.state()? };
+    let mut change = QpAttributes::new(state);
     let needs_port = change.state == QpState::Init && qp.state()? == QpState::Reset;
     require(has(IBV_QP_PORT) || !needs_port, invalid("the move to INIT also needs IBV_QP_PORT"))?;
     change.pkey_index = has(IBV_QP_PKEY_INDEX).then_some(asked.pkey_index);

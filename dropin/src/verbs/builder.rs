@@ -33,7 +33,9 @@ impl Batch {
     }
 
     fn post(&mut self, qp: &Qp) -> Outcome {
-        self.failure.take().map_or(Ok(()), Err)?;
+        if let Some(failure) = self.failure.take() {
+            return Err(failure);
+        }
         let requests = self.drafts.iter().map(|draft| {
             let mut whole: SendRequest<'_> = draft.request;
             whole.data = match draft.inline.clone() {

@@ -31,7 +31,8 @@ pub(crate) fn create_cq(
     cq_context: *mut c_void,
     channel: Option<&Channel>,
 ) -> Outcome<*mut Cq> {
-    let (id, unacknowledged) = (context.host.device.create_cq(depth)?, Arc::default());
+    let id = context.host.device.create_cq(depth)?;
+    let unacknowledged = Arc::default();
     let base = ibv_cq {
         context: context.pointer(),
         channel: channel.map_or(std::ptr::null_mut(), Handle::pointer),
@@ -44,7 +45,9 @@ pub(crate) fn create_cq(
         Queue { id, unacknowledged: Arc::clone(&unacknowledged), current: Mutex::default() };
     let cq = Handle::new(context.host, cursor::with_calls(base), queue).share();
     context.host.objects.add(Key::Cq(id), cq, unacknowledged, context, channel);
-    channel.map(count_users);
+    if let Some(channel) = channel {
+        count_users(channel);
+    }
     Ok(cq)
 }
 
@@ -61,8 +64,8 @@ extern "C" fn ibv_create_cq(
     vector: u32,
 ) -> *mut Cq {
     or_null(|| {
-        check_vector(vector)
-            .and_then(|()| create_cq(Context::live(context)?, depth, cq_context, channel))
+        check_vector(vector)?;
+        create_cq(Context::live(context)?, depth, cq_context, channel)
     })
 }
 
@@ -71,10 +74,8 @@ pub(super) unsafe extern "C" fn create_cq_ex(
     asked: Option<&ibv_cq_init_attr_ex>,
 ) -> *mut Cq {
     or_null(|| {
-        let (asked, lacking) = (
-            given(asked)?,
-            IBV_WC_EX_WITH_CVLAN | IBV_WC_EX_WITH_FLOW_TAG | IBV_WC_EX_WITH_TM_INFO,
-        );
+        let asked = given(asked)?;
+        let lacking = IBV_WC_EX_WITH_CVLAN | IBV_WC_EX_WITH_FLOW_TAG | IBV_WC_EX_WITH_TM_INFO;
         let flags =
             if asked.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS == 0 { 0 } else { asked.flags };
         require(
@@ -112,7 +113,10 @@ pub(crate) unsafe extern "C" fn ibv_destroy_cq(cq: *mut Cq) -> c_int {
         cq.host.device.destroy_cq(cq.id)?;
         cq.host.objects.remove(Key::Cq(cq.id), cq);
         // SAFETY: a channel outlasts its queues.
-        unsafe { get!(cq, _base.channel).cast::<Channel>().as_ref() }.map(count_users);
+        let channel = unsafe { get!(cq, _base.channel).cast::<Channel>().as_ref() };
+        if let Some(channel) = channel {
+            count_users(channel);
+        }
         Ok(())
     };
     // SAFETY: the caller's word.
@@ -144,7 +148,9 @@ pub(super) fn take(
     let is_ipv4 = cq.host.gid().is_ipv4();
     taken.clear();
     let count = cq.host.device.poll(cq.id, &mut taken, most)?;
-    taken.iter().enumerate().for_each(|(index, done)| store(index, describe(done, is_ipv4), done));
+    for (index, done) in taken.iter().enumerate() {
+        store(index, describe(done, is_ipv4), done);
+    }
     let _ = TAKEN.try_with(|kept| kept.replace(taken));
     Ok(count)
 }

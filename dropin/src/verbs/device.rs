@@ -48,7 +48,9 @@ pub(super) fn text<const N: usize>(text: &str) -> [u8; N] {
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_get_device_list(count: Option<&mut c_int>) -> *mut [*const ibv_device; 2] {
-    count.into_iter().for_each(|count| *count = 1);
+    if let Some(count) = count {
+        *count = 1;
+    }
     Box::into_raw(Box::new([&raw const DEVICE.0, ptr::null()]))
 }
 

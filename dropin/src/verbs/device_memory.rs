@@ -47,8 +47,8 @@ pub(super) extern "C" fn alloc_dm(
     asked: Option<&ibv_alloc_dm_attr>,
 ) -> *mut Dm {
     or_null(|| {
-        let (context, &ibv_alloc_dm_attr { length, comp_mask, .. }) =
-            (given(context)?, given(asked)?);
+        let context = given(context)?;
+        let &ibv_alloc_dm_attr { length, comp_mask, .. } = given(asked)?;
         require(
             (1..=LARGEST).contains(&length) && comp_mask == 0,
             invalid("device memory has from 1 byte to 256 KiB, and no comp_mask"),
@@ -78,17 +78,19 @@ unsafe extern "C" fn copy_in(
     length: usize,
 ) -> c_int {
     or_errno(|| {
-        Dm::live(dm)?
-            .words(offset, length)
-            // SAFETY: the caller's word for its own end.
-            .map(|range| unsafe { range.start.copy_from(from, length) })
+        let range = Dm::live(dm)?.words(offset, length)?;
+        // SAFETY: the caller's word for its own end.
+        unsafe { range.start.copy_from(from, length) };
+        Ok(())
     })
 }
 
 unsafe extern "C" fn copy_out(to: *mut u8, dm: Option<&Dm>, offset: u64, length: usize) -> c_int {
     or_errno(|| {
+        let range = Dm::live(dm)?.words(offset, length)?;
         // SAFETY: the caller's word for its own end.
-        Dm::live(dm)?.words(offset, length).map(|range| unsafe { range.start.copy_to(to, length) })
+        unsafe { range.start.copy_to(to, length) };
+        Ok(())
     })
 }
 

@@ -45,12 +45,8 @@ pub(crate) fn alloc_pd(context: &Context) -> Outcome<*mut Pd> {
 }
 
 fn share(context: &Context, domain: Domain) -> *mut Pd {
-    Handle::new(
-        context.host,
-        ibv_pd { context: context.pointer(), handle: domain.id().0 as u32 },
-        domain,
-    )
-    .share()
+    let pd = ibv_pd { context: context.pointer(), handle: domain.id().0 as u32 };
+    Handle::new(context.host, pd, domain).share()
 }
 
 #[unsafe(no_mangle)]
@@ -84,9 +80,8 @@ pub(super) unsafe extern "C" fn alloc_parent_domain(
 
 pub(super) extern "C" fn alloc_td(context: Option<&Context>, _asked: *const c_void) -> *mut Td {
     or_null(|| {
-        Context::live(context).map(|context| {
-            Handle::new(context.host, ibv_td { context: context.pointer() }, ()).share()
-        })
+        let context = Context::live(context)?;
+        Ok(Handle::new(context.host, ibv_td { context: context.pointer() }, ()).share())
     })
 }
 

@@ -59,7 +59,8 @@ struct Entries {
 impl Registry {
     pub(crate) fn hear(&self, engine: &mut Engine) {
         while let Some(event) = engine.poll_event() {
-            let (entries, Some((key, code))) = (self.0.lock(), translate(event)) else { continue };
+            let Some((key, code)) = translate(event) else { continue };
+            let entries = self.0.lock();
             match (entries.by_key.get(&key), code) {
                 (Some(entry), Some(code)) if entry.context.len() < MOST_WAITING => {
                     entry.context.put((entry.subject.clone(), code))
@@ -82,8 +83,8 @@ impl Registry {
     ) -> *mut T {
         let subject = Subject { address: handle.expose_provenance(), unacknowledged };
         let channel = channel.map(|channel| Arc::clone(channel));
-        let (entry, mut entries) =
-            (Entry { subject, context: Arc::clone(context), channel }, self.0.lock());
+        let entry = Entry { subject, context: Arc::clone(context), channel };
+        let mut entries = self.0.lock();
         let former = entries.by_key.insert(key, entry);
         entries.displaced.extend(former);
         handle
@@ -91,7 +92,8 @@ impl Registry {
 
     /// Takes back its events that wait, and waits for those that the program has.
     pub(super) fn remove<T>(&self, key: Key, handle: &T) {
-        let (address, mut entries) = (std::ptr::from_ref(handle).addr(), self.0.lock());
+        let address = std::ptr::from_ref(handle).addr();
+        let mut entries = self.0.lock();
         let is_it = |entry: &Entry| entry.subject.address == address;
         let found = match entries.by_key.get(&key).is_some_and(is_it) {
             true => entries.by_key.remove(&key),
@@ -100,7 +102,9 @@ impl Registry {
         let Some(Entry { subject, context, channel }) = found else { return };
         drop(entries);
         context.remove(|(other, _)| other.address == address);
-        channel.map(|channel| channel.remove(|other| other.address == address));
+        if let Some(channel) = channel {
+            channel.remove(|other| other.address == address);
+        }
         subject.unacknowledged.settle();
     }
 
@@ -113,7 +117,12 @@ impl Registry {
             .extract_if(|_, entry| Arc::ptr_eq(&entry.context, context))
             .map(|(key, _)| key)
             .collect();
-        left.sort_by_key(|key| (!matches!(key, Key::Qp(_)), matches!(key, Key::Domain(_))));
+        // Users go before what they use.
+        left.sort_by_key(|key| match key {
+            Key::Qp(_) => 0,
+            Key::Region(_) | Key::Srq(_) | Key::Cq(_) => 1,
+            Key::Domain(_) => 2,
+        });
         let device = &context.host.device;
         for key in left {
             // A queue that another context's queue pair uses stays.
@@ -232,9 +241,10 @@ extern "C-unwind" fn ibv_get_cq_event(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_ack_cq_events(cq: *mut Cq, events: u32) {
     or_errno(|| {
-        // SAFETY: the caller's word. The queue may be freed as soon as its events are acknowledged.
-        unsafe { Cq::at(cq) }
-            .map(|cq| Arc::clone(&cq.unacknowledged))
-            .map(|count| count.acknowledge(events))
+        // SAFETY: the caller's word.
+        let unacknowledged = Arc::clone(&unsafe { Cq::at(cq)? }.unacknowledged);
+        // The queue may be freed as soon as this has happened.
+        unacknowledged.acknowledge(events);
+        Ok(())
     });
 }

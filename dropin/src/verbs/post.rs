@@ -19,8 +19,8 @@ use crate::edge::{Outcome, invalid, or_errno, require, slice, unsupported};
 pub(super) fn request(qp: &Qp, op: SendOp, id: u64, flags: u32) -> SendRequest<'static> {
     let mut request = SendRequest::new(op, Data::EMPTY).id(id);
     request.signaled = qp.signals_all || flags & IBV_SEND_SIGNALED != 0;
-    (request.solicited, request.fence) =
-        (flags & IBV_SEND_SOLICITED != 0, flags & IBV_SEND_FENCE != 0);
+    request.solicited = flags & IBV_SEND_SOLICITED != 0;
+    request.fence = flags & IBV_SEND_FENCE != 0;
     request
 }
 
@@ -43,7 +43,9 @@ fn with_sges(list: &[ibv_sge], post: impl FnOnce(Data<'_>) -> Result<(), Refusal
     }
     let mut room = [Sge::default(); limits::SGES as usize];
     let sges = room.get_mut(..list.len()).ok_or(invalid("a request has 32 SGEs at most"))?;
-    sges.iter_mut().zip(list).for_each(|(to, from)| *to = read_sge(from));
+    for (to, from) in sges.iter_mut().zip(list) {
+        *to = read_sge(from);
+    }
     Ok(post(Data::List(sges))?)
 }
 
@@ -140,7 +142,9 @@ unsafe fn each<T>(
         match post(work) {
             Ok(following) => next = following,
             Err(failure) => {
-                bad.into_iter().for_each(|bad| *bad = next);
+                if let Some(bad) = bad {
+                    *bad = next;
+                }
                 return Err(failure);
             }
         }

@@ -40,14 +40,17 @@ impl Qp {
     /// mlx5 does so when a queue pair is reset or destroyed, and programs have come to rely on it.
     pub(super) fn discard_completions(&self) {
         self.host.device.engine(|engine| {
-            self.cqs.iter().for_each(|&cq| engine.discard_completions(cq, self.qpn))
+            for cq in self.cqs {
+                engine.discard_completions(cq, self.qpn);
+            }
         });
     }
 }
 
 pub(crate) fn extend(plain: &ibv_qp_init_attr, pd: &Pd) -> ibv_qp_init_attr_ex {
     let &ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all } = plain;
-    let (comp_mask, pd) = (IBV_QP_INIT_ATTR_PD, pd.pointer());
+    let comp_mask = IBV_QP_INIT_ATTR_PD;
+    let pd = pd.pointer();
     ibv_qp_init_attr_ex {
         qp_context,
         send_cq,
@@ -79,10 +82,9 @@ fn check_request(asked: &ibv_qp_init_attr_ex) -> Outcome<QpType> {
         IBV_QPT_UD => (QpType::Ud, sends),
         _ => return Err(unsupported("a queue pair is RC, UC or UD")),
     };
-    let (has, known) = (
-        |bit| asked.comp_mask & bit != 0,
-        IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
-    );
+    let has = |bit| asked.comp_mask & bit != 0;
+    let known =
+        IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
     require(
         !(has(!known) || has(IBV_QP_INIT_ATTR_CREATE_FLAGS) && asked.create_flags != 0),
         unsupported("there are no offloads or flags"),
@@ -121,9 +123,11 @@ pub(crate) unsafe fn create_qp(asked: &mut ibv_qp_init_attr_ex) -> Outcome<*mut 
         )
     };
     let mut init = QpInit::new(qp_type, pd.id(), send_cq.id, recv_cq.id);
-    (init.capacity, init.srq) = (grant(asked.cap, srq.is_some()), srq.map(|srq| srq.id));
+    init.capacity = grant(asked.cap, srq.is_some());
+    init.srq = srq.map(|srq| srq.id);
     let events = pd.events()?;
-    let (qpn, unacknowledged) = (pd.host.device.create_qp(init)?, Arc::default());
+    let qpn = pd.host.device.create_qp(init)?;
+    let unacknowledged = Arc::default();
     asked.cap = convert::capacity(init.capacity);
     let base = ibv_qp {
         context: get!(pd, context),
@@ -197,14 +201,16 @@ pub(crate) unsafe extern "C" fn ibv_destroy_qp(qp: *mut Qp) -> c_int {
 #[unsafe(no_mangle)]
 extern "C" fn ibv_attach_mcast(qp: Option<&Qp>, group: Option<&[u8; 16]>, _lid: u16) -> c_int {
     or_errno(|| {
-        Qp::live(qp).and_then(|qp| Ok(qp.host.device.attach(qp.qpn, Gid(*given(group)?))?))
+        let qp = Qp::live(qp)?;
+        Ok(qp.host.device.attach(qp.qpn, Gid(*given(group)?))?)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_detach_mcast(qp: Option<&Qp>, group: Option<&[u8; 16]>, _lid: u16) -> c_int {
     or_errno(|| {
-        Qp::live(qp).and_then(|qp| Ok(qp.host.device.detach(qp.qpn, Gid(*given(group)?))?))
+        let qp = Qp::live(qp)?;
+        Ok(qp.host.device.detach(qp.qpn, Gid(*given(group)?))?)
     })
 }
 

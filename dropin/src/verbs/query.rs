@@ -25,7 +25,8 @@ pub(super) fn check_port(port: impl Into<u32>) -> Outcome {
 
 /// It takes no lock, so a child may ask it of its parent's context.
 fn describe(host: &Host) -> ibv_device_attr {
-    let (objects, rd_atomic) = (limits::OBJECTS as u32, limits::RD_ATOMIC.into());
+    let objects = limits::OBJECTS as u32;
+    let rd_atomic = limits::RD_ATOMIC.into();
     ibv_device_attr {
         fw_ver: text(env!("CARGO_PKG_VERSION")),
         node_guid: guid(),
@@ -156,7 +157,8 @@ pub(super) extern "C" fn query_rt_values(
     into: Option<&mut ibv_values_ex>,
 ) -> c_int {
     or_errno(|| {
-        let (into, now) = (given(into)?, Context::live(context)?.host.device.clock());
+        let into = given(into)?;
+        let now = Context::live(context)?.host.device.clock();
         into.comp_mask &= IBV_VALUES_MASK_RAW_CLOCK;
         (into.raw_clock.tv_sec, into.raw_clock.tv_nsec) = (0, now.as_nanos() as _);
         Ok(())
@@ -201,9 +203,8 @@ extern "C" fn ibv_query_gid_type(
     into: Option<&mut u32>,
 ) -> c_int {
     or_minus_one(|| {
-        *given(into)? = (gid_entry(context, port.into(), index)?.unwrap_or_default().gid_type
-            == IBV_GID_TYPE_ROCE_V2)
-            .into();
+        let entry = gid_entry(context, port.into(), index)?.unwrap_or_default();
+        *given(into)? = u32::from(entry.gid_type == IBV_GID_TYPE_ROCE_V2);
         Ok(())
     })
 }
@@ -269,12 +270,8 @@ extern "C" fn ibv_query_pkey(
 extern "C" fn ibv_get_pkey_index(context: Option<&Context>, port: u8, wanted: u16) -> c_int {
     let index = attempt(|| {
         check_port(port)?;
-        let index = Context::live(context)?
-            .host
-            .device
-            .pkeys()
-            .iter()
-            .position(|pkey| pkey.0.to_be() == wanted);
+        let pkeys = Context::live(context)?.host.device.pkeys();
+        let index = pkeys.iter().position(|pkey| pkey.0.to_be() == wanted);
         index.ok_or(Failure::Plain(libc::ENOENT, "the port is not in that partition"))
     });
     index.map_or(-1, |index| index as c_int)

@@ -6,9 +6,8 @@ use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use softrnic_qp::{DomainId, Lender, Memory};
-use softrnic_verbs::Access;
-use softrnic_verbs::Lkey;
 use softrnic_verbs::abi::*;
+use softrnic_verbs::{Access, Lkey};
 
 use super::domain::Pd;
 use super::events::Key;
@@ -20,14 +19,22 @@ use crate::edge::{
 pub(super) type Mr = Handle<ibv_mr, Region>;
 
 pub(super) struct Region {
-    /// Its address for peers, its rights, and its domain, whose handle may be a parent's that is gone.
-    terms: Mutex<(u64, Access, DomainId)>,
+    terms: Mutex<Terms>,
     /// Device memory stays for as long as it is registered.
-    _backing: Option<Arc<[AtomicU64]>>,
+    backing: Option<Arc<[AtomicU64]>>,
 }
 
-/// The program and its peers change it at any time, as under a NIC. So it is copied, but for the first
-/// sending of a long request, during which the program has promised to leave it alone.
+#[derive(Clone, Copy)]
+struct Terms {
+    /// The region's address for peers.
+    iova: u64,
+    access: Access,
+    /// The C structure's `pd` may be a parent domain that is gone.
+    domain: DomainId,
+}
+
+/// The program and its peers change it at any time, as under a NIC. So it is copied, but for the
+/// first sending of a long request, during which the program has promised to leave it alone.
 #[derive(Clone, Copy)]
 pub(super) struct Foreign {
     pub(super) start: *mut u8,
@@ -43,7 +50,8 @@ unsafe impl Sync for Foreign {}
 impl Lender for Foreign {
     fn lend(&self, borrower: &mut dyn FnMut(&[u8])) {
         // SAFETY: it stays mapped while it is registered, and a loan ends before the device's lock
-        // is let go. Only a request's own bytes are read, which are the device's until it completes.
+        // is let go. Only a request's own bytes are read, and they are the device's until it
+        // completes.
         borrower(unsafe { std::slice::from_raw_parts(self.start, self.length) });
     }
 
@@ -52,21 +60,25 @@ impl Lender for Foreign {
     }
 }
 
-/// With the same, under the type that a link keeps.
-struct Registered(Foreign, Arc<dyn Lender>);
+struct Registered {
+    memory: Foreign,
+    /// The same again, under the type that a link keeps.
+    lender: Arc<dyn Lender>,
+}
 
 impl Memory for Registered {
     fn size(&self) -> usize {
-        self.0.length
+        self.memory.length
     }
 
     fn lender(&self) -> Option<&Arc<dyn Lender>> {
-        Some(&self.1)
+        Some(&self.lender)
     }
 
     fn read(&self, offset: usize, into: &mut [u8]) {
-        // SAFETY: the gate has checked the range, and the program keeps it mapped while it is registered.
-        unsafe { self.0.start.add(offset).copy_to(into.as_mut_ptr(), into.len()) };
+        // SAFETY: the gate has checked the range, and the program keeps it mapped while it is
+        // registered.
+        unsafe { self.memory.start.add(offset).copy_to(into.as_mut_ptr(), into.len()) };
     }
 
     /// Programs spin on a message's last byte, so that comes last.
@@ -74,15 +86,16 @@ impl Memory for Registered {
         let Some((&last, rest)) = bytes.split_last() else { return };
         // SAFETY: as for `read`.
         unsafe {
-            self.0.start.add(offset).copy_from(rest.as_ptr(), rest.len());
-            AtomicU8::from_ptr(self.0.start.add(offset + rest.len()))
+            self.memory.start.add(offset).copy_from(rest.as_ptr(), rest.len());
+            AtomicU8::from_ptr(self.memory.start.add(offset + rest.len()))
                 .store(last, Ordering::Release);
         }
     }
 
     fn update(&self, offset: usize, change: &dyn Fn(u64) -> u64) -> u64 {
-        let word = self.0.start.wrapping_add(offset).cast::<u64>();
-        // SAFETY: as for `read`. A word that is aligned only by its IOVA has the device's lock alone.
+        let word = self.memory.start.wrapping_add(offset).cast::<u64>();
+        // SAFETY: as for `read`. A word that is aligned only by its IOVA has the device's lock
+        // alone.
         unsafe {
             if word.is_aligned() {
                 return AtomicU64::from_ptr(word).update(
@@ -99,8 +112,8 @@ impl Memory for Registered {
 }
 
 impl Foreign {
-    pub(super) fn into_memory(self) -> Box<dyn Memory> {
-        Box::new(Registered(self, Arc::new(self)))
+    fn into_memory(self) -> Box<dyn Memory> {
+        Box::new(Registered { memory: self, lender: Arc::new(self) })
     }
 
     /// Does what pinning would: brings the pages in, and finds those that cannot be used.
@@ -114,7 +127,8 @@ impl Foreign {
             .ok_or(invalid("the region is too long"))?;
         let is_written = access.intersects(Access::LOCAL_WRITE | Access::MW_BIND);
         let advice = if is_written { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
-        // SAFETY: none of these changes a byte. A kernel before 5.14 refuses the advice even for no bytes.
+        // SAFETY: none of these changes a byte. A kernel before 5.14 refuses the advice even for
+        // no bytes.
         let result = unsafe {
             match libc::madvise(first, 0, advice) {
                 _ if self.length == 0 => 0,
@@ -122,11 +136,10 @@ impl Foreign {
                 _ => libc::msync(first, length, libc::MS_ASYNC),
             }
         };
-        require(
-            result == 0,
-            Failure::Plain(libc::EFAULT, "that memory is not mapped, or not with those rights"),
-        )
-        .map(|()| self)
+        let unusable =
+            Failure::Plain(libc::EFAULT, "that memory is not mapped, or not with those rights");
+        require(result == 0, unusable)?;
+        Ok(self)
     }
 }
 
@@ -143,9 +156,10 @@ pub(super) fn register(
     flags: u32,
     backing: Option<Arc<[AtomicU64]>>,
 ) -> Outcome<*mut Mr> {
-    let (access, iova) =
-        (read_access(flags)?, if flags & IBV_ACCESS_ZERO_BASED == 0 { iova } else { 0 });
-    let (checked, events) = (memory.check(access)?.into_memory(), pd.events()?);
+    let access = read_access(flags)?;
+    let iova = if flags & IBV_ACCESS_ZERO_BASED == 0 { iova } else { 0 };
+    let checked = memory.check(access)?.into_memory();
+    let events = pd.events()?;
     let keys = pd.host.device.engine(|engine| engine.register(pd.id(), iova, checked, access))?;
     let region = ibv_mr {
         context: get!(pd, context),
@@ -156,12 +170,8 @@ pub(super) fn register(
         lkey: keys.lkey.0,
         rkey: keys.rkey.0,
     };
-    let mr = Handle::new(
-        pd.host,
-        region,
-        Region { terms: Mutex::new((iova, access, pd.id())), _backing: backing },
-    )
-    .share();
+    let terms = Mutex::new(Terms { iova, access, domain: pd.id() });
+    let mr = Handle::new(pd.host, region, Region { terms, backing }).share();
     Ok(pd.host.objects.add(Key::Region(keys.lkey), mr, Arc::default(), &events, None))
 }
 
@@ -209,14 +219,17 @@ extern "C" fn ibv_rereg_mr(
     flags: u32,
 ) -> c_int {
     or_minus_one(|| {
-        let (mr, changes) = (Mr::live(mr)?, |bit| what & bit != 0);
+        let mr = Mr::live(mr)?;
+        let changes = |bit| what & bit != 0;
         require((1..8).contains(&what), invalid("it is not known what to change"))?;
-        require(mr._backing.is_none(), unsupported("device memory cannot be registered anew"))?;
-        let (mut terms, mut memory) =
-            (mr.terms.lock(), Foreign { start: get!(mr, addr).cast(), length: get!(mr, length) });
-        let ((mut iova, mut access, mut domain), mut owner) = (*terms, get!(mr, pd));
+        require(mr.backing.is_none(), unsupported("device memory cannot be registered anew"))?;
+        let mut terms = mr.terms.lock();
+        let mut memory = Foreign { start: get!(mr, addr).cast(), length: get!(mr, length) };
+        let Terms { mut iova, mut access, mut domain } = *terms;
+        let mut owner = get!(mr, pd);
         if changes(IBV_REREG_MR_CHANGE_TRANSLATION) {
-            (memory, iova) = (Foreign { start, length }, start.addr() as u64);
+            memory = Foreign { start, length };
+            iova = start.addr() as u64;
         }
         if changes(IBV_REREG_MR_CHANGE_ACCESS) {
             access = read_access(flags)?;
@@ -228,7 +241,7 @@ extern "C" fn ibv_rereg_mr(
         mr.host.device.engine(|engine| {
             engine.reregister(Lkey(get!(mr, lkey)), domain, iova, Some(checked), access)
         })?;
-        *terms = (iova, access, domain);
+        *terms = Terms { iova, access, domain };
         set!(mr, pd = owner);
         set!(mr, addr = memory.start.cast());
         set!(mr, length = memory.length);

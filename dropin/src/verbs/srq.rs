@@ -38,11 +38,12 @@ pub(crate) unsafe fn create_srq(asked: &ibv_srq_init_attr_ex) -> Outcome<*mut Sr
     require(is_basic, unsupported("there is no XRC or tag matching"))?;
     require(asked.comp_mask & IBV_SRQ_INIT_ATTR_PD != 0, invalid("an SRQ needs a domain"))?;
     // SAFETY: as above.
-    let (pd, mut attributes) =
-        (unsafe { Pd::at(asked.pd)? }, SrqAttributes::new(asked.attr.max_wr));
+    let pd = unsafe { Pd::at(asked.pd)? };
+    let mut attributes = SrqAttributes::new(asked.attr.max_wr);
     attributes.max_sge = asked.attr.max_sge;
     let events = pd.events()?;
-    let (id, unacknowledged) = (pd.host.device.create_srq(pd.id(), attributes)?, Arc::default());
+    let id = pd.host.device.create_srq(pd.id(), attributes)?;
+    let unacknowledged = Arc::default();
     let srq = ibv_srq {
         context: get!(pd, context),
         srq_context: asked.srq_context,
@@ -75,8 +76,12 @@ extern "C" fn ibv_modify_srq(srq: Option<&Srq>, asked: Option<&ibv_srq_attr>, ma
         let (srq, asked) = (Srq::live(srq)?, given(asked)?);
         Ok(srq.host.device.engine(|engine| {
             let mut now = engine.query_srq(srq.id)?;
-            now.max_wr = if mask & IBV_SRQ_MAX_WR == 0 { now.max_wr } else { asked.max_wr };
-            now.limit = if mask & IBV_SRQ_LIMIT == 0 { now.limit } else { asked.srq_limit };
+            if mask & IBV_SRQ_MAX_WR != 0 {
+                now.max_wr = asked.max_wr;
+            }
+            if mask & IBV_SRQ_LIMIT != 0 {
+                now.limit = asked.srq_limit;
+            }
             engine.modify_srq(srq.id, now)
         })?)
     })

@@ -16,11 +16,12 @@ pub(super) type Mw = Handle<ibv_mw, Rkey>;
 
 pub(super) extern "C" fn alloc_mw(pd: Option<&Pd>, code: u32) -> *mut Mw {
     or_null(|| {
-        let (pd, kind) = match code {
-            IBV_MW_TYPE_1 => (Pd::live(pd)?, WindowType::One),
-            IBV_MW_TYPE_2 => (Pd::live(pd)?, WindowType::Two),
+        let kind = match code {
+            IBV_MW_TYPE_1 => WindowType::One,
+            IBV_MW_TYPE_2 => WindowType::Two,
             _ => return Err(invalid("a window is of type 1 or 2")),
         };
+        let pd = Pd::live(pd)?;
         let rkey = pd.host.device.create_window(pd.id(), kind)?;
         let window = ibv_mw {
             context: get!(pd, context),
