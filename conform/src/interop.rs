@@ -44,8 +44,15 @@ impl Transfer {
     ];
 
     pub const fn name(self) -> &'static str {
-        ["send", "send_imm", "write", "write_imm", "read", "fetch_add", "compare_swap"]
-            [self as usize]
+        match self {
+            Self::Send => "send",
+            Self::SendImm => "send_imm",
+            Self::Write => "write",
+            Self::WriteImm => "write_imm",
+            Self::Read => "read",
+            Self::FetchAdd => "fetch_add",
+            Self::CompareSwap => "compare_swap",
+        }
     }
 
     /// Nothing tells the receiver of a plain UC WRITE that it has come.
@@ -116,10 +123,10 @@ struct Pair<'a> {
     has_stalled: bool,
 }
 
-/// The inner error says what was wrong. A refusal means that one of the devices cannot run the cell.
+/// The inner error says what was wrong. A refusal means that a device cannot run the cell.
 pub fn run(
     cell: Cell,
-    [requester, responder]: [(&mut dyn Control, &Description); 2],
+    [(requester, near), (responder, far)]: [(&mut dyn Control, &Description); 2],
 ) -> Result<Result<Tally, String>, Trouble> {
     let packets = cell.size.div_ceil(cell.mtu).max(1);
     let messages =
@@ -134,29 +141,23 @@ pub fn run(
         rights: Rights::ALL,
         is_in_other_domain: false,
     };
-    let (source, target) =
-        (requester.0.open(setup(Stream::Tester))?, responder.0.open(setup(Stream::Region))?);
+    let source = requester.open(setup(Stream::Tester))?;
+    let target = responder.open(setup(Stream::Region))?;
     // Both start just short of the wrap.
     let psn = 0xff_ffff - packets;
     let path = |peer: &Description, qp: Opened| Path {
         timeout: cell.timeout,
         ..Path::to(peer.address, qp.qpn, cell.mtu, [psn; 2])
     };
-    let paths = [path(responder.1, target), path(requester.1, source)];
-    let mut pair = Pair {
-        cell,
-        requester: requester.0,
-        responder: responder.0,
-        target,
-        messages,
-        stride,
-        has_stalled: false,
-    };
-    for (end, path) in [&mut pair.requester, &mut pair.responder].into_iter().zip(paths) {
-        end.call(Call::Plan(path)).and_then(|_| end.call(Call::Modify(State::Rts)))?;
-    }
+    requester.call(Call::Plan(path(far, target)))?;
+    requester.call(Call::Modify(State::Rts))?;
+    responder.call(Call::Plan(path(near, source)))?;
+    responder.call(Call::Modify(State::Rts))?;
+    let mut pair =
+        Pair { cell, requester, responder, target, messages, stride, has_stalled: false };
     let outcome = if cell.transport == Transport::Rc { pair.reliably() } else { pair.unreliably() };
-    pair.requester.call(Call::Close).and_then(|_| pair.responder.call(Call::Close))?;
+    pair.requester.call(Call::Close)?;
+    pair.responder.call(Call::Close)?;
     match outcome {
         Ok(delivered) => Ok(Ok(Tally { messages, delivered, stalled: pair.has_stalled })),
         Err(Stop::Wrong(reason) | Stop::Trouble(Trouble::Refused(reason))) => Ok(Err(reason)),
@@ -164,17 +165,26 @@ pub fn run(
     }
 }
 
+#[derive(Clone, Copy)]
+enum Queue {
+    Send,
+    Recv,
+}
+
 /// Waits until there are `count` completions, for as long as they keep coming.
 fn collect(
     end: &mut dyn Control,
-    is_send: bool,
+    queue: Queue,
     count: u64,
     patience: Duration,
 ) -> Result<Vec<Done>, Stop> {
     let (mut all, mut last) = (Vec::new(), Instant::now());
     while (all.len() as u64) < count && last.elapsed() < patience {
         let news = end.poll()?;
-        let fresh = if is_send { news.sent } else { news.received };
+        let fresh = match queue {
+            Queue::Send => news.sent,
+            Queue::Recv => news.received,
+        };
         if let Some(failed) = fresh.iter().find(|done| done.status != "success") {
             return Err(Stop::Wrong(format!(
                 "message {} failed with {}",
@@ -182,9 +192,10 @@ fn collect(
                 failed.status.to_uppercase()
             )));
         }
-        match fresh.is_empty() {
-            true => std::thread::sleep(Duration::from_micros(500)),
-            false => last = Instant::now(),
+        if fresh.is_empty() {
+            std::thread::sleep(Duration::from_micros(500));
+        } else {
+            last = Instant::now();
         }
         all.extend(fresh);
     }
@@ -232,7 +243,8 @@ impl Pair<'_> {
         let length = self.cell.size + self.header() as u32;
         let receives =
             (0..count).map(|id| Work { id, at: id * self.stride, length, ..Work::default() });
-        Ok(self.responder.call(Call::Post(receives.collect())).map(drop)?)
+        self.responder.call(Call::Post(receives.collect()))?;
+        Ok(())
     }
 
     fn reliably(&mut self) -> Result<u64, Stop> {
@@ -240,11 +252,11 @@ impl Pair<'_> {
         let receives = if transfer.is_send() || transfer.has_immediate() { count } else { 0 };
         self.post_receives(receives)?;
         self.requester.call(Call::Post((0..count).map(|id| self.work(id)).collect()))?;
-        let sent = collect(self.requester, true, count, PATIENCE)?;
+        let sent = collect(self.requester, Queue::Send, count, PATIENCE)?;
         require(sent.iter().map(|done| done.id).eq(0..count), || {
             format!("{} of {count} messages completed, or not in order", sent.len())
         })?;
-        let received = collect(self.responder, false, receives, PATIENCE)?;
+        let received = collect(self.responder, Queue::Recv, receives, PATIENCE)?;
         let is_right = |(id, done): (u64, &Done)| {
             (done.id, done.length, done.immediate) == (id, self.cell.size, self.work(id).immediate)
         };
@@ -254,8 +266,8 @@ impl Pair<'_> {
         })?;
         let [source, target] = self.regions_afterwards();
         require(holds(self.requester, 0, &source)?, || "the requester's memory is wrong".into())?;
-        require(holds(self.responder, 0, &target)?, || "the responder's memory is wrong".into())
-            .map(|()| count)
+        require(holds(self.responder, 0, &target)?, || "the responder's memory is wrong".into())?;
+        Ok(count)
     }
 
     /// Every byte of the requester's region and of the responder's.
@@ -301,16 +313,16 @@ impl Pair<'_> {
 
     fn try_once(&mut self, work: Work, patience: Duration) -> Result<Vec<Done>, Stop> {
         self.requester.call(Call::Post(vec![work]))?;
-        require(!collect(self.requester, true, 1, PATIENCE)?.is_empty(), || {
+        require(!collect(self.requester, Queue::Send, 1, PATIENCE)?.is_empty(), || {
             format!("message {} did not complete", work.id)
         })?;
-        collect(self.responder, false, 1, patience)
+        collect(self.responder, Queue::Recv, 1, patience)
     }
 
     /// Returns the messages that were only late.
     fn close_with_a_short_message(&mut self) -> Result<Vec<Done>, Stop> {
-        let (closer, mut late) =
-            (Work { length: 0, immediate: Some(u32::MAX), ..self.work(self.messages) }, Vec::new());
+        let closer = Work { length: 0, immediate: Some(u32::MAX), ..self.work(self.messages) };
+        let mut late = Vec::new();
         for _ in 0..10 {
             late.extend(self.try_once(closer, 4 * MOMENT)?);
             if let Some(end) = late.iter().position(|done| done.immediate == closer.immediate) {
@@ -332,11 +344,9 @@ impl Pair<'_> {
             "immediate data is missing, or is there unasked".into()
         })?;
         let named = done.immediate.map(u64::from);
-        let at = named
-            .filter(|_| !transfer.is_send())
-            .unwrap_or(done.id)
-            .saturating_mul(self.stride)
-            .saturating_add(header);
+        // A SEND lands where its receive says, and a WRITE where its sender does.
+        let place = if transfer.is_send() { done.id } else { named.unwrap_or(done.id) };
+        let at = place.saturating_mul(self.stride).saturating_add(header);
         let digest = self.responder.number(Call::Digest { at, length: size.into() })?;
         let mut candidates = named.map_or(done.id..self.messages, |id| id..id + 1);
         let is_it = |id: u64| {

@@ -1,4 +1,4 @@
-//! Testing a RoCE device: by scripts, by a matrix of transfers, by replaying a capture, or by fuzzing.
+//! Testing a RoCE device: by scripts, a matrix of transfers, replaying a capture, or fuzzing.
 //!
 //! ```text
 //!  script ── run ── Bench ─┬─ packets ── a link ────────────────── the device

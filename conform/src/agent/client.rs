@@ -14,12 +14,16 @@ pub struct Client(Lines);
 
 impl Client {
     pub fn connect(agent: SocketAddr, token: Option<String>) -> Result<Self, Trouble> {
-        let lines =
-            TcpStream::connect_timeout(&agent, Duration::from_secs(10)).and_then(Lines::new);
-        let mut client = Self(lines.map_err(|error| {
-            Trouble::Lost(format!("cannot reach an agent at {agent}: {error}; start `softrnic agent` there, and check its --listen"))
-        })?);
-        client.call(Call::Hello { version: VERSION, token }).map(|_| client)
+        let unreachable = |error| {
+            Trouble::Lost(format!(
+                "cannot reach an agent at {agent}: {error}; \
+                 start `softrnic agent` there, and check its --listen"
+            ))
+        };
+        let stream = TcpStream::connect_timeout(&agent, Duration::from_secs(10));
+        let mut client = Self(stream.and_then(Lines::new).map_err(unreachable)?);
+        client.call(Call::Hello { version: VERSION, token })?;
+        Ok(client)
     }
 }
 

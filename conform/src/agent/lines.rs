@@ -19,7 +19,8 @@ impl Lines {
             &socket2::TcpKeepalive::new().with_time(period).with_interval(period),
         )?;
         stream.set_write_timeout(Some(Duration::from_secs(30)))?;
-        stream.set_nodelay(true).map(|()| Self(BufReader::new(stream)))
+        stream.set_nodelay(true)?;
+        Ok(Self(BufReader::new(stream)))
     }
 
     pub(super) fn send(&mut self, value: &impl Serialize) -> io::Result<()> {

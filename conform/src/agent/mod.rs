@@ -22,8 +22,8 @@ use crate::{Stream, Trouble};
 
 pub const DEFAULT_PORT: u16 = 18516;
 const VERSION: u32 = 1;
-pub const LARGEST_REGION: u64 = 1 << 30;
-pub const LONGEST_READ: u64 = 1 << 20;
+pub(crate) const LARGEST_REGION: u64 = 1 << 30;
+const LONGEST_READ: u64 = 1 << 20;
 /// The Q_Key of a UD queue pair, unless the connection manager sets it up.
 pub const QKEY: u32 = 0x1111_1111;
 
@@ -32,34 +32,37 @@ pub trait Control {
     fn call(&mut self, call: Call) -> Result<Reply, Trouble>;
 
     fn describe(&mut self) -> Result<Description, Trouble> {
-        if let Reply::Description(it) = self.call(Call::Describe)? {
-            Ok(it)
-        } else {
-            Err(odd_reply())
+        match self.call(Call::Describe)? {
+            Reply::Description(description) => Ok(description),
+            _ => Err(odd_reply()),
         }
     }
 
     fn open(&mut self, setup: Setup) -> Result<Opened, Trouble> {
-        if let Reply::Opened(it) = self.call(Call::Open(setup))? {
-            Ok(it)
-        } else {
-            Err(odd_reply())
+        match self.call(Call::Open(setup))? {
+            Reply::Opened(opened) => Ok(opened),
+            _ => Err(odd_reply()),
         }
     }
 
     fn poll(&mut self) -> Result<News, Trouble> {
-        if let Reply::News(it) = self.call(Call::Poll)? { Ok(it) } else { Err(odd_reply()) }
+        match self.call(Call::Poll)? {
+            Reply::News(news) => Ok(news),
+            _ => Err(odd_reply()),
+        }
     }
 
     fn number(&mut self, call: Call) -> Result<u32, Trouble> {
-        if let Reply::Number(it) = self.call(call)? { Ok(it) } else { Err(odd_reply()) }
+        match self.call(call)? {
+            Reply::Number(number) => Ok(number),
+            _ => Err(odd_reply()),
+        }
     }
 
     fn read(&mut self, at: u64, length: u64) -> Result<Vec<u8>, Trouble> {
-        if let Reply::Bytes(it) = self.call(Call::Read { at, length })? {
-            Ok(it)
-        } else {
-            Err(odd_reply())
+        match self.call(Call::Read { at, length })? {
+            Reply::Bytes(bytes) => Ok(bytes),
+            _ => Err(odd_reply()),
         }
     }
 }
@@ -160,12 +163,11 @@ impl Rights {
     pub const ALL: Self = Self { read: true, write: true, atomic: true };
 
     fn access(self) -> Access {
-        let flags = [
-            (self.read, Access::REMOTE_READ),
-            (self.write, Access::REMOTE_WRITE),
-            (self.atomic, Access::REMOTE_ATOMIC),
-        ];
-        flags.into_iter().filter(|(is_given, _)| *is_given).map(|(_, flag)| flag).collect()
+        let mut access = Access::empty();
+        access.set(Access::REMOTE_READ, self.read);
+        access.set(Access::REMOTE_WRITE, self.write);
+        access.set(Access::REMOTE_ATOMIC, self.atomic);
+        access
     }
 }
 

@@ -103,28 +103,25 @@ impl Stage {
             }
             Call::Read { .. } => return Err(refusal("1 MiB at most is compared at once")),
             Call::Digest { at, length } => {
-                return Ok(Reply::Number(crc32fast::hash(
-                    &queues.region()?.to_vec(range(at, length))?,
-                )));
+                let bytes = queues.region()?.to_vec(range(at, length))?;
+                return Ok(Reply::Number(crc32fast::hash(&bytes)));
             }
             Call::Listen => {
-                return Ok(Reply::Number(
-                    self.listener.insert(device.listen(queues.qp.qp_type(), 0, 4)?).port().into(),
-                ));
+                let listener = self.listener.insert(device.listen(queues.qp.qp_type(), 0, 4)?);
+                return Ok(Reply::Number(listener.port().into()));
             }
             Call::Plan(mut path) => {
                 let most = device.port().rd_atomic;
-                (path.max_rd_atomic, path.max_dest_rd_atomic) =
-                    (path.max_rd_atomic.min(most), path.max_dest_rd_atomic.min(most));
+                path.max_rd_atomic = path.max_rd_atomic.min(most);
+                path.max_dest_rd_atomic = path.max_dest_rd_atomic.min(most);
                 queues.path = Some(path);
             }
             Call::Modify(state) => self.move_to(state)?,
             Call::Deregister => queues.region = None,
-            Call::Arm { solicited_only } => queues.recv_cq.request_notify(if solicited_only {
-                Notify::Solicited
-            } else {
-                Notify::Any
-            })?,
+            Call::Arm { solicited_only: true } => {
+                queues.recv_cq.request_notify(Notify::Solicited)?
+            }
+            Call::Arm { solicited_only: false } => queues.recv_cq.request_notify(Notify::Any)?,
             Call::Attach(group) => queues.qp.attach(group)?,
             Call::Accept { private_data } => {
                 let options = self.cm_options(&private_data)?;
@@ -133,15 +130,13 @@ impl Stage {
             }
             Call::Reject { private_data } => self.take_request()?.reject(&private_data)?,
             Call::Connect { listener, private_data } => {
-                self.connection = Some(
-                    self.queues.qp.start_connecting(listener, &self.cm_options(&private_data)?)?,
-                );
+                let options = self.cm_options(&private_data)?;
+                self.connection = Some(self.queues.qp.start_connecting(listener, &options)?);
             }
-            Call::Disconnect => self
-                .connection
-                .as_ref()
-                .ok_or(refusal("there is no connection"))?
-                .start_disconnecting(),
+            Call::Disconnect => {
+                let connection = self.connection.as_ref();
+                connection.ok_or(refusal("there is no connection"))?.start_disconnecting();
+            }
             _ => return Err(refusal("that call is out of place, or asks for too much")),
         }
         Ok(Reply::Done)
@@ -168,11 +163,13 @@ impl Stage {
     }
 
     fn cm_options<'a>(&self, private_data: &'a [u8]) -> Result<CmOptions<'a>, Error> {
-        let (mut options, path) = (CmOptions::with_private_data(private_data), self.queues.path()?);
-        (options.responder_resources, options.initiator_depth) =
-            (path.max_dest_rd_atomic, path.max_rd_atomic);
-        (options.timeout, options.retry_cnt, options.rnr_retry) =
-            (path.timeout, path.retry_cnt, path.rnr_retry);
+        let path = self.queues.path()?;
+        let mut options = CmOptions::with_private_data(private_data);
+        options.responder_resources = path.max_dest_rd_atomic;
+        options.initiator_depth = path.max_rd_atomic;
+        options.timeout = path.timeout;
+        options.retry_cnt = path.retry_cnt;
+        options.rnr_retry = path.rnr_retry;
         Ok(options)
     }
 
@@ -199,7 +196,8 @@ impl Stage {
             }
             (None, None) => None,
         };
-        let (queues, qpn) = (&self.queues, self.queues.qp.qpn());
+        let queues = &self.queues;
+        let qpn = queues.qp.qpn();
         let events = std::iter::from_fn(|| device.wait_event(Duration::ZERO))
             .filter_map(|event| event_name(event, qpn));
         let notified = queues.recv_cq.wait_notification(Duration::ZERO).then_some("notified");
@@ -229,7 +227,8 @@ fn ascent(qp_type: QpType, path: &Path) -> Result<[QpAttributes; 3], Error> {
     let mtu =
         Mtu::from_bytes(path.mtu).ok_or(refusal("a path MTU is 256, 512, 1024, 2048 or 4096"))?;
     let [init, rtr, rts] = [QpState::Init, QpState::Rtr, QpState::Rts].map(QpAttributes::new);
-    let (init, rts) = (init.pkey_index(0), rts.sq_psn(Psn::new(path.sq_psn)));
+    let init = init.pkey_index(0);
+    let rts = rts.sq_psn(Psn::new(path.sq_psn));
     let connected = rtr
         .route(path.route(path.peer))
         .path_mtu(mtu)

@@ -12,6 +12,8 @@ const INLINE: u32 = 64;
 /// Of windows, and of address handles.
 const MOST_EXTRAS: usize = 4096;
 const COMPLETIONS_PER_POLL: usize = 4096;
+/// The bits that are flipped to make a key that names no region.
+const KEY_DAMAGE: u32 = 0x0055_aa55;
 
 pub(super) struct Queues {
     // A window has to go before the region that it is bound to.
@@ -30,14 +32,17 @@ pub(super) struct Queues {
 impl Path {
     pub(super) fn route(&self, to: IpAddr) -> Route {
         let mut route = Route::to(to.into());
-        (route.traffic_class, route.hop_limit) = (self.traffic_class, self.hop_limit);
+        route.traffic_class = self.traffic_class;
+        route.hop_limit = self.hop_limit;
         route
     }
 }
 
 impl Queues {
     pub(super) fn new(device: &Device, setup: Setup) -> Result<Self, Error> {
-        let (domain, depth, qp_type) = (device.alloc_pd()?, setup.depth, setup.transport.qp_type());
+        let domain = device.alloc_pd()?;
+        let depth = setup.depth;
+        let qp_type = setup.transport.qp_type();
         let capacity = QpCapacity {
             max_send_wr: depth,
             max_recv_wr: depth,
@@ -53,12 +58,20 @@ impl Queues {
             None => domain.create_qp_with(qp_type, &send_cq, &recv_cq, capacity),
         }?;
         let home = if setup.is_in_other_domain { device.alloc_pd()? } else { domain.clone() };
-        let region = Some(home.register(
-            setup.size as usize,
-            setup.rights.access() | Access::LOCAL_WRITE | Access::MW_BIND,
-        )?);
-        let (windows, routes, window) = Default::default();
-        Ok(Self { windows, qp, region, path: None, send_cq, recv_cq, srq, domain, routes, window })
+        let access = setup.rights.access() | Access::LOCAL_WRITE | Access::MW_BIND;
+        let region = home.register(setup.size as usize, access)?;
+        Ok(Self {
+            windows: Vec::new(),
+            qp,
+            region: Some(region),
+            path: None,
+            send_cq,
+            recv_cq,
+            srq,
+            domain,
+            routes: HashMap::new(),
+            window: Rkey::default(),
+        })
     }
 
     pub(super) fn region(&self) -> Result<&MemoryRegion, Error> {
@@ -71,7 +84,10 @@ impl Queues {
 
     /// Returns the key of the latest window.
     pub(super) fn post(&mut self, list: &[Work]) -> Result<Rkey, Error> {
-        list.iter().try_for_each(|work| self.post_one(work)).map(|()| self.window)
+        for work in list {
+            self.post_one(work)?;
+        }
+        Ok(self.window)
     }
 
     fn post_one(&mut self, work: &Work) -> Result<(), Error> {
@@ -80,7 +96,9 @@ impl Queues {
             return Err(refusal("that range is not within the region"));
         }
         let mut sge = self.region()?.sge(range.clone());
-        sge.lkey.0 ^= if work.has_bad_lkey { 0x0055_aa55 } else { 0 };
+        if work.has_bad_lkey {
+            sge.lkey.0 ^= KEY_DAMAGE;
+        }
         let remote = Remote { address: work.address, rkey: Rkey(work.rkey) };
         let op = match work.operation {
             Operation::Recv => return self.post_recv(&RecvRequest::new(sge).id(work.id)),
@@ -101,17 +119,22 @@ impl Queues {
             (_, None) => sge.into(),
         };
         let mut request = SendRequest::new(op, data).id(work.id);
-        (request.immediate, request.invalidate) =
-            (work.immediate.map(Immediate::from), work.invalidate.map(Rkey));
-        (request.signaled, request.solicited, request.fence) =
-            (!work.is_unsignaled, work.is_solicited, work.is_fenced);
-        request.destination =
-            (self.qp.qp_type() == QpType::Ud).then(|| self.destination(work)).transpose()?;
+        request.immediate = work.immediate.map(Immediate::from);
+        request.invalidate = work.invalidate.map(Rkey);
+        request.signaled = !work.is_unsignaled;
+        request.solicited = work.is_solicited;
+        request.fence = work.is_fenced;
+        if self.qp.qp_type() == QpType::Ud {
+            request.destination = Some(self.destination(work)?);
+        }
         self.qp.post_send(&request)
     }
 
     fn post_recv(&self, request: &RecvRequest<'_>) -> Result<(), Error> {
-        self.srq.as_ref().map_or_else(|| self.qp.post_recv(request), |srq| srq.post_recv(request))
+        match &self.srq {
+            Some(srq) => srq.post_recv(request),
+            None => self.qp.post_recv(request),
+        }
     }
 
     fn new_window(&mut self, range: std::ops::Range<usize>) -> Result<Bind, Error> {
@@ -128,17 +151,17 @@ impl Queues {
 
     fn destination(&mut self, work: &Work) -> Result<Destination, Error> {
         let path = *self.path()?;
-        let (to, qpn) = work
-            .group
-            .map_or((path.peer, Qpn::new(path.peer_qpn)), |group| (group, Qpn::MULTICAST));
-        if !self.routes.contains_key(&to) && self.routes.len() < MOST_EXTRAS {
+        let (to, qpn) = match work.group {
+            Some(group) => (group, Qpn::MULTICAST),
+            None => (path.peer, Qpn::new(path.peer_qpn)),
+        };
+        if !self.routes.contains_key(&to) {
+            if self.routes.len() == MOST_EXTRAS {
+                return Err(refusal("an agent sends to 4,096 addresses at most"));
+            }
             self.routes.insert(to, self.domain.create_ah(path.route(to))?);
         }
-        Ok(self
-            .routes
-            .get(&to)
-            .ok_or(refusal("an agent sends to 4,096 addresses at most"))?
-            .destination(qpn, Qkey(work.qkey)))
+        Ok(self.routes[&to].destination(qpn, Qkey(work.qkey)))
     }
 
     pub(super) fn drain(cq: &CompletionQueue) -> Result<Vec<Done>, Error> {

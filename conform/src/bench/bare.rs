@@ -6,7 +6,6 @@
 use std::time::{Duration, Instant};
 
 use softrnic_packet::*;
-use softrnic_qp::Route;
 
 use super::wire::wall_clock;
 use super::{About, BareLimits, Bench, Heard, Outgoing, Wire};
@@ -14,6 +13,9 @@ use crate::agent::{Call, Control, Opened, Reply};
 use crate::{Stream, Trouble};
 
 const PATIENCE: Duration = Duration::from_secs(2);
+/// After a case, late answers are awaited until it is this quiet, or so many have come.
+const LULL: Duration = Duration::from_millis(20);
+const MOST_LATE_BATCHES: usize = 1000;
 
 /// What the user knows of it.
 pub struct Responder {
@@ -41,8 +43,8 @@ impl Bare {
     /// With only one case to run, that may end the connection.
     pub fn new(responder: Responder, mut wire: Wire, is_single_case: bool) -> Self {
         let mut about = wire.about(String::new(), responder.mtu);
-        (about.name, about.mtu) =
-            (format!("QP {} at {}", responder.qpn, about.device), about.most_mtu);
+        about.name = format!("QP {} at {}", responder.qpn, about.device);
+        about.mtu = about.most_mtu;
         about.bare = Some(BareLimits {
             size: responder.size.unwrap_or(8 * u64::from(about.mtu.bytes())),
             is_size_known: responder.size.is_some(),
@@ -88,7 +90,8 @@ impl Bare {
         length: u32,
         payload: &[u8],
     ) -> Result<Vec<u8>, Trouble> {
-        let (psn, Responder { qpn, address, rkey, .. }) = (self.next, &self.responder);
+        let psn = self.next;
+        let Responder { qpn, address, rkey, .. } = &self.responder;
         let mut headers = Headers::new(Bth {
             ack_request: true,
             ..Bth::new(Opcode::new(Service::Rc, operation), *qpn, psn)
@@ -97,37 +100,36 @@ impl Bare {
         let packet = Packet::new(headers, payload);
         let mut bytes = vec![0; packet.wire_len()];
         packet.emit(&mut bytes).expect("the room is of its length");
-        self.send(Outgoing {
-            route: Route::to(self.about.device.into()),
-            bytes,
-            has_bad_icrc: false,
-        });
+        self.send(Outgoing::to(self.about.device, bytes));
+        self.await_ack(psn).map_err(|instead| {
+            Trouble::Lost(format!(
+                "the responder answers a plain {} of PSN {psn} with {instead}: \
+                 check --qpn, --psn, --va, --rkey and --length, or reset it",
+                headers.bth.opcode
+            ))
+        })
+    }
 
-        let (start, mut last) = (Instant::now(), "nothing".to_owned());
+    /// Returns the payload that comes with it, or else says what came last.
+    fn await_ack(&mut self, psn: Psn) -> Result<Vec<u8>, String> {
+        let start = Instant::now();
+        let mut last = "nothing".to_owned();
         while let Some(left) = PATIENCE.checked_sub(start.elapsed()) {
             for heard in self.receive(left) {
-                match Packet::parse(&heard.bytes)
-                    .map(|packet| (packet.headers.bth.psn, packet.headers.aeth, packet.payload))
+                if !heard.is_intact {
+                    last = "a wrong ICRC (`softrnic explain` says why, given --pcap)".into();
+                } else if let Ok(Packet { headers, payload, .. }) = Packet::parse(&heard.bytes)
+                    && let Some(Aeth { syndrome, .. }) = headers.aeth
                 {
-                    _ if !heard.is_intact => {
-                        last = "a wrong ICRC (`softrnic explain` says why, given --pcap)".into()
-                    }
-                    Ok((answered, Some(Aeth { syndrome: Syndrome::Ack(_), .. }), payload))
-                        if answered == psn =>
-                    {
+                    let answered = headers.bth.psn;
+                    if answered == psn && matches!(syndrome, Syndrome::Ack(_)) {
                         return Ok(payload.into());
                     }
-                    Ok((psn, Some(aeth), _)) => {
-                        last = format!("syndrome {:#04x} for PSN {psn}", aeth.syndrome.to_byte())
-                    }
-                    _ => {}
+                    last = format!("syndrome {:#04x} for PSN {answered}", syndrome.to_byte());
                 }
             }
         }
-        Err(Trouble::Lost(format!(
-            "the responder answers a plain {} of PSN {psn} with {last}: check --qpn, --psn, --va, --rkey and --length, or reset it",
-            headers.bth.opcode
-        )))
+        Err(last)
     }
 
     fn follow(&mut self, heard: &Heard) {
@@ -153,7 +155,11 @@ impl Control for Bare {
             }
             Call::Close => {
                 // Late answers move its PSN too.
-                (0..1000).find(|_| self.receive(Duration::from_millis(20)).is_empty());
+                for _ in 0..MOST_LATE_BATCHES {
+                    if self.receive(LULL).is_empty() {
+                        break;
+                    }
+                }
                 Ok(Reply::Done)
             }
             Call::Plan(_) | Call::Modify(_) => Ok(Reply::Done),
@@ -181,7 +187,9 @@ impl Bench for Bare {
 
     fn receive(&mut self, within: Duration) -> Vec<Heard> {
         let heard = self.wire.receive_within(within);
-        heard.iter().for_each(|heard| self.follow(heard));
+        for packet in &heard {
+            self.follow(packet);
+        }
         heard
     }
 

@@ -74,6 +74,13 @@ pub struct Outgoing {
     pub has_bad_icrc: bool,
 }
 
+impl Outgoing {
+    /// A sound packet, by the usual route.
+    pub(crate) fn to(address: IpAddr, bytes: Vec<u8>) -> Self {
+        Self { route: Route::to(address.into()), bytes, has_bad_icrc: false }
+    }
+}
+
 #[derive(Clone)]
 pub struct Heard {
     pub envelope: Envelope,

@@ -22,8 +22,8 @@ impl Virtual {
         let [ours, theirs] = softrnic_link::cable([tester.into(), device.into()]);
         let mut options = DeviceOptions::default();
         options.resumed_read = resumed_read;
-        let (mut wire, simulated) =
-            (Wire::new(ours, device)?, Simulated::new(theirs, &options, seed)?);
+        let mut wire = Wire::new(ours, device)?;
+        let simulated = Simulated::new(theirs, &options, seed)?;
         let about = About {
             group: wire.join_group(),
             ..wire.about("softrnic's engine, on virtual time".into(), Mtu::B4096)
@@ -34,7 +34,9 @@ impl Virtual {
 
 impl Control for Virtual {
     fn call(&mut self, call: Call) -> Result<Reply, Trouble> {
-        self.puppet.call(call).inspect(|_| _ = self.simulated.settle())
+        let reply = self.puppet.call(call)?;
+        self.simulated.settle();
+        Ok(reply)
     }
 }
 

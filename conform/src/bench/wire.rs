@@ -1,7 +1,7 @@
 //! The tester's own link, and the record of what has crossed it.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use softrnic_link::{Batch, Link, Outer, Waker};
 use softrnic_packet::cm::ServiceId;
@@ -53,10 +53,13 @@ impl Wire {
         let own = link.port().gid.ip();
         if own.is_ipv4() != device.is_ipv4() {
             return Err(LinkError::Options(format!(
-                "the device is at {device}, and cannot be reached from {own}: give an --addr of its IP version"
+                "the device is at {device}, and cannot be reached from {own}: \
+                 give an --addr of its IP version"
             )));
         }
-        link.base().neighbours().map_or(Ok(()), |neighbours| neighbours.wait_for(device.into()))?;
+        if let Some(neighbours) = link.base().neighbours() {
+            neighbours.wait_for(device.into())?;
+        }
         Ok(Self {
             batch: link.new_batch(),
             link,
@@ -68,7 +71,8 @@ impl Wire {
 
     /// Takes a port of the connection manager too. `most_mtu` is the device's.
     pub(super) fn about(&mut self, name: String, most_mtu: Mtu) -> About {
-        let (port, base) = (self.link.port().clone(), self.link.base());
+        let port = self.link.port().clone();
+        let base = self.link.base();
         let mut is_free = |port| {
             [ServiceId::tcp(port), ServiceId::udp(port)]
                 .into_iter()
@@ -92,7 +96,6 @@ impl Wire {
             group: Err("there is no agent to attach a queue pair".into()),
             most_mtu,
             mtu: most_mtu.min(USUAL_MTU),
-
             bare: None,
         }
     }
@@ -121,14 +124,15 @@ impl Wire {
             self.batch.spoil_last();
         }
         self.link.transmit(&mut self.batch);
-        self.batch
-            .packets()
-            .for_each(|(outer, datagram)| self.capture.record(time, outer, datagram));
+        for (outer, datagram) in self.batch.packets() {
+            self.capture.record(time, outer, datagram);
+        }
     }
 
     pub(super) fn pause(&mut self, time: Duration, pause: Pause) {
-        let frame = self.link.base().send_pause(pause);
-        frame.into_iter().for_each(|frame| self.capture.keep(time, frame.into()));
+        if let Some(frame) = self.link.base().send_pause(pause) {
+            self.capture.keep(time, frame.into());
+        }
     }
 
     /// What has come from the device, without waiting.
@@ -154,10 +158,7 @@ impl Wire {
         if !heard.is_empty() || within.is_zero() {
             return heard;
         }
-        let due = self
-            .link
-            .deadline()
-            .map(|due| due.saturating_duration_since(std::time::Instant::now()));
+        let due = self.link.deadline().map(|due| due.saturating_duration_since(Instant::now()));
         self.waker.sleep(&self.link.descriptors(), Some(due.map_or(within, |due| due.min(within))));
         self.receive(wall_clock())
     }

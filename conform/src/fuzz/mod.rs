@@ -1,6 +1,6 @@
 //! Fuzzing a device: rounds of mutated packets with right ICRCs, and a probe after each.
 //!
-//! A round is a case of a script, and that is what runs. So whatever fails can be kept and run again.
+//! A round is a case of a script, and that is what runs. So what fails can be kept and run again.
 
 mod mutate;
 mod round;
@@ -85,11 +85,18 @@ impl<'a> Campaign<'a> {
                 "there are no packets to mutate that suit this device".into(),
             ));
         }
-        let (target, has_agent) = (bench.about().name.clone(), bench.about().bare.is_none());
-        let (bench, mutator) = (Some(bench), Mutator::new(sources, seed, has_agent));
-        let (tally, recent) = Default::default();
-        let mut campaign =
-            Self { tally, target, reopen, bench, settings, serial, has_agent, mutator, recent };
+        let has_agent = bench.about().bare.is_none();
+        let mut campaign = Self {
+            tally: Tally::default(),
+            target: bench.about().name.clone(),
+            reopen,
+            bench: Some(bench),
+            settings,
+            serial,
+            has_agent,
+            mutator: Mutator::new(sources, seed, has_agent),
+            recent: Vec::new(),
+        };
         let unwell = |(_, how)| Trouble::Lost(format!("before any mutated packet, {how}"));
         campaign.attempt(&[]).map_err(unwell)?;
         Ok(campaign)
@@ -99,7 +106,9 @@ impl<'a> Campaign<'a> {
     pub fn play(&mut self) -> Option<Finding> {
         self.tally.rounds += 1;
         let round = self.mutator.round(self.tally.rounds);
-        self.recent.drain(..(self.recent.len() + 1).saturating_sub(REMEMBERED));
+        if self.recent.len() == REMEMBERED {
+            self.recent.remove(0);
+        }
         self.recent.push(round.clone());
         let (symptom, message) = self.attempt(&[round]).err()?;
         let script = round::script(&self.recent, self.has_agent);
@@ -109,16 +118,21 @@ impl<'a> Campaign<'a> {
     /// Cuts the last finding down, until it is interrupted or the device does not come back.
     /// Returns whether neither has happened.
     pub fn shrink(&mut self, finding: &mut Finding) -> bool {
-        let (tally, mut rounds, mut is_back) = (self.tally, self.recent.clone(), true);
+        let tally = self.tally;
+        let mut rounds = self.recent.clone();
+        let mut is_back = true;
         let mut fails = |rounds: &[Round]| {
             is_back = is_back && !(self.settings.is_interrupted)() && self.recover();
-            let failure = is_back.then(|| self.attempt(rounds).err()).flatten();
-            let same = failure.filter(|(symptom, _)| *symptom == finding.symptom);
-            same.map(|(_, message)| {
-                (finding.message, finding.reproduced) = (message, true);
+            if is_back
+                && let Err((symptom, message)) = self.attempt(rounds)
+                && symptom == finding.symptom
+            {
+                finding.message = message;
+                finding.reproduced = true;
                 finding.script = round::script(rounds, self.has_agent);
-            })
-            .is_some()
+                return true;
+            }
+            false
         };
         // Most failures need only their own round.
         let last = rounds.len().saturating_sub(1);
@@ -145,14 +159,11 @@ impl<'a> Campaign<'a> {
         let cases = script::parse(&round::script(rounds, self.has_agent)).unwrap_or_default();
         self.tally.cut_short += u64::from(cases.is_empty());
         for (index, case) in cases.iter().enumerate() {
+            let is_probe = index == rounds.len();
             // A probe that was cut short would pass for a good one.
-            let is_interrupted =
-                if index < rounds.len() { self.settings.is_interrupted } else { || false };
-            let mut tester = Tester::new(
-                bench,
-                Settings { is_interrupted, ..self.settings.clone() },
-                self.serial,
-            );
+            let is_interrupted = if is_probe { || false } else { self.settings.is_interrupted };
+            let settings = Settings { is_interrupted, ..self.settings.clone() };
+            let mut tester = Tester::new(bench, settings, self.serial);
             self.serial = self.serial.wrapping_add(1);
             let outcome = tester.run(case).map_err(|trouble| lost(trouble.to_string()))?;
             let (expected, actual) = (outcome.expected, outcome.actual);
@@ -160,20 +171,16 @@ impl<'a> Campaign<'a> {
             match outcome.verdict {
                 Verdict::Pass => {}
                 _ if is_interrupted() => {}
-                Verdict::Skip if index == rounds.len() => {
+                Verdict::Skip if is_probe => {
                     return Err((Symptom::Probe, format!("the probe cannot run: {actual}")));
                 }
-                _ if index == rounds.len() => {
-                    return Err((
-                        Symptom::Probe,
-                        format!("the probe expects `{expected}`, but {actual}"),
-                    ));
+                _ if is_probe => {
+                    let how = format!("the probe expects `{expected}`, but {actual}");
+                    return Err((Symptom::Probe, how));
                 }
                 _ if expected == GUARD && rounds[index].is_guarded => {
-                    return Err((
-                        Symptom::Memory,
-                        format!("a region that may only be read has changed: {actual}"),
-                    ));
+                    let how = format!("a region that may only be read has changed: {actual}");
+                    return Err((Symptom::Memory, how));
                 }
                 _ => self.tally.cut_short += 1,
             }

@@ -33,9 +33,10 @@ impl Mutator {
         for _ in 0..1 << self.random.u8(..4) {
             self.mutate(&mut packets);
         }
-        let qp = match is_guarded {
-            true => Line::new(&format!("qp {} rights=read", source.qp.words[1])),
-            false => source.qp,
+        let qp = if is_guarded {
+            Line::new(&format!("qp {} rights=read", source.qp.words[1]))
+        } else {
+            source.qp
         };
         let lines = [&source.opening[..honest], &packets].concat();
         Round { number, source: source.name, qp, lines, is_guarded }
@@ -105,7 +106,8 @@ impl Mutator {
     }
 
     fn number(&mut self, bits: usize) -> u64 {
-        let (most, bit) = (u64::MAX >> (64 - bits), 1 << self.random.usize(..bits));
+        let most = u64::MAX >> (64 - bits);
+        let bit = 1 << self.random.usize(..bits);
         let choices =
             [0, 1, most, most - 1, most / 2, most / 2 + 1, bit, bit - 1, self.random.u64(..=most)];
         choices[self.random.usize(..choices.len())]
@@ -116,8 +118,8 @@ impl Mutator {
 fn reshape(line: &mut Line, shape: Shape, opcode: u8) {
     let name = shape.opcode().to_string();
     let is_named = Shape::parse(&name).is_ok_and(|named| named.opcode().0 == opcode);
-    (line.words[1], line.shape) =
-        (if is_named { name } else { format!("{opcode:#04x}") }, Some(shape));
+    line.words[1] = if is_named { name } else { format!("{opcode:#04x}") };
+    line.shape = Some(shape);
     line.keep_fields(|name| {
         OF_ANY_PACKET.contains(&name) || shape.fields().any(|(own, _)| own == name)
     });

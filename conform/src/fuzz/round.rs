@@ -20,13 +20,16 @@ pub(super) struct Line {
 }
 
 impl Line {
+    /// How many words come before the fields.
+    pub(super) const HEAD: usize = 2;
+
     pub(super) fn new(text: &str) -> Self {
         let words = text.split_whitespace().take_while(|word| !word.starts_with('#'));
         Self { words: words.map(String::from).collect(), shape: None }
     }
 
     pub(super) fn keep_fields(&mut self, mut keeps: impl FnMut(&str) -> bool) {
-        let fields = self.words.split_off(2);
+        let fields = self.words.split_off(Self::HEAD);
         let name = |word: &str| word.split('=').next().unwrap_or_default().to_owned();
         self.words.extend(fields.into_iter().filter(|word| keeps(&name(word))));
     }
@@ -58,13 +61,12 @@ impl Source {
     /// that would reach more than their own queue pair.
     pub fn all_in(text: &str) -> Result<Vec<Self>, script::Mistake> {
         let texts = Vec::from_iter(text.lines());
-        let line = |step: &Step| Line {
-            shape: step
-                .packets
-                .first()
-                .filter(|_| step.verb == Verb::Inject)
-                .map(|kind| kind.shape),
-            ..Line::new(texts[step.line - 1])
+        let line = |step: &Step| {
+            let mut line = Line::new(texts[step.line - 1]);
+            if step.verb == Verb::Inject {
+                line.shape = step.packets.first().map(|kind| kind.shape);
+            }
+            line
         };
         let is_unfit = |step: &Step| {
             let names = ["dest_qp", "cm_remote_qp", "bad_icrc"];
@@ -96,8 +98,13 @@ impl Source {
 
     /// Its opening as a case, with nothing mutated.
     pub(super) fn honest(&self) -> Option<Case> {
-        let (source, qp, lines) = (self.name.clone(), self.qp.clone(), self.opening.clone());
-        let round = Round { number: 0, source, qp, lines, is_guarded: false };
+        let round = Round {
+            number: 0,
+            source: self.name.clone(),
+            qp: self.qp.clone(),
+            lines: self.opening.clone(),
+            is_guarded: false,
+        };
         script::parse(&format!("{HEADER}\n{round}")).ok()?.pop()
     }
 
@@ -119,9 +126,10 @@ pub(super) struct Round {
 
 impl fmt::Display for Round {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let rule = match self.is_guarded {
-            true => "No packet changes a region that may only be read.",
-            false => "The device may answer these packets as it likes.",
+        let rule = if self.is_guarded {
+            "No packet changes a region that may only be read."
+        } else {
+            "The device may answer these packets as it likes."
         };
         writeln!(
             f,

@@ -1,6 +1,6 @@
 //! Taking away all that a failure does not need: rounds, then statements, then fields.
 
-use super::round::Round;
+use super::round::{Line, Round};
 
 /// `fails` is true of `rounds`, and stays so.
 pub(super) fn shrink(rounds: &mut Vec<Round>, fails: &mut dyn FnMut(&[Round]) -> bool) {
@@ -8,12 +8,12 @@ pub(super) fn shrink(rounds: &mut Vec<Round>, fails: &mut dyn FnMut(&[Round]) ->
     for round in 0..rounds.len() {
         thin(rounds, |all| &mut all[round].lines, 0, fails);
         for line in 0..rounds[round].lines.len() {
-            thin(rounds, |all| &mut all[round].lines[line].words, 2, fails);
+            thin(rounds, |all| &mut all[round].lines[line].words, Line::HEAD, fails);
         }
         // With a field gone, a statement may be needed no more.
         thin(rounds, |all| &mut all[round].lines, 0, fails);
         if !rounds[round].is_guarded {
-            thin(rounds, |all| &mut all[round].qp.words, 2, fails);
+            thin(rounds, |all| &mut all[round].qp.words, Line::HEAD, fails);
         }
     }
 }
@@ -30,10 +30,13 @@ fn thin<T>(
         size = size.div_ceil(2);
         let mut start = kept;
         while start < list(rounds).len() {
-            let (mut shorter, end) = (rounds.clone(), (start + size).min(list(rounds).len()));
+            let end = (start + size).min(list(rounds).len());
+            let mut shorter = rounds.clone();
             list(&mut shorter).drain(start..end);
             if fails(&shorter) { *rounds = shorter } else { start = end }
         }
-        size -= usize::from(size == 1);
+        if size == 1 {
+            break;
+        }
     }
 }

@@ -9,7 +9,7 @@ use serde::Serialize;
 use softrnic_packet::{Headers, Kind, Mtu, Opcode, Psn, Syndrome};
 
 use super::flows::Flow;
-use super::layout::Layout;
+use super::layout;
 use super::script::name;
 use crate::run::Outcome;
 use crate::script::Answer as Syndromes;
@@ -55,12 +55,11 @@ impl Answer {
             .aeth
             .zip(first_msn)
             .map(|(aeth, first)| aeth.msn.get().wrapping_sub(first) & 0xff_ffff);
-        let (opcode, syndrome) = (headers.bth.opcode, headers.aeth.map(|aeth| aeth.syndrome));
         Self {
             frame,
             psn: headers.bth.psn.since(first_psn),
-            syndrome,
-            opcode,
+            syndrome: headers.aeth.map(|aeth| aeth.syndrome),
+            opcode: headers.bth.opcode,
             msn,
             length,
             repeat: None,
@@ -124,19 +123,26 @@ pub(super) fn answers(flow: &Flow, mtu: Mtu) -> Vec<Answer> {
     let all = flow.responses.iter().map(|response| {
         let answer =
             Answer::new(response.frame, &response.headers, response.length, first_psn, first_msn);
-        let repeat = repeats.range((answer.psn, 0)..(answer.psn, answer.frame)).next_back();
-        Answer {
-            repeat: repeat
-                .map(|&(_, frame)| frame)
-                .filter(|_| answer.kind() != Some(Kind::Acknowledge)),
-            ..answer
+        if answer.kind() == Some(Kind::Acknowledge) {
+            return answer;
         }
+        let repeat = repeats.range((answer.psn, 0)..(answer.psn, answer.frame)).next_back();
+        Answer { repeat: repeat.map(|&(_, frame)| frame), ..answer }
     });
     // At its two ends, a capture has the answers to requests that it lacks.
     let is_stray = |answer: &Answer| {
         (end..end.saturating_add(1 << 16)).contains(&answer.psn) && !answer.is_refusal()
     };
     all.skip_while(|answer| answer.psn < 0).filter(|answer| !is_stray(answer)).collect()
+}
+
+/// Those of one PSN keep their order.
+pub(super) fn by_psn(answers: Vec<Answer>) -> BTreeMap<i32, Vec<Answer>> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for answer in answers {
+        groups.entry(answer.psn).or_default().push(answer);
+    }
+    groups
 }
 
 /// The PSN and frame of each READ or atomic request that goes back behind those before it.
@@ -156,11 +162,11 @@ fn repeated_fetches(flow: &Flow, mtu: Mtu) -> BTreeSet<(i32, u64)> {
 /// The MSN before the flow's first message, by the first ACK and the messages that it covers.
 fn first_msn(flow: &Flow, repeats: &BTreeSet<(i32, u64)>) -> Option<u32> {
     let (psn, aeth) = flow.responses.iter().find_map(|response| {
-        let aeth =
-            response.headers.aeth.filter(|aeth| matches!(aeth.syndrome, Syndrome::Ack(_)))?;
-        (response.operation.kind() != Kind::ReadResponse)
-            .then(|| (flow.relative(response.psn()), aeth))
-            .filter(|&(psn, _)| psn >= 0)
+        let aeth = response.headers.aeth?;
+        let psn = flow.relative(response.psn());
+        let is_ack = matches!(aeth.syndrome, Syndrome::Ack(_))
+            && response.operation.kind() != Kind::ReadResponse;
+        (is_ack && psn >= 0).then_some((psn, aeth))
     })?;
     let ends = flow
         .requests
@@ -182,12 +188,13 @@ fn replayed(outcome: &Outcome) -> Vec<Answer> {
         .collect()
 }
 
+/// The answers of a run of the flow's case, held against the recorded ones.
 pub fn compare(flow: &Flow, outcome: &Outcome) -> Comparison {
-    let (recorded, replayed) = (answers(flow, Layout::of(flow).mtu), replayed(outcome));
+    let recorded = answers(flow, layout::mtu(flow));
+    let replayed = replayed(outcome);
     let [recorded_reach, replayed_reach] =
         [&recorded, &replayed].map(|all| all.iter().map(Answer::covers).max().unwrap_or(-1));
-    let mut unmatched = BTreeMap::<_, Vec<_>>::new();
-    replayed.iter().for_each(|&answer| unmatched.entry(answer.psn).or_default().push(answer));
+    let mut unmatched = by_psn(replayed);
     let mut differences = Vec::new();
     for answer in &recorded {
         let candidates = unmatched.entry(answer.psn).or_default();

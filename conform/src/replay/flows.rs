@@ -54,8 +54,11 @@ impl Flow {
 
     /// The PSN after those of a request.
     pub(super) fn end_of(&self, request: &Recorded, mtu: Mtu) -> i32 {
-        let read = request.headers.reth.filter(|_| request.operation.kind() == Kind::Read);
-        self.relative(request.psn()) + read.map_or(1, |reth| mtu.packets(reth.length)) as i32
+        let psns = match (request.operation.kind(), request.headers.reth) {
+            (Kind::Read, Some(reth)) => mtu.packets(reth.length),
+            _ => 1,
+        };
+        self.relative(request.psn()) + psns as i32
     }
 
     /// A PSN that is in no request, and that drew no NAK, was lost only to the sniffer.
@@ -78,7 +81,9 @@ impl Flow {
                     .is_some_and(|aeth| aeth.syndrome == Syndrome::Nak(Nak::Sequence))
         };
         let beyond = self.requests.iter().position(|request| self.relative(request.psn()) > gap);
-        if let Some(index) = beyond.filter(|_| !self.responses.iter().any(is_reported)) {
+        if let Some(index) = beyond
+            && !self.responses.iter().any(is_reported)
+        {
             let first = self.requests[0].psn();
             self.cut_at = Some(self.requests[index].frame);
             self.requests.truncate(index);
@@ -127,9 +132,8 @@ impl Flows {
         }
         let is_response = operation.kind().is_response();
         let payload = if is_response { Vec::new() } else { roce.payload().to_vec() };
-        (self.packets, self.bytes) = (self.packets + 1, self.bytes + payload.len());
-        let (frame, time, has_bad_icrc) =
-            (sighting.number.frame, sighting.time, roce.icrc == IcrcVerdict::Bad);
+        self.packets += 1;
+        self.bytes += payload.len();
         let key = (
             roce.view.network.source(),
             roce.view.network.destination(),
@@ -138,13 +142,13 @@ impl Flows {
         );
         let side = if is_response { &mut self.responses } else { &mut self.requests };
         side.entry(key).or_default().push(Recorded {
-            frame,
-            time,
+            frame: sighting.number.frame,
+            time: sighting.time,
             headers,
             operation,
             length,
             payload,
-            has_bad_icrc,
+            has_bad_icrc: roce.icrc == IcrcVerdict::Bad,
         });
     }
 
@@ -167,41 +171,44 @@ impl Flows {
         };
         let mut flows: Vec<_> = self.requests.into_iter().filter_map(new_flow).collect();
         flows.sort_by_key(Flow::first_frame);
-        let mut asked: HashMap<_, Vec<usize>> = HashMap::new();
-        for (index, flow) in
-            flows.iter().enumerate().filter(|(_, flow)| flow.service == Service::Rc)
-        {
-            for request in &flow.requests {
-                let askers =
-                    asked.entry((flow.responder, flow.requester, request.psn())).or_default();
-                askers.extend(
-                    (askers.last() != Some(&index) && askers.len() < VOTES).then_some(index),
-                );
-            }
+        assign_responses(&mut flows, self.responses);
+        for flow in flows.iter_mut().filter(|flow| flow.service == Service::Rc) {
+            flow.cut_at_what_is_missing();
         }
-        for ((from, to, ..), responses) in self.responses {
-            let mut votes = BTreeMap::<usize, usize>::new();
-            let askers = responses
-                .iter()
-                .take(VOTES)
-                .filter_map(|response| asked.get(&(from, to, response.psn())))
-                .flatten();
-            askers
-                .filter(|&&index| flows[index].responses.is_empty())
-                .for_each(|&index| *votes.entry(index).or_default() += 1);
-            if let Some((index, _)) = votes.into_iter().rev().max_by_key(|&(_, count)| count) {
-                flows[index].responses = sound(responses).collect();
-            }
-        }
-        flows
-            .iter_mut()
-            .filter(|flow| flow.service == Service::Rc)
-            .for_each(Flow::cut_at_what_is_missing);
         flows
     }
 }
 
-/// A corrupt packet was dropped by its receiver. But if most look so, a mirror port has rewritten them.
+/// A response does not name the queue pair that sends it. So all that go to one queue pair are
+/// given to the flow that has asked for most of their PSNs, or to the earliest of several.
+fn assign_responses(flows: &mut [Flow], responses: BTreeMap<Key, Vec<Recorded>>) {
+    let mut asked: HashMap<_, Vec<usize>> = HashMap::new();
+    for (index, flow) in flows.iter().enumerate().filter(|(_, flow)| flow.service == Service::Rc) {
+        for request in &flow.requests {
+            let askers = asked.entry((flow.responder, flow.requester, request.psn())).or_default();
+            if askers.last() != Some(&index) && askers.len() < VOTES {
+                askers.push(index);
+            }
+        }
+    }
+    for ((from, to, ..), responses) in responses {
+        let askers = responses
+            .iter()
+            .take(VOTES)
+            .filter_map(|response| asked.get(&(from, to, response.psn())))
+            .flatten();
+        let mut votes = BTreeMap::<usize, usize>::new();
+        for &index in askers.filter(|&&index| flows[index].responses.is_empty()) {
+            *votes.entry(index).or_default() += 1;
+        }
+        if let Some((index, _)) = votes.into_iter().rev().max_by_key(|&(_, count)| count) {
+            flows[index].responses = sound(responses).collect();
+        }
+    }
+}
+
+/// A corrupt packet was dropped by its receiver. But if most look so, a mirror port has rewritten
+/// them.
 fn sound(packets: Vec<Recorded>) -> impl Iterator<Item = Recorded> {
     let is_rewritten =
         2 * packets.iter().filter(|packet| packet.has_bad_icrc).count() > packets.len();

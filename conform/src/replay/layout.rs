@@ -23,7 +23,7 @@ pub(super) struct Layout {
     pub(super) lost: HashSet<usize>,
     /// Those that it had no receive for.
     pub(super) unready: HashSet<usize>,
-    /// The keys that it refused.
+    /// The PSNs of the requests whose access it refused.
     refused: BTreeSet<i32>,
 }
 
@@ -44,17 +44,16 @@ pub(super) fn takes_receive(packet: &Recorded) -> bool {
 
 impl Layout {
     pub(super) fn of(flow: &Flow) -> Self {
-        let (stretches, lost, unready, refused) = Default::default();
         let receive_length =
             longest_send(flow) + if flow.service == Service::Ud { GRH_LEN as u64 } else { 0 };
         let mut layout = Self {
             mtu: mtu(flow),
             receive_length,
-            stretches,
+            stretches: BTreeMap::new(),
             size: receive_length.max(1),
-            lost,
-            unready,
-            refused,
+            lost: HashSet::new(),
+            unready: HashSet::new(),
+            refused: BTreeSet::new(),
         };
         layout.follow_naks(flow);
         layout.pack(flow);
@@ -88,11 +87,9 @@ impl Layout {
         // The key, and the recorded address that the region's end stands for.
         let mut open: Option<(u32, u64)> = None;
         for (rkey, range) in ranges {
-            let end = match open
-                .filter(|&(last, end)| last == rkey && range.start <= end.saturating_add(GAP))
-            {
-                Some((_, end)) => end,
-                None => {
+            let end = match open {
+                Some((last, end)) if last == rkey && range.start <= end.saturating_add(GAP) => end,
+                _ => {
                     self.size = self.size.next_multiple_of(PAGE) + range.start % PAGE;
                     self.stretches.insert((rkey, range.start), self.size);
                     range.start
@@ -126,10 +123,13 @@ pub(super) fn mtu(flow: &Flow) -> Mtu {
 
 /// By PSNs, so that packets that the sniffer has missed still count.
 fn longest_send(flow: &Flow) -> u64 {
-    let (mut first, mut longest, full) = (0, 0, u64::from(mtu(flow).bytes()));
+    let full = u64::from(mtu(flow).bytes());
+    let (mut first, mut longest) = (0, 0);
     for send in flow.requests.iter().filter(|request| request.operation.kind() == Kind::Send) {
         let psn = flow.relative(send.psn());
-        first = if send.operation.position().starts() { psn } else { first };
+        if send.operation.position().starts() {
+            first = psn;
+        }
         longest =
             u64::max(longest, u64::try_from(psn - first).unwrap_or(0) * full + send.length as u64);
     }

@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fmt::Write;
 
-use softrnic_packet::{Kind, Mtu, Opcode, Service, Syndrome};
+use softrnic_packet::{Kind, Mtu, Nak, Opcode, Service, Syndrome};
 use softrnic_pcap::hex;
 
-use super::compare::{Answer, answers};
+use super::compare::{Answer, answers, by_psn};
 use super::flows::{Flow, Recorded};
 use super::layout::{Layout, takes_receive, target};
 use crate::agent::LARGEST_REGION;
+use crate::script::LONGEST_TIME;
 
 /// The most receives that are posted at once.
 const DEPTH: usize = 16_384;
@@ -53,7 +54,11 @@ pub fn write_case(flow: &Flow, name: &str, style: Style) -> Result<String, Strin
         .iter()
         .chain(&flow.responses)
         .any(|packet| !packet.operation.position().ends());
-    layout.mtu = style.bare.filter(|&mtu| !is_segmented && mtu > layout.mtu).unwrap_or(layout.mtu);
+    if let Some(mtu) = style.bare
+        && !is_segmented
+    {
+        layout.mtu = layout.mtu.max(mtu);
+    }
     let mut seen = HashSet::new();
     let is_served = |index: &usize| !layout.lost.contains(index) && !layout.unready.contains(index);
     let wants = |index: &usize| {
@@ -62,10 +67,7 @@ pub fn write_case(flow: &Flow, name: &str, style: Style) -> Result<String, Strin
     };
     let mut wanting: Vec<_> = (0..flow.requests.len()).filter(is_served).filter(wants).collect();
     wanting.reverse();
-    let mut by_psn = BTreeMap::<_, Vec<_>>::new();
-    answers(flow, layout.mtu)
-        .into_iter()
-        .for_each(|answer| by_psn.entry(answer.psn).or_default().push(answer));
+    let answers = by_psn(answers(flow, layout.mtu));
     let mut writer = Writer {
         flow,
         layout,
@@ -73,7 +75,7 @@ pub fn write_case(flow: &Flow, name: &str, style: Style) -> Result<String, Strin
         text: String::new(),
         wanting,
         posted: 0,
-        answers: by_psn,
+        answers,
         frontier: 0,
     };
     writer.write(name);
@@ -86,16 +88,17 @@ impl Writer<'_> {
     }
 
     fn write(&mut self, name: &str) {
-        let (flow, Layout { mtu, size, .. }) = (self.flow, &self.layout);
-        let (service, depth) =
-            (flow.service.to_string().to_lowercase(), self.wanting.len().clamp(64, DEPTH));
-        self.text = format!(
-            "case {name}\nrule The requests of {} get the answers that QP {} at {} gave.\nsource A capture, from frame {}\nqp {service} mtu={mtu} size={size} depth={depth}\n",
-            flow.requester,
-            flow.qpn,
-            flow.responder,
-            flow.first_frame()
-        );
+        let flow = self.flow;
+        let Flow { requester, responder, qpn, .. } = flow;
+        let Layout { mtu, size, .. } = self.layout;
+        let service = flow.service.to_string().to_lowercase();
+        let depth = self.wanting.len().clamp(64, DEPTH);
+        self.line(format_args!("case {name}"));
+        self.line(format_args!(
+            "rule The requests of {requester} get the answers that QP {qpn} at {responder} gave."
+        ));
+        self.line(format_args!("source A capture, from frame {}", flow.first_frame()));
+        self.line(format_args!("qp {service} mtu={mtu} size={size} depth={depth}"));
         for (index, request) in flow.requests.iter().enumerate() {
             if self.layout.lost.contains(&index) {
                 self.line(format_args!("# Frame {} was lost on its way.", request.frame));
@@ -103,17 +106,13 @@ impl Writer<'_> {
             }
             self.prepare(index, request);
             if self.style.is_paced {
-                self.line(format_args!(
-                    "at {}us",
-                    request
-                        .time
-                        .saturating_sub(flow.requests[0].time)
-                        .as_micros()
-                        .min(3_600_000_000)
-                ));
+                let time = request.time.saturating_sub(flow.requests[0].time).min(LONGEST_TIME);
+                self.line(format_args!("at {}us", time.as_micros()));
             }
             self.inject(request);
-            self.expect(index, request);
+            if self.style.expects {
+                self.expect(index, request);
+            }
         }
         self.line(format_args!("wait 200ms"));
     }
@@ -125,21 +124,10 @@ impl Writer<'_> {
         }
         if self.wanting.last() == Some(&index) {
             if self.posted == 0 {
-                let next_rnr = self
-                    .layout
-                    .unready
-                    .iter()
-                    .copied()
-                    .filter(|&unready| unready > index)
-                    .min()
-                    .unwrap_or(usize::MAX);
-                self.posted = self
-                    .wanting
-                    .iter()
-                    .rev()
-                    .take(DEPTH)
-                    .take_while(|&&later| later < next_rnr)
-                    .count();
+                let rnrs_ahead = self.layout.unready.iter().filter(|&&unready| unready > index);
+                let next_rnr = rnrs_ahead.min().copied().unwrap_or(usize::MAX);
+                let coming = self.wanting.iter().rev().take(DEPTH);
+                self.posted = coming.take_while(|&&later| later < next_rnr).count();
                 let (length, count) = (self.layout.receive_length, self.posted);
                 self.line(format_args!("post recv len={length} count={count}"));
             }
@@ -152,46 +140,48 @@ impl Writer<'_> {
     }
 
     fn inject(&mut self, request: &Recorded) {
-        let (headers, psn) = (&request.headers, self.flow.relative(request.psn()));
-        let mut fields = format!("psn={psn} ack_request={}", u8::from(headers.bth.ack_request));
-        let mut add = |name: &str, value: Option<String>| {
-            fields.extend(value.map(|value| format!(" {name}={value}")))
-        };
-        add("solicited", headers.bth.solicited.then(|| "1".into()));
-        match target(headers) {
-            Some(_) if self.layout.is_refused(self.flow, request) => {
-                add("rkey", Some("rkey+1".into()))
-            }
-            place => add(
-                "va",
-                place.map(|(rkey, range)| self.layout.offset(rkey, range.start).to_string()),
-            ),
+        let headers = &request.headers;
+        let mut fields = vec![
+            format!("psn={}", self.flow.relative(request.psn())),
+            format!("ack_request={}", u8::from(headers.bth.ack_request)),
+        ];
+        if headers.bth.solicited {
+            fields.push("solicited=1".into());
         }
-        add("dma_len", headers.reth.map(|reth| reth.length.to_string()));
-        add("swap_or_add", headers.atomic.map(|atomic| format!("{:#x}", atomic.swap_or_add)));
-        add("compare", headers.atomic.map(|atomic| format!("{:#x}", atomic.compare)));
-        add("immediate", headers.immediate.map(|data| format!("{:#x}", u32::from(data))));
-        add("len", Some(request.length.to_string()));
-        add(
-            "data",
-            (!request.payload.is_empty())
-                .then(|| format!("hex:{}", hex::join(&request.payload, ""))),
-        );
-        self.line(format_args!(
-            "< {} {fields}  # frame {}",
-            name(headers.bth.opcode),
-            request.frame
-        ));
+        if let Some((rkey, range)) = target(headers) {
+            fields.push(if self.layout.is_refused(self.flow, request) {
+                "rkey=rkey+1".into()
+            } else {
+                format!("va={}", self.layout.offset(rkey, range.start))
+            });
+        }
+        if let Some(reth) = headers.reth {
+            fields.push(format!("dma_len={}", reth.length));
+        }
+        if let Some(atomic) = headers.atomic {
+            fields.push(format!("swap_or_add={:#x}", atomic.swap_or_add));
+            fields.push(format!("compare={:#x}", atomic.compare));
+        }
+        if let Some(data) = headers.immediate {
+            fields.push(format!("immediate={:#x}", u32::from(data)));
+        }
+        fields.push(format!("len={}", request.length));
+        if !request.payload.is_empty() {
+            fields.push(format!("data=hex:{}", hex::join(&request.payload, "")));
+        }
+        let name = name(headers.bth.opcode);
+        self.line(format_args!("< {name} {}  # frame {}", fields.join(" "), request.frame));
     }
 
     /// What this request drew. An ACK that was not asked for is the responder's to leave out.
     fn expect(&mut self, index: usize, request: &Recorded) {
         let psn = self.flow.relative(request.psn());
-        let (is_ahead, is_unready) = (psn > self.frontier, self.layout.unready.contains(&index));
+        let is_ahead = psn > self.frontier;
+        let is_unready = self.layout.unready.contains(&index);
         let end = self.flow.end_of(request, self.layout.mtu);
         let is_new = psn == self.frontier && !is_unready;
         let is_drawn = |answer: &Answer| match answer.syndrome {
-            Some(Syndrome::Nak(softrnic_packet::Nak::Sequence)) => is_ahead,
+            Some(Syndrome::Nak(Nak::Sequence)) => is_ahead,
             Some(Syndrome::Rnr(_)) => is_unready,
             _ if answer.repeat.is_some() => answer.repeat == Some(request.frame),
             _ => is_new && (!answer.is_ack() || request.headers.bth.ack_request),
@@ -201,9 +191,8 @@ impl Writer<'_> {
             .answers
             .range_mut(psns)
             .filter_map(|(_, answers)| Some(answers.remove(answers.iter().position(is_drawn)?)));
-        let drawn = Vec::from_iter(drawn.filter(|_| self.style.expects));
-        if self.style.expects
-            && is_new
+        let drawn = Vec::from_iter(drawn);
+        if is_new
             && matches!(request.operation.kind(), Kind::Read | Kind::Atomic)
             && drawn.len() < (end - psn) as usize
             && !drawn.iter().any(Answer::is_refusal)
@@ -216,13 +205,15 @@ impl Writer<'_> {
         for answer in drawn {
             self.line(format_args!("> {answer}  # frame {}", answer.frame));
         }
-        if self.style.expects && psn < self.frontier && self.flow.service == Service::Rc {
+        if psn < self.frontier && self.flow.service == Service::Rc {
             self.line(format_args!(
                 "allow ACK|ATOMIC_ACK|{READ_RESPONSES} psn={psn}..{}",
                 self.frontier - 1
             ));
         }
-        self.frontier = if is_new { end } else { self.frontier };
+        if is_new {
+            self.frontier = end;
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use softrnic_packet::Mtu;
 
-use super::scene::{TESTER_ADDRESS, time};
+use super::scene::TESTER_ADDRESS;
 use super::{Run, Stop};
 use crate::agent::{Call, Operation, Path, Rights, Setup, State, Work};
 use crate::script::{Step, Symbol, Verb};
@@ -16,15 +16,11 @@ const USUAL_DEPTH: u64 = 64;
 
 impl<'a> Run<'a> {
     pub(super) fn act(&mut self, step: &'a Step) -> Result<(), Stop> {
+        let time = step.time(Step::SUBJECT).unwrap_or_default();
         match step.verb {
             Verb::Allow => self.allowed.push(step),
-            Verb::Wait => self.idle_until(
-                step,
-                self.bench.now() + time(step, Step::SUBJECT).unwrap_or_default(),
-            )?,
-            Verb::At => {
-                self.idle_until(step, self.start + time(step, Step::SUBJECT).unwrap_or_default())?
-            }
+            Verb::Wait => self.idle_until(step, self.bench.now() + time)?,
+            Verb::At => self.idle_until(step, self.start + time)?,
             _ => {
                 self.acted = self.bench.now();
                 self.disturb(step)?;
@@ -56,8 +52,8 @@ impl<'a> Run<'a> {
             }
             Verb::Post => return self.post(step),
             Verb::Listen => {
-                return Self::or_stop(step, self.bench.number(Call::Listen))
-                    .map(|port| self.scene.cm.port = port as u16);
+                self.scene.cm.port = Self::or_stop(step, self.bench.number(Call::Listen))? as u16;
+                return Ok(());
             }
             Verb::Modify => Call::Modify(named(step.subject())),
             Verb::Deregister => Call::Deregister,
@@ -157,14 +153,18 @@ impl<'a> Run<'a> {
             ("traffic_class", &mut path.traffic_class),
             ("hop_limit", &mut path.hop_limit),
         ] {
-            *field = scene.number(step, name).map_or(*field, |value| value as u8);
+            if let Some(value) = scene.number(step, name) {
+                *field = value as u8;
+            }
         }
         path
     }
 
     fn work(&self, step: &Step) -> Work {
-        let (scene, operation) = (&self.scene, named(step.subject()));
-        let (number, flag) = (|name| scene.number(step, name), |name| scene.flag(step, name));
+        let scene = &self.scene;
+        let operation = named(step.subject());
+        let number = |name| scene.number(step, name);
+        let flag = |name| scene.flag(step, name);
         let (usual_length, usual_key) = match operation {
             Operation::FetchAdd | Operation::CompareSwap => (8, Symbol::TesterRkey),
             Operation::Invalidate => (0, Symbol::Window),

@@ -51,8 +51,10 @@ impl Scene {
                     [one, _] if first == last => one.to_string(),
                     [first, last] => format!("{first} to {last}"),
                 };
-                (!ranges.iter().any(|&[first, last]| (first..=last).contains(&number)))
-                    .then(|| ranges.iter().map(show).collect())?
+                if ranges.iter().any(|&[first, last]| (first..=last).contains(&number)) {
+                    return None;
+                }
+                ranges.iter().map(show).collect()
             }
             (Value::Words(words), Actual::Word(word))
                 if word.split('|').any(|word| words.contains(&word)) =>

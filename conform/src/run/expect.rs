@@ -6,7 +6,6 @@ use softrnic_packet::{Grh, Mtu, Packet};
 use softrnic_verbs::Route;
 
 use super::compare::Actual;
-use super::scene::time;
 use super::seen::Seen;
 use super::{Run, Stop};
 use crate::agent::Done;
@@ -16,8 +15,10 @@ use crate::script::{Step, Verb};
 const TICK: Duration = Duration::from_millis(1);
 /// Of each kind, that no statement has taken yet.
 const MOST_WAITING: usize = 1 << 16;
-
+/// That an outcome lists.
 const MOST_RESPONSES: usize = 1 << 20;
+/// The syndrome of the one NAK that a connection survives. Those of the others are above it.
+const SEQUENCE_NAK: u32 = 0x60;
 
 enum Look {
     /// And what met it is used up.
@@ -44,8 +45,9 @@ impl Run<'_> {
             }
             let mut complaints = Vec::new();
             for (index, step) in steps.iter().enumerate() {
-                let patience = time(step, "within")
-                    .unwrap_or(self.settings.patience + time(step, "after").unwrap_or_default());
+                let patience = step
+                    .time("within")
+                    .unwrap_or(self.settings.patience + step.time("after").unwrap_or_default());
                 match self.look(step, start, now)? {
                     Look::Met => return Ok(index),
                     Look::Wrong(actual) => complaints.push(actual),
@@ -82,8 +84,9 @@ impl Run<'_> {
             }
             let is_response = seen.kind.as_ref().is_ok_and(|kind| kind.is_response())
                 && self.responses.len() < MOST_RESPONSES;
-            let response = Packet::parse(&heard.bytes).ok().filter(|_| is_response);
-            self.responses.extend(response.map(|packet| (packet.headers, packet.payload.len())));
+            if is_response && let Ok(packet) = Packet::parse(&heard.bytes) {
+                self.responses.push((packet.headers, packet.payload.len()));
+            }
             if self.packets.len() == MOST_WAITING {
                 // A later ACK says all that an earlier one does.
                 self.has_overflowed |=
@@ -94,18 +97,21 @@ impl Run<'_> {
     }
 
     fn hear_news(&mut self, step: &Step) -> Result<(), Stop> {
-        let (fresh, news) = (Self::or_stop(step, self.bench.poll())?, &mut self.news);
+        let fresh = Self::or_stop(step, self.bench.poll())?;
+        let news = &mut self.news;
         news.sent.extend(fresh.sent.into_iter().take(MOST_WAITING - news.sent.len()));
         news.received.extend(fresh.received.into_iter().take(MOST_WAITING - news.received.len()));
         news.events.extend(fresh.events.into_iter().take(MOST_WAITING - news.events.len()));
-        (news.state, news.connection) = (fresh.state, fresh.connection);
+        news.state = fresh.state;
+        news.connection = fresh.connection;
         Ok(())
     }
 
     fn look(&mut self, step: &Step, start: Duration, now: Duration) -> Result<Look, Stop> {
         let is_named = |word: &String| step.words(Step::SUBJECT).contains(&word.as_str());
         let is_over = now
-            >= time(step, Step::SUBJECT)
+            >= step
+                .time(Step::SUBJECT)
                 .map_or(self.stirred + self.settings.quiet, |time| start + time);
         let nothing = |disturbance: Option<String>| {
             disturbance.map_or(if is_over { Look::Met } else { Look::Quiet }, Look::Wrong)
@@ -113,7 +119,8 @@ impl Run<'_> {
         let news = &mut self.news;
         Ok(match step.verb {
             Verb::Expect => return self.look_at_packets(step),
-            Verb::Memory | Verb::Grh => return self.look_at_memory(step),
+            Verb::Memory => return self.look_at_memory(step),
+            Verb::Grh => return self.look_at_grh(step),
             Verb::Completion => self.look_at_completions(step),
             Verb::Connection => self.look_at_connection(step),
             Verb::Silence => nothing(
@@ -180,10 +187,10 @@ impl Run<'_> {
 
     fn look_at_packets(&mut self, step: &Step) -> Result<Look, Stop> {
         for (index, seen) in self.packets.iter().enumerate() {
-            let (described, delay) =
-                (|| seen.describe(&self.scene, &self.about), seen.time.saturating_sub(self.acted));
+            let described = || seen.describe(&self.scene, &self.about);
+            let delay = seen.time.saturating_sub(self.acted);
             match self.packet_difference(step, seen) {
-                None if time(step, "after").is_some_and(|least| delay < least) => {
+                None if step.time("after").is_some_and(|least| delay < least) => {
                     return Ok(Look::Wrong(format!("{} after only {delay:.1?}", described())));
                 }
                 None if self.scene.flag(step, "after_pause") && seen.time < self.pause_ends => {
@@ -207,10 +214,11 @@ impl Run<'_> {
 
     fn take_packet(&mut self, step: &Step, index: usize) -> Result<(), Stop> {
         let Some(seen) = self.packets.drain(..=index).next_back() else { return Ok(()) };
-        let (scene, word) = (&mut self.scene, |name| seen.raw(name).map(|number| number as u32));
+        let scene = &mut self.scene;
+        let word = |name| seen.raw(name).map(|number| number as u32);
         self.stirred = self.stirred.max(seen.time);
         scene.last_src_port = word("src_port").unwrap_or(0) as u16;
-        scene.is_broken |= word("syndrome") > Some(0x60);
+        scene.is_broken |= word("syndrome") > Some(SEQUENCE_NAK);
         if let Some(message) = seen.message() {
             let own_name = if message == "SIDR_REQ" { "cm_request_id" } else { "cm_local_id" };
             scene.cm.device_id = word(own_name).filter(|&id| id != 0).unwrap_or(scene.cm.device_id);
@@ -220,7 +228,7 @@ impl Run<'_> {
                 seen.raw("cm_mtu_code").and_then(Mtu::from_code).map_or(scene.mtu, Mtu::bytes);
         }
         if scene.flag(step, "answer") && seen.raw("ack_request") == Some(1) {
-            self.acknowledge(seen.raw("psn").unwrap_or(0), 0)
+            self.acknowledge(seen.raw("psn").unwrap_or(0))
                 .map_err(|reason| Stop::failed(step, reason))?;
         }
         Ok(())
@@ -272,18 +280,8 @@ impl Run<'_> {
 
     fn look_at_memory(&mut self, step: &Step) -> Result<Look, Stop> {
         let spelt = self.scene.data(step, "data", 0).map_or(8, |bytes| bytes.len() as u64);
-        let length = if step.verb == Verb::Grh {
-            Grh::LEN as u64
-        } else {
-            self.scene.number(step, "len").unwrap_or(spelt)
-        };
-        let bytes = Self::or_stop(
-            step,
-            self.bench.read(self.scene.number(step, "at").unwrap_or(0), length),
-        )?;
-        if step.verb == Verb::Grh {
-            return Ok(self.grh_flaw(&bytes).map_or(Look::Met, |flaw| Look::Wrong(flaw.into())));
-        }
+        let length = self.scene.number(step, "len").unwrap_or(spelt);
+        let bytes = self.read_memory(step, length)?;
         let get = |name: &str| match name {
             "len" => Some(Actual::Number(bytes.len() as i128)),
             "word" => {
@@ -292,6 +290,16 @@ impl Run<'_> {
             _ => Some(Actual::Bytes(bytes.clone())),
         };
         Ok(self.scene.difference(step, get).map_or(Look::Met, Look::NotYet))
+    }
+
+    fn look_at_grh(&mut self, step: &Step) -> Result<Look, Stop> {
+        let bytes = self.read_memory(step, Grh::LEN as u64)?;
+        Ok(self.grh_flaw(&bytes).map_or(Look::Met, |flaw| Look::Wrong(flaw.into())))
+    }
+
+    fn read_memory(&mut self, step: &Step, length: u64) -> Result<Vec<u8>, Stop> {
+        let at = self.scene.number(step, "at").unwrap_or(0);
+        Self::or_stop(step, self.bench.read(at, length))
     }
 
     /// libibverbs tells IPv4 from IPv6 by the header's version, length and checksum.

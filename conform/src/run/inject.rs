@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use softrnic_packet::{FrameView, Kind, Pause, Position, Qpn, icrc};
+use softrnic_packet::{FrameView, Kind, Mtu, Pause, Position, Qpn, icrc};
 use softrnic_pcap::{FieldType, Seal, craft, hex};
 use softrnic_qp::Route;
 
@@ -58,15 +58,11 @@ impl Run<'_> {
     }
 
     /// Acknowledges a request of the device's.
-    pub(super) fn acknowledge(&mut self, psn: u64, msn: u32) -> Result<(), String> {
-        let fields = [("dest_qp", self.scene.device.qpn.into()), ("psn", psn), ("msn", msn.into())];
+    pub(super) fn acknowledge(&mut self, psn: u64) -> Result<(), String> {
+        let fields = [("dest_qp", self.scene.device.qpn.into()), ("psn", psn), ("msn", 0)];
         let bytes =
             self.craft("RC_ACK", fields.map(|(name, value)| format!("{name}={value}")).into())?;
-        self.bench.send(Outgoing {
-            route: Route::to(self.about.device.into()),
-            bytes,
-            has_bad_icrc: false,
-        });
+        self.bench.send(Outgoing::to(self.about.device, bytes));
         Ok(())
     }
 
@@ -88,15 +84,15 @@ impl Run<'_> {
             Some(format!("{name}={text}"))
         };
         let mut fields: Vec<_> = kind.shape.fields().filter_map(field).collect();
-        fields.extend(
-            self.scene.data(step, "pad", 3).map(|pad| format!("pad={}", hex::join(&pad, ""))),
-        );
+        if let Some(pad) = self.scene.data(step, "pad", 3) {
+            fields.push(format!("pad={}", hex::join(&pad, "")));
+        }
         if kind.operation().is_some() || step.get("len").or(step.get("data")).is_some() {
             let payload = self.payload(step, kind);
             fields.push(format!("payload_len={}", payload.len()));
-            fields.extend(
-                (!payload.is_empty()).then(|| format!("payload={}", hex::join(&payload, ""))),
-            );
+            if !payload.is_empty() {
+                fields.push(format!("payload={}", hex::join(&payload, "")));
+            }
         }
         self.craft(&kind.shape_name(), fields)
     }
@@ -111,18 +107,15 @@ impl Run<'_> {
 
     /// By default, the packet of PSN n carries the nth MTU of the tester's bytes.
     fn payload(&self, step: &Step, kind: PacketKind) -> Vec<u8> {
-        let usual = match kind
-            .operation()
-            .filter(|operation| operation.has_payload())
-            .map(|operation| operation.position())
-        {
+        let operation = kind.operation().filter(|operation| operation.has_payload());
+        let usual = match operation.map(|operation| operation.position()) {
             Some(Position::First | Position::Middle) => self.scene.mtu,
             Some(_) => USUAL_LEN,
             None => 0,
         };
         let named = self.scene.number(step, "len").map(|length| length.min(1 << 15) as usize);
-        let (length, psn) =
-            (named.unwrap_or(usual as usize), self.scene.number(step, "psn").unwrap_or(0));
+        let length = named.unwrap_or(usual as usize);
+        let psn = self.scene.number(step, "psn").unwrap_or(0);
         let mut payload = self.scene.data(step, "data", length).unwrap_or_else(|| {
             Stream::Tester.bytes(psn.wrapping_mul(self.scene.mtu.into()), length)
         });
@@ -132,10 +125,10 @@ impl Run<'_> {
 
     fn numbers(&self, step: &Step, kind: PacketKind) -> Numbers {
         let scene = &self.scene;
-        let mut numbers = kind.shape.message().map_or_else(
-            || self.usual_for_transport(step, kind),
-            |message| self.usual_for_cm(message),
-        );
+        let mut numbers = match kind.shape.message() {
+            Some(message) => self.usual_for_cm(message),
+            None => self.usual_for_transport(step, kind),
+        };
         for (name, _) in step.fields.iter().filter(|(_, value)| matches!(value, Value::Numbers(_)))
         {
             let start = match *name {
@@ -145,20 +138,19 @@ impl Run<'_> {
                 "va" => scene.device.address,
                 _ => 0,
             };
-            numbers
-                .extend(scene.number(step, name).map(|value| (*name, start.wrapping_add(value))));
+            if let Some(value) = scene.number(step, name) {
+                numbers.insert(*name, start.wrapping_add(value));
+            }
         }
         numbers
     }
 
     fn usual_for_transport(&self, step: &Step, kind: PacketKind) -> Numbers {
         let scene = &self.scene;
+        let dest_qp =
+            if scene.flag(step, "multicast") { Qpn::MULTICAST.get() } else { scene.device.qpn };
         let mut numbers = Numbers::from([
-            (
-                "dest_qp",
-                if scene.flag(step, "multicast") { Qpn::MULTICAST.get() } else { scene.device.qpn }
-                    .into(),
-            ),
+            ("dest_qp", dest_qp.into()),
             ("psn", scene.first_psn(true, kind.is_response()).into()),
             ("va", scene.device.address),
             ("rkey", scene.device.rkey.into()),
@@ -173,7 +165,7 @@ impl Run<'_> {
             numbers.insert("dma_len", USUAL_LEN.into());
         }
         if let Some(answer) = kind.answer {
-            let (_, top, name) = answer.parts();
+            let name = answer.field();
             let code = Answer::NAK_CODES
                 .iter()
                 .position(|code| step.words(name).contains(code))
@@ -183,10 +175,8 @@ impl Run<'_> {
                 Answer::RnrNak => 1,
                 Answer::Nak => 0,
             };
-            numbers.insert(
-                "syndrome",
-                u64::from(top) | code.or(scene.number(step, name)).unwrap_or(usual) & 31,
-            );
+            let low_bits = code.or(scene.number(step, name)).unwrap_or(usual) & 31;
+            numbers.insert("syndrome", u64::from(answer.top_bits()) | low_bits);
         }
         numbers
     }
@@ -210,10 +200,7 @@ impl Run<'_> {
             ("cm_remote_qp", scene.device.qpn.into()),
             ("cm_qkey", scene.symbol(Symbol::Qkey)),
             ("cm_starting_psn", scene.sq_psn.into()),
-            (
-                "cm_mtu_code",
-                softrnic_packet::Mtu::from_bytes(scene.mtu).map_or(0, |mtu| mtu.code().into()),
-            ),
+            ("cm_mtu_code", Mtu::from_bytes(scene.mtu).map_or(0, |mtu| mtu.code().into())),
             ("cm_responder_resources", 4),
             ("cm_initiator_depth", 4),
             ("cm_remote_response_timeout", CM_TIMEOUT),

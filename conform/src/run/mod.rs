@@ -135,40 +135,10 @@ impl<'a> Tester<'a> {
     /// It fails if the target is lost.
     pub fn run(&mut self, case: &Case) -> Result<Outcome, Trouble> {
         self.serial = self.serial.wrapping_add(1);
-        let (about, start) = (self.bench.about().clone(), self.bench.now());
-        let last_injection = case
-            .all_steps()
-            .filter(|step| step.verb == Verb::Inject)
-            .map(|step| step.line)
-            .max()
-            .unwrap_or(0);
-        let (packets, responses, news, allowed) = Default::default();
-        let mut scene = Scene::new(&about, self.settings.mtu, self.serial);
-        scene.hears_cnps = case
-            .all_steps()
-            .any(|step| step.get("ecn").is_some() || step.packets.iter().any(|kind| kind.is_cnp()));
-        let (bench, settings) = (&mut *self.bench, &self.settings);
-        let mut run = Run {
-            bench,
-            settings,
-            about,
-            scene,
-            packets,
-            responses,
-            news,
-            allowed,
-            start,
-            acted: start,
-            stirred: start,
-            pause_ends: start,
-            held_pause: None,
-            last_injection,
-            injected: 0,
-            checked: 0,
-            unchecked: 0,
-            has_overflowed: false,
-        };
-        let ending = suits::check(case, &run.about, settings).and_then(|()| run.steps(&case.steps));
+        let start = self.bench.now();
+        let mut run = Run::new(&mut *self.bench, &self.settings, case, self.serial);
+        let ending =
+            suits::check(case, &run.about, run.settings).and_then(|()| run.steps(&case.steps));
         run.gather(Duration::ZERO);
         let (verdict, line, expected, actual) = match ending {
             Ok(()) if run.checked == 0 && run.unchecked > 0 => (
@@ -182,8 +152,8 @@ impl<'a> Tester<'a> {
             Err(Stop::Skipped { line, reason }) => (Verdict::Skip, line, String::new(), reason),
             Err(Stop::Lost(reason)) => return Err(Trouble::Lost(reason)),
         };
-        let (elapsed, capture, origin) =
-            (run.bench.now() - start, run.bench.take_capture(), (run.scene.rq_psn, run.scene.msn));
+        let elapsed = run.bench.now() - start;
+        let capture = run.bench.take_capture();
         run.bench.call(Call::Close)?;
         Ok(Outcome {
             verdict,
@@ -195,12 +165,42 @@ impl<'a> Tester<'a> {
             unchecked: run.unchecked,
             injected: run.injected,
             responses: run.responses,
-            origin,
+            origin: (run.scene.rq_psn, run.scene.msn),
         })
     }
 }
 
 impl<'a> Run<'a> {
+    fn new(bench: &'a mut dyn Bench, settings: &'a Settings, case: &Case, serial: u16) -> Self {
+        let about = bench.about().clone();
+        let start = bench.now();
+        let injections = case.all_steps().filter(|step| step.verb == Verb::Inject);
+        let mut scene = Scene::new(&about, settings.mtu, serial);
+        scene.hears_cnps = case
+            .all_steps()
+            .any(|step| step.get("ecn").is_some() || step.packets.iter().any(|kind| kind.is_cnp()));
+        Self {
+            bench,
+            settings,
+            about,
+            scene,
+            packets: VecDeque::new(),
+            responses: Vec::new(),
+            news: News::default(),
+            allowed: Vec::new(),
+            start,
+            acted: start,
+            stirred: start,
+            pause_ends: start,
+            held_pause: None,
+            last_injection: injections.map(|step| step.line).max().unwrap_or(0),
+            injected: 0,
+            checked: 0,
+            unchecked: 0,
+            has_overflowed: false,
+        }
+    }
+
     fn steps(&mut self, steps: &'a [Step]) -> Result<(), Stop> {
         for step in steps {
             if self.is_hidden(step) {
@@ -252,13 +252,14 @@ impl<'a> Run<'a> {
 
     fn check_time(&self, step: &Step) -> Result<(), Stop> {
         if (self.settings.is_interrupted)() {
-            return Err(Stop::skipped(step, "interrupted"));
+            Err(Stop::skipped(step, "interrupted"))
         } else if self.has_overflowed {
-            return Err(Stop::skipped(step, "more than 65,536 packets wait to be expected"));
+            Err(Stop::skipped(step, "more than 65,536 packets wait to be expected"))
+        } else if self.bench.now() - self.start > LONGEST_CASE {
+            Err(Stop::skipped(step, "a case may take an hour at most"))
+        } else {
+            Ok(())
         }
-        (self.bench.now() - self.start <= LONGEST_CASE)
-            .then_some(())
-            .ok_or_else(|| Stop::skipped(step, "a case may take an hour at most"))
     }
 
     /// A refusal of what sets a case up is a reason to skip it. Any other is a failure.

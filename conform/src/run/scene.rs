@@ -1,7 +1,5 @@
 //! The numbers of one case: what its symbols stand for, and where its relative fields start.
 
-use std::time::Duration;
-
 use softrnic_packet::Mtu;
 use softrnic_packet::cm::ServiceId;
 
@@ -112,8 +110,4 @@ impl Scene {
     pub(super) fn first_psn(&self, is_to_device: bool, is_response: bool) -> u32 {
         if is_to_device != is_response { self.rq_psn } else { self.sq_psn }
     }
-}
-
-pub(super) fn time(step: &Step, name: &str) -> Option<Duration> {
-    if let Value::Time(time) = step.get(name)? { Some(*time) } else { None }
 }

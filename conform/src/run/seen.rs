@@ -53,14 +53,9 @@ impl Seen {
 
     /// As it is on the wire.
     pub(super) fn raw(&self, name: &str) -> Option<u64> {
-        self.fields.iter().find_map(|field| {
-            if let (known, Reading::Number(number)) = field
-                && *known == name
-            {
-                Some(*number)
-            } else {
-                None
-            }
+        self.fields.iter().find_map(|(known, reading)| match reading {
+            Reading::Number(number) if *known == name => Some(*number),
+            _ => None,
         })
     }
 
@@ -93,8 +88,8 @@ impl Seen {
 
     /// A mistake that no script needs to ask about.
     pub(super) fn flaw(&self, scene: &Scene, about: &About) -> Option<String> {
-        let (qpn, is_to_group) =
-            (Qpn::new(self.raw("dest_qp")? as u32), self.raw("multicast") == Some(1));
+        let qpn = Qpn::new(self.raw("dest_qp")? as u32);
+        let is_to_group = self.raw("multicast") == Some(1);
         let is_right = self.message().is_some() && qpn == cm::QPN
             || qpn.get() == scene.tester_qpn
             || about.bare.is_some()
@@ -106,7 +101,7 @@ impl Seen {
 
     pub(super) fn get(&self, name: &str, scene: &Scene, about: &About) -> Option<Actual> {
         let kind = self.kind.as_ref().ok()?;
-        if kind.answer.is_some_and(|answer| answer.parts().2 == name) {
+        if kind.answer.is_some_and(|answer| answer.field() == name) {
             let code = self.raw("syndrome")? as usize & 31;
             let word =
                 || Answer::NAK_CODES.get(code).map_or(code.to_string(), |word| (*word).into());
@@ -153,28 +148,27 @@ impl Seen {
 }
 
 fn classify(heard: &Heard, shape: Shape, packet: &Packet<'_>) -> Result<PacketKind, String> {
-    let (bth, syndrome) =
-        (packet.headers.bth, packet.headers.aeth.map(|aeth| aeth.syndrome.to_byte()));
-    let is_acknowledge =
-        bth.opcode.split().is_some_and(|(_, operation)| operation == Operation::Acknowledge);
-    let answer = syndrome.map(|syndrome| {
-        Answer::of(syndrome)
-            .filter(|&answer| is_acknowledge || answer == Answer::Ack)
-            .ok_or(syndrome)
-    });
-    match answer.transpose() {
-        _ if !heard.is_intact => Err(format!(
-            "{} with a wrong ICRC (`softrnic explain` on the capture says why)",
-            bth.opcode
-        )),
-        _ if bth.version != 0 => {
-            Err(format!("{} of transport version {}", bth.opcode, bth.version))
-        }
-        _ if !heard.bytes.len().is_multiple_of(4) => {
-            Err(format!("{} that is not padded to a multiple of four bytes", bth.opcode))
-        }
-        Err(syndrome) => Err(format!("{} with the syndrome {syndrome:#04x}", bth.opcode)),
-        Ok(answer) => Ok(PacketKind { shape, answer: answer.filter(|_| is_acknowledge) }),
+    let bth = packet.headers.bth;
+    let opcode = bth.opcode;
+    if !heard.is_intact {
+        return Err(format!(
+            "{opcode} with a wrong ICRC (`softrnic explain` on the capture says why)"
+        ));
+    }
+    if bth.version != 0 {
+        return Err(format!("{opcode} of transport version {}", bth.version));
+    }
+    if !heard.bytes.len().is_multiple_of(4) {
+        return Err(format!("{opcode} that is not padded to a multiple of four bytes"));
+    }
+    let Some(aeth) = packet.headers.aeth else { return Ok(PacketKind { shape, answer: None }) };
+    let syndrome = aeth.syndrome.to_byte();
+    let is_acknowledge = matches!(opcode.split(), Some((_, Operation::Acknowledge)));
+    match Answer::of(syndrome) {
+        Some(answer) if is_acknowledge => Ok(PacketKind { shape, answer: Some(answer) }),
+        // The answer to a READ or an atomic has a syndrome too, but may not refuse.
+        Some(Answer::Ack) => Ok(PacketKind { shape, answer: None }),
+        _ => Err(format!("{opcode} with the syndrome {syndrome:#04x}")),
     }
 }
 

@@ -6,33 +6,34 @@ use crate::script::{Answer, Case, Step, Symbol, Verb};
 
 pub(super) fn check(case: &Case, about: &About, settings: &Settings) -> Result<(), Stop> {
     for step in case.all_steps() {
-        let lacking = step
-            .packets
-            .iter()
-            .filter_map(|kind| kind.operation())
-            .map(|operation| operation.kind())
-            .find(|kind| settings.lacks.contains(kind));
-        let group = about
-            .group
-            .as_ref()
-            .err()
-            .filter(|_| step.verb == Verb::Attach || step.get("multicast").is_some());
-        let reason =
-            lacking.map(|kind| format!("--lacks has {}", format!("{kind:?}").to_lowercase()));
-        let pfc = match &about.line_rate {
-            _ if step.verb != Verb::Pause => None,
-            _ if !settings.has_pfc => Some("it sends PFC frames: give --pfc".into()),
-            rate => rate.clone().err(),
-        };
-        if let Some(reason) = reason
-            .or(pfc)
-            .or(about.bare.and_then(|limits| beyond_bare(step, limits)))
-            .or(group.cloned())
-        {
+        if let Some(reason) = obstacle(step, about, settings) {
             return Err(Stop::skipped(step, reason));
         }
     }
     Ok(())
+}
+
+/// Why the statement cannot be carried out.
+fn obstacle(step: &Step, about: &About, settings: &Settings) -> Option<String> {
+    let mut kinds = step.packets.iter().filter_map(|packet| Some(packet.operation()?.kind()));
+    if let Some(kind) = kinds.find(|kind| settings.lacks.contains(kind)) {
+        return Some(format!("--lacks has {}", format!("{kind:?}").to_lowercase()));
+    }
+    if step.verb == Verb::Pause {
+        if !settings.has_pfc {
+            return Some("it sends PFC frames: give --pfc".into());
+        }
+        if let Err(reason) = &about.line_rate {
+            return Some(reason.clone());
+        }
+    }
+    if let Some(reason) = about.bare.and_then(|limits| beyond_bare(step, limits)) {
+        return Some(reason);
+    }
+    if step.verb == Verb::Attach || step.get("multicast").is_some() {
+        return about.group.clone().err();
+    }
+    None
 }
 
 fn beyond_bare(step: &Step, limits: BareLimits) -> Option<String> {

@@ -34,7 +34,20 @@ pub enum Verb {
 impl Verb {
     /// Whether it judges, and does not act.
     pub fn is_expectation(self) -> bool {
-        self as u8 >= Self::Expect as u8
+        matches!(
+            self,
+            Self::Expect
+                | Self::Silence
+                | Self::Completion
+                | Self::NoCompletion
+                | Self::Event
+                | Self::NoEvent
+                | Self::State
+                | Self::Connection
+                | Self::Memory
+                | Self::Grh
+                | Self::Either
+        )
     }
 
     /// Whether it takes more than the wire.

@@ -1,4 +1,4 @@
-//! Scripts: cases, each a list of statements about one queue pair. docs/scripts.md is the reference.
+//! Scripts: cases, each a list of statements about one queue pair, as docs/scripts.md describes.
 
 mod grammar;
 mod packet;
@@ -7,10 +7,12 @@ mod statement;
 mod value;
 
 use std::fmt;
+use std::time::Duration;
 
 pub use self::grammar::Verb;
 pub use self::packet::{Answer, PacketKind};
 pub use self::parse::parse;
+pub(crate) use self::value::LONGEST_TIME;
 pub use self::value::{Data, Expression, Symbol, Value};
 
 pub const HEADER: &str = "softrnic-script 1";
@@ -54,6 +56,10 @@ impl Step {
 
     pub fn subject(&self) -> &'static str {
         self.words(Self::SUBJECT).first().copied().unwrap_or_default()
+    }
+
+    pub(crate) fn time(&self, name: &str) -> Option<Duration> {
+        if let Value::Time(time) = self.get(name)? { Some(*time) } else { None }
     }
 
     pub fn uses(&self, symbol: Symbol) -> bool {

@@ -26,17 +26,35 @@ impl Answer {
     pub const NAK_CODES: &[&str] =
         &["sequence", "invalid_request", "remote_access", "remote_operation"];
 
-    /// Its name, the top three bits of its syndrome, and the name of the other five.
-    pub const fn parts(self) -> (&'static str, u8, &'static str) {
+    /// As a script has it.
+    const fn name(self) -> &'static str {
         match self {
-            Self::Ack => ("ACK", 0x00, "credits"),
-            Self::RnrNak => ("RNR_NAK", 0x20, "timer"),
-            Self::Nak => ("NAK", 0x60, "code"),
+            Self::Ack => "ACK",
+            Self::RnrNak => "RNR_NAK",
+            Self::Nak => "NAK",
+        }
+    }
+
+    /// The top three bits of its syndrome, in their place.
+    pub(crate) const fn top_bits(self) -> u8 {
+        match self {
+            Self::Ack => 0x00,
+            Self::RnrNak => 0x20,
+            Self::Nak => 0x60,
+        }
+    }
+
+    /// What a script calls the other five.
+    pub(crate) const fn field(self) -> &'static str {
+        match self {
+            Self::Ack => "credits",
+            Self::RnrNak => "timer",
+            Self::Nak => "code",
         }
     }
 
     pub fn of(syndrome: u8) -> Option<Self> {
-        Self::ALL.into_iter().find(|answer| answer.parts().1 == syndrome & 0xe0)
+        Self::ALL.into_iter().find(|answer| answer.top_bits() == syndrome & 0xe0)
     }
 }
 
@@ -45,7 +63,7 @@ const ACKNOWLEDGE: Opcode = Opcode::new(Service::Rc, Operation::Acknowledge);
 impl PacketKind {
     /// A name without a service is of the queue pair's.
     pub(super) fn parse(word: Word<'_>, service: &str) -> Result<Self, Mistake> {
-        let answer = Answer::ALL.into_iter().find(|answer| word.is(answer.parts().0));
+        let answer = Answer::ALL.into_iter().find(|answer| word.is(answer.name()));
         let name = answer.map_or(word.text, |_| "RC_ACK");
         let shape = Shape::parse(&format!("{service}_{name}"))
             .or_else(|_| Shape::parse(name))
@@ -74,18 +92,17 @@ impl PacketKind {
     /// As a script would have it.
     pub fn name(self) -> String {
         match (self.answer, self.shape.message()) {
-            (Some(answer), _) => answer.parts().0.into(),
+            (Some(answer), _) => answer.name().into(),
             (_, Some(_)) => self.shape_name(),
             _ => self.shape.opcode().to_string().trim_start_matches("RC_").into(),
         }
     }
 
     pub fn operation(self) -> Option<Operation> {
-        self.shape
-            .opcode()
-            .split()
-            .map(|(_, operation)| operation)
-            .filter(|_| self.shape.message().is_none())
+        if self.shape.message().is_some() {
+            return None;
+        }
+        self.shape.opcode().split().map(|(_, operation)| operation)
     }
 
     pub fn is_cnp(self) -> bool {
@@ -106,6 +123,6 @@ impl PacketKind {
         let code = |answer| {
             if answer == Answer::Nak { Type::Word(Answer::NAK_CODES) } else { Type::Number(5) }
         };
-        of_headers.chain(self.answer.map(|answer| (answer.parts().2, code(answer))))
+        of_headers.chain(self.answer.map(|answer| (answer.field(), code(answer))))
     }
 }

@@ -127,18 +127,15 @@ impl<'a> Parser<'a> {
                 "give this one another name",
             ));
         }
-        let (rule, source, is_advisory, steps) = Default::default();
-        self.cases.push((
-            keyword,
-            Case {
-                name: name.text.to_lowercase(),
-                line: keyword.line,
-                rule,
-                source,
-                is_advisory,
-                steps,
-            },
-        ));
+        let case = Case {
+            name: name.text.to_lowercase(),
+            line: keyword.line,
+            rule: String::new(),
+            source: String::new(),
+            is_advisory: false,
+            steps: Vec::new(),
+        };
+        self.cases.push((keyword, case));
         Ok(())
     }
 
@@ -214,7 +211,9 @@ fn add_prose(prose: &mut String, more: &str) {
         .split(|letter: char| letter.is_whitespace() || letter.is_control())
         .filter(|word| !word.is_empty())
     {
-        prose.push_str(if prose.is_empty() { "" } else { " " });
+        if !prose.is_empty() {
+            prose.push(' ');
+        }
         prose.push_str(word);
     }
 }

@@ -8,7 +8,7 @@ use super::grammar::Type;
 use super::{Mistake, Word};
 use crate::Stream;
 
-const LONGEST_TIME: Duration = Duration::from_secs(3600);
+pub(crate) const LONGEST_TIME: Duration = Duration::from_secs(3600);
 const LONGEST_NUMBER: usize = 1000;
 
 #[derive(Clone, Debug)]

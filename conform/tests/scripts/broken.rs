@@ -118,17 +118,20 @@ impl Bench for Broken {
     }
 
     fn send(&mut self, mut packet: Outgoing) {
-        let (mut copies, defect) = (1, self.defect);
-        match defect {
+        let mut copies = 1;
+        match self.defect {
             Defect::Reads(change) => change(&mut packet),
-            Defect::Takes(change)
-                if let Some(parcel) = self.change(change, &packet.bytes, None) =>
-            {
-                (packet.bytes, copies) = (parcel.bytes(), parcel.copies)
+            Defect::Takes(change) => {
+                if let Some(parcel) = self.change(change, &packet.bytes, None) {
+                    packet.bytes = parcel.bytes();
+                    copies = parcel.copies;
+                }
             }
             _ => {}
         }
-        (0..copies).for_each(|_| self.engine.send(packet.clone()));
+        for _ in 0..copies {
+            self.engine.send(packet.clone());
+        }
     }
 
     fn pause(&mut self, pause: Pause) {
@@ -181,9 +184,9 @@ fn every_case_fails_on_a_device_with_one_narrow_defect() {
     for &(name, defect) in DEFECTS {
         let failing = fail_with(defect);
         println!("it {name}: {}", failing.join(" "));
-        unfit.extend(
-            (!(1..=cases.len() / 10).contains(&failing.len())).then_some((name, failing.len())),
-        );
+        if !(1..=cases.len() / 10).contains(&failing.len()) {
+            unfit.push((name, failing.len()));
+        }
         unseen.retain(|case| !failing.contains(case));
     }
     assert!(

@@ -8,20 +8,20 @@ use crate::broken::Defect::{self, Obeys, Pauses, Reads, Reports, Sends, Takes};
 use crate::broken::{Memory, Parcel};
 
 impl Parcel {
+    /// Nothing for a message of the connection manager's.
+    fn transport(&self) -> Option<(Service, Operation)> {
+        if self.mad.is_some() { None } else { self.headers.bth.opcode.split() }
+    }
+
     fn service(&self) -> Option<Service> {
-        self.headers.bth.opcode.split().map(|(service, _)| service).filter(|_| self.mad.is_none())
+        self.transport().map(|(service, _)| service)
     }
 
-    fn operation(&self) -> Option<Operation> {
-        self.headers
-            .bth
-            .opcode
-            .split()
-            .map(|(_, operation)| operation)
-            .filter(|_| self.mad.is_none())
+    pub fn operation(&self) -> Option<Operation> {
+        self.transport().map(|(_, operation)| operation)
     }
 
-    fn is(&self, kind: Kind) -> bool {
+    pub fn is(&self, kind: Kind) -> bool {
         self.operation().is_some_and(|operation| operation.kind() == kind)
     }
 

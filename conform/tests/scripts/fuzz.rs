@@ -46,15 +46,11 @@ fn find(defect: Defect, seed: u64) -> (Finding, Vec<String>) {
     (finding, packets)
 }
 
-fn is(parcel: &Parcel, kind: Kind) -> bool {
-    parcel.headers.bth.opcode.split().is_some_and(|(_, operation)| operation.kind() == kind)
-}
-
 #[test]
 fn a_bug_that_the_suite_misses_is_found_and_shrunk_to_one_field() {
     let defect = Defect::Takes(|parcel, _| {
         let is_odd = parcel.headers.reth.is_some_and(|reth| reth.length == 0xffff_fffe);
-        wedge(parcel, is(parcel, Kind::Read) && is_odd, 1);
+        wedge(parcel, parcel.is(Kind::Read) && is_odd, 1);
     });
     assert_eq!(failing(&mut *fresh(defect), &crate::suite()), [""; 0]);
     for seed in 1..=2 {
@@ -67,14 +63,7 @@ fn a_bug_that_the_suite_misses_is_found_and_shrunk_to_one_field() {
 #[test]
 fn a_bug_that_takes_several_rounds_is_shrunk_across_them() {
     let defect = Defect::Takes(|parcel, memory| {
-        let is_swap = |parcel: &Parcel| {
-            parcel
-                .headers
-                .bth
-                .opcode
-                .split()
-                .is_some_and(|(_, operation)| operation == Operation::CompareSwap)
-        };
+        let is_swap = |parcel: &Parcel| parcel.operation() == Some(Operation::CompareSwap);
         // Only the first of each queue pair counts.
         wedge(parcel, is_swap(parcel) && !memory.earlier.iter().any(is_swap), 3);
     });
@@ -104,7 +93,7 @@ fn our_engine_survives_and_nearly_all_rounds_are_played_to_their_end() {
 
 #[test]
 fn a_round_is_probed_though_the_time_runs_out_in_it() {
-    let defect = Defect::Takes(|parcel, _| wedge(parcel, is(parcel, Kind::Atomic), 1));
+    let defect = Defect::Takes(|parcel, _| wedge(parcel, parcel.is(Kind::Atomic), 1));
     let settings = Settings { is_interrupted: || STRIKES.get() > 0, ..Settings::default() };
     let reopen = &mut || unreachable!();
     let mut campaign = Campaign::new(fresh(defect), reopen, sources(), 1, settings, 0).unwrap();

@@ -56,7 +56,8 @@ fn what_is_beyond_a_limit_is_refused() {
         ("qp rc size=0x40000001\nsilence", "1 GiB"),
         ("qp rc size=0x200000\nmemory at=0 len=0x100001 data=region", "1 MiB"),
         (
-            "qp rc mtu=256 size=0x2000000\n< READ_REQUEST psn=0 dma_len=size\nwait 1s\n> READ_RESPONSE_FIRST",
+            "qp rc mtu=256 size=0x2000000\n< READ_REQUEST psn=0 dma_len=size\n\
+             wait 1s\n> READ_RESPONSE_FIRST",
             "65,536",
         ),
     ] {
