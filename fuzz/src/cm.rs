@@ -1,4 +1,4 @@
-//! The connection manager's target: calls and time, with messages that are late, doubled or changed.
+//! The connection manager's target: calls, time, and messages that are late, doubled or changed.
 
 use std::time::Duration;
 
@@ -69,13 +69,16 @@ pub fn cm(input: &[u8]) {
         in_flight: Vec::new(),
     };
     play.rig.confuse();
-    for (side, (pair, qp_type)) in
-        (0..2).flat_map(|side| PAIRS.into_iter().enumerate().map(move |pair| (side, pair)))
-    {
-        play.rig.nodes[side].create_pair(qp_type, 0, pair == 1);
-        [Call::Reset, Call::Listen].into_iter().for_each(|call| play.call(side, pair, None, call));
+    for side in 0..2 {
+        for (pair, qp_type) in PAIRS.into_iter().enumerate() {
+            play.rig.nodes[side].create_pair(qp_type, 0, pair == 1);
+            play.call(side, pair, None, Call::Reset);
+            play.call(side, pair, None, Call::Listen);
+        }
     }
-    while let (false, Ok(action)) = (input.is_empty(), input.arbitrary()) {
+    while !input.is_empty()
+        && let Ok(action) = input.arbitrary()
+    {
         play.act(action);
     }
     play.finish();
@@ -84,12 +87,12 @@ pub fn cm(input: &[u8]) {
 impl Play {
     fn call(&mut self, side: usize, pair: usize, id: Option<CommId>, call: Call) {
         let listener = (self.rig.nodes[1 - side].gid.ip(), PORT).into();
-        let (node, qp_type, known) =
-            (&mut self.rig.nodes[side], PAIRS[pair], &mut self.connections[side]);
+        let node = &mut self.rig.nodes[side];
+        let known = &mut self.connections[side];
+        let qp_type = PAIRS[pair];
         let own = ByHand { qp_type, qpn: node.qpn(pair), qkey: Qkey(1), has_srq: false, port: 9 };
-        let (engine, options) = (&mut node.engine, |length: u8| {
-            CmOptions::with_private_data(&[5; 256][..length.into()])
-        });
+        let engine = &mut node.engine;
+        let options = |length: u8| CmOptions::with_private_data(&[5; 256][..length.into()]);
         match (call, id) {
             (Call::Listen, _) => _ = engine.listen(qp_type, PORT, 3),
             (Call::StopListening, _) => engine.stop_listening(qp_type, PORT),
@@ -104,7 +107,8 @@ impl Play {
             }
             (Call::TakeRequest, _) => known.extend(engine.next_request(qp_type, PORT)),
             (Call::Accept { by_hand: true, data }, Some(id)) => {
-                _ = (engine.terms(id), engine.accept_by_hand(id, own, &options(data)))
+                _ = engine.terms(id);
+                _ = engine.accept_by_hand(id, own, &options(data));
             }
             (Call::Accept { data, .. }, Some(id)) => _ = engine.accept(id, own.qpn, &options(data)),
             (Call::Reject(data), Some(id)) => _ = engine.reject(id, options(data).private_data),
@@ -123,9 +127,8 @@ impl Play {
                 } else {
                     init.access(Access::all())
                 };
-                [QpAttributes::new(QpState::Reset), init]
-                    .iter()
-                    .for_each(|step| node.modify(pair, step).unwrap());
+                node.modify(pair, &QpAttributes::new(QpState::Reset)).unwrap();
+                node.modify(pair, &init).unwrap();
             }
             (_, None) => {}
         }
@@ -150,8 +153,11 @@ impl Play {
                 self.call(side.into(), usize::from(pair) % PAIRS.len(), id, call);
             }
             Action::Exchange => {
-                (0..2).for_each(|side| self.transmit(side));
-                self.in_flight.drain(..).for_each(|parcel| self.rig.deliver(&parcel));
+                self.transmit(0);
+                self.transmit(1);
+                for parcel in self.in_flight.drain(..) {
+                    self.rig.deliver(&parcel);
+                }
             }
             Action::Transmit(side) => self.transmit(side.into()),
             Action::Deliver(which) if let Some(index) = index(which) => {
@@ -169,9 +175,9 @@ impl Play {
             Action::Change { which, at, byte } if let Some(index) = index(which) => {
                 let mad = &mut self.in_flight[index].bytes[BEFORE_THE_MAD..];
                 mad[usize::from(at)] = byte;
-                Mad::parse(mad)
-                    .into_iter()
-                    .for_each(|mad| assert_eq!(Mad::parse(&mad.to_bytes()), Ok(mad)));
+                if let Ok(mad) = Mad::parse(mad) {
+                    assert_eq!(Mad::parse(&mad.to_bytes()), Ok(mad));
+                }
             }
             Action::Wait(bits) => self.rig.wait(Duration::from_millis(1 << (bits % 18))),
             _ => {}
@@ -180,11 +186,17 @@ impl Play {
 
     fn finish(mut self) {
         for (node, known) in self.rig.nodes.iter_mut().zip(self.connections) {
-            PAIRS.into_iter().for_each(|qp_type| node.engine.stop_listening(qp_type, PORT));
-            known.into_iter().for_each(|id| node.engine.close(id));
+            for qp_type in PAIRS {
+                node.engine.stop_listening(qp_type, PORT);
+            }
+            for id in known {
+                node.engine.close(id);
+            }
         }
         // An MRA can stretch a wait to 73 s, and a time-wait follows.
-        (0..3).for_each(|_| self.rig.wait(Duration::from_secs(80)));
+        for _ in 0..3 {
+            self.rig.wait(Duration::from_secs(80));
+        }
         assert_eq!(self.rig.next_deadline(), None);
         assert!(self.rig.nodes.iter().all(|node| node.engine.connections() == 0));
         self.rig.check();

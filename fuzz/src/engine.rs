@@ -9,8 +9,7 @@ use softrnic_packet::{
     Syndrome,
 };
 use softrnic_qp::{
-    Access, Bind, Data, Destination, QpAttributes, QpState, QpType, Remote, SendOp, SendRequest,
-    Sge, WindowType,
+    Access, Bind, Data, QpAttributes, QpState, QpType, Remote, SendOp, SendRequest, Sge, WindowType,
 };
 
 use crate::rig::{Parcel, QKEY, Region, Rig, Setup, Terms};
@@ -25,14 +24,20 @@ const PAIRS: [(QpType, usize, bool); 6] = [
     (QpType::Ud, 0, false),
 ];
 const MOST_IN_FLIGHT: usize = 256;
+/// Of a packet that is made up or resized: well beyond the largest MTU.
+const MOST_BYTES: u64 = 5000;
 
 /// A queue pair at one of the nodes.
 #[derive(Clone, Copy, Debug, Arbitrary)]
 struct Who(u8);
 
 impl Who {
-    fn split(self) -> (usize, usize) {
-        (usize::from(self.0 & 1), usize::from(self.0 >> 1) % PAIRS.len())
+    fn side(self) -> usize {
+        usize::from(self.0 & 1)
+    }
+
+    fn pair(self) -> usize {
+        usize::from(self.0 >> 1) % PAIRS.len()
     }
 }
 
@@ -104,6 +109,16 @@ enum Action {
     Deregister(Who, u8),
 }
 
+impl Action {
+    /// Whether the traffic after it makes no sense to a sniffer.
+    fn confuses(self) -> bool {
+        matches!(
+            self,
+            Self::Change { .. } | Self::Resize(..) | Self::Forge { .. } | Self::Reconnect(..)
+        )
+    }
+}
+
 struct Play {
     rig: Rig,
     mtu: u64,
@@ -116,17 +131,20 @@ pub fn engine(input: &[u8]) {
     let mut input = Unstructured::new(input);
     let Ok((setup, terms)) = input.arbitrary() else { return };
     let mut play = Play::new(setup, terms);
-    while let (false, Ok(action)) = (input.is_empty(), input.arbitrary()) {
+    while !input.is_empty()
+        && let Ok(action) = input.arbitrary()
+    {
         play.act(action);
     }
-    play.rig.nodes.iter_mut().for_each(|node| node.finish());
-    play.rig.check();
+    play.rig.finish();
 }
 
 impl Play {
     fn new(setup: Setup, terms: Terms) -> Self {
-        let (mut rig, mtu) = (Rig::new(setup), u64::from(setup.mtu().bytes()));
-        let (contents, all) = (vec![7; 4 * mtu as usize], Access::all());
+        let mut rig = Rig::new(setup);
+        let mtu = u64::from(setup.mtu().bytes());
+        let contents = vec![7; 4 * mtu as usize];
+        let all = Access::all();
         // The first few share their addresses, so that only the key tells them apart.
         let regions = [
             (0, 0x1000, all),
@@ -137,15 +155,17 @@ impl Play {
             (0, u64::MAX - 4 * mtu, all),
         ];
         let windows = rig.nodes.each_mut().map(|node| {
-            regions.iter().for_each(|&(domain, address, access)| {
-                _ = node.register(domain, address, &contents, access).unwrap()
-            });
-            PAIRS
-                .iter()
-                .for_each(|&(qp_type, domain, has_srq)| node.create_pair(qp_type, domain, has_srq));
+            for (domain, address, access) in regions {
+                node.register(domain, address, &contents, access).unwrap();
+            }
+            for (qp_type, domain, has_srq) in PAIRS {
+                node.create_pair(qp_type, domain, has_srq);
+            }
             [WindowType::One, WindowType::Two].map(|kind| node.create_window(kind))
         });
-        (0..PAIRS.len()).for_each(|pair| rig.connect(pair, Terms { withheld: 0, ..terms }));
+        for pair in 0..PAIRS.len() {
+            rig.connect(pair, Terms { withheld: 0, ..terms });
+        }
         Self { rig, mtu, windows, in_flight: VecDeque::new() }
     }
 
@@ -218,14 +238,14 @@ impl Play {
     }
 
     fn post(&mut self, who: Who, work: Work, local: Place, flags: u8) {
-        let ((side, pair), flag) = (who.split(), |bit: u8| flags >> bit & 1 == 1);
-        let (mut whole, inline) = (self.sge(side, local), [3; 256]);
+        let (side, pair) = (who.side(), who.pair());
+        let flag = |bit: u8| flags >> bit & 1 == 1;
+        let inline = [3; 256];
+        let mut whole = self.sge(side, local);
         let op = self.operation(side, work, whole);
-        whole.length = if matches!(op, SendOp::FetchAdd { .. } | SendOp::CompareSwap { .. }) {
-            8
-        } else {
-            whole.length
-        };
+        if matches!(op, SendOp::FetchAdd { .. } | SendOp::CompareSwap { .. }) {
+            whole.length = 8;
+        }
         let half = whole.length / 2;
         let halves = [
             Sge { length: half, ..whole },
@@ -244,16 +264,16 @@ impl Play {
             _ => Data::One(whole),
         };
         let mut request = SendRequest::new(op, data);
-        (request.signaled, request.solicited, request.fence) = (!flag(2), flag(3), flag(4));
+        request.signaled = !flag(2);
+        request.solicited = flag(3);
+        request.fence = flag(4);
         request.immediate =
             (flag(5) && matches!(work, Work::Send | Work::Write(_))).then_some(5.into());
         if let Work::SendInvalidating(key) = work {
             request.invalidate = Some(self.window(1 - side, key));
         }
         if PAIRS[pair].0 == QpType::Ud {
-            let (to, qpn) = (self.rig.nodes[1 - side].gid, self.rig.nodes[1 - side].qpn(pair));
-            request.destination =
-                Some(Destination { ah: self.rig.nodes[side].create_ah(pair, to), qpn, qkey: QKEY });
+            request.destination = Some(self.rig.destination(side, pair));
         }
         let _ = self.rig.nodes[side].post_send(pair, request);
     }
@@ -268,15 +288,21 @@ impl Play {
         length: Amount,
         syndrome: u8,
     ) -> Parcel {
-        let (to, pair) = who.split();
-        let (node, service) = (&self.rig.nodes[to], [0, 0, 0, 0x20, 0x20, 0x60][pair]);
+        let (to, pair) = (who.side(), who.pair());
+        let node = &self.rig.nodes[to];
+        let service = match node.qp_type(pair) {
+            QpType::Uc => 0x20,
+            QpType::Ud => 0x60,
+            _ => 0,
+        };
+        // Mostly of the queue pair's own service, and now and then from the CNP's opcode on.
         let opcode =
             Opcode(if opcode < 0xf0 { service | opcode & 0x1f } else { 0x81 + opcode % 0x10 * 7 });
         let first = node.engine.query_qp(node.qpn(pair)).unwrap().sq_psn.unwrap_or_default();
         let bth = Bth::new(opcode, node.qpn(pair), first + i32::from(psn / 4).cast_unsigned());
         let mut headers = Headers::new(Bth { ack_request: psn % 2 == 0, ..bth });
-        let (Remote { address, rkey }, has) =
-            (self.remote(to, place), |extension| opcode.carries(extension));
+        let Remote { address, rkey } = self.remote(to, place);
+        let has = |extension| opcode.carries(extension);
         headers.reth = has(Extension::Reth).then_some(Reth {
             address,
             rkey,
@@ -299,9 +325,9 @@ impl Play {
         });
         headers.invalidate = has(Extension::Ieth).then_some(rkey);
         headers.flush = has(Extension::Feth).then_some(0);
-        let payload = vec![0xee; self.number(length).min(5000) as usize];
-        let (packet, mut bytes) = (Packet::new(headers, &payload), Vec::new());
-        bytes.resize(packet.wire_len(), 0);
+        let payload = vec![0xee; self.number(length).min(MOST_BYTES) as usize];
+        let packet = Packet::new(headers, &payload);
+        let mut bytes = vec![0; packet.wire_len()];
         packet.emit(&mut bytes).unwrap();
         Parcel { to, traffic_class: syndrome, bytes }
     }
@@ -309,6 +335,14 @@ impl Play {
     fn transmit(&mut self, side: usize, most: usize) {
         let room = MOST_IN_FLIGHT.saturating_sub(self.in_flight.len());
         self.in_flight.extend(self.rig.transmit(side, most.min(room)));
+    }
+
+    fn exchange(&mut self) {
+        self.transmit(0, 16);
+        self.transmit(1, 16);
+        for parcel in self.in_flight.drain(..) {
+            self.rig.deliver(&parcel);
+        }
     }
 
     fn parcel(&mut self, which: u8) -> Option<&mut Parcel> {
@@ -322,7 +356,6 @@ impl Play {
 
     fn modify(&mut self, who: Who, choice: u8) {
         use QpState::{Error, Init, Reset, Rts, Sqd};
-        let (side, pair) = who.split();
         let change = match choice % 8 {
             5 => QpAttributes::new(Rts).access(Access::from_bits_truncate(u32::from(choice >> 3))),
             6 => QpAttributes::new(Rts).rate_limit(u32::from(choice >> 3) * 1000),
@@ -331,60 +364,61 @@ impl Play {
                 .max_dest_rd_atomic(choice >> 5),
             index => QpAttributes::new([Reset, Init, Rts, Sqd, Error][usize::from(index)]),
         };
-        let _ = self.rig.nodes[side].modify(pair, &change);
+        let _ = self.rig.nodes[who.side()].modify(who.pair(), &change);
     }
 
     fn act(&mut self, action: Action) {
-        if let Action::Change { .. }
-        | Action::Resize(..)
-        | Action::Forge { .. }
-        | Action::Reconnect(..) = action
-        {
+        if action.confuses() {
             self.rig.confuse();
         }
         match action {
             Action::Post { who, work, local, flags } => self.post(who, work, local, flags),
             Action::PostRecv(who, place) => {
-                let ((side, pair), sge) = (who.split(), self.sge(who.split().0, place));
-                let _ = self.rig.nodes[side].post_recv(pair, &[sge]);
+                let sge = self.sge(who.side(), place);
+                let _ = self.rig.nodes[who.side()].post_recv(who.pair(), &[sge]);
             }
-            Action::Exchange => {
-                (0..2).for_each(|side| self.transmit(side, 16));
-                std::mem::take(&mut self.in_flight)
-                    .iter()
-                    .for_each(|parcel| self.rig.deliver(parcel));
-            }
-            Action::Transmit(who, most) => self.transmit(who.split().0, usize::from(most % 16)),
+            Action::Exchange => self.exchange(),
+            Action::Transmit(who, most) => self.transmit(who.side(), usize::from(most % 16)),
             Action::Deliver(which) => {
-                self.take(which).iter().for_each(|parcel| self.rig.deliver(parcel))
+                if let Some(parcel) = self.take(which) {
+                    self.rig.deliver(&parcel);
+                }
             }
             Action::Duplicate(which) => {
-                self.parcel(which).cloned().iter().for_each(|parcel| self.rig.deliver(parcel))
+                if let Some(parcel) = self.parcel(which).cloned() {
+                    self.rig.deliver(&parcel);
+                }
             }
             Action::Lose(which) => _ = self.take(which),
             Action::Mark(which) => {
-                self.parcel(which).into_iter().for_each(|parcel| parcel.traffic_class |= 3)
+                if let Some(parcel) = self.parcel(which) {
+                    parcel.traffic_class |= 3;
+                }
             }
-            Action::Change { which, at, bits } => self
-                .parcel(which)
-                .and_then(|parcel| parcel.bytes.get_mut(usize::from(at % 48)))
-                .into_iter()
-                .for_each(|byte| *byte ^= bits),
+            Action::Change { which, at, bits } => {
+                if let Some(parcel) = self.parcel(which)
+                    && let Some(byte) = parcel.bytes.get_mut(usize::from(at % 48))
+                {
+                    *byte ^= bits;
+                }
+            }
             Action::Resize(which, length) => {
-                let length = self.number(length).min(5000) as usize;
-                self.parcel(which).into_iter().for_each(|parcel| parcel.bytes.resize(length, 0));
+                let length = self.number(length).min(MOST_BYTES) as usize;
+                if let Some(parcel) = self.parcel(which) {
+                    parcel.bytes.resize(length, 0);
+                }
             }
             Action::Forge { who, opcode, psn, place, length, syndrome } => {
                 self.rig.deliver(&self.forge(who, opcode, psn, place, length, syndrome))
             }
             Action::Wait(bits) => self.rig.wait(Duration::from_micros(1 << (bits % 21))),
-            Action::Pause(who, quanta) => self.rig.nodes[who.split().0]
+            Action::Pause(who, quanta) => self.rig.nodes[who.side()]
                 .engine
                 .handle_pause(self.rig.now, Pause::Link { quanta: u16::from(quanta) << 8 }),
             Action::Modify(who, choice) => self.modify(who, choice),
-            Action::Reconnect(who, terms) => self.rig.connect(who.split().1, terms),
+            Action::Reconnect(who, terms) => self.rig.connect(who.pair(), terms),
             Action::Deregister(who, key) => {
-                let node = &mut self.rig.nodes[who.split().0];
+                let node = &mut self.rig.nodes[who.side()];
                 node.deregister(usize::from(key) % node.regions().len());
             }
         }

@@ -41,8 +41,9 @@ pub fn frame(input: &[u8]) {
 /// A file goes through all that reads captures.
 pub fn capture(input: &[u8]) {
     let Ok(mut reader) = Reader::new(input) else { return };
-    let (mut checker, mut trace, mut flows) =
-        (Checker::new(10), Trace::default(), Flows::default());
+    let mut checker = Checker::new(10);
+    let mut trace = Trace::default();
+    let mut flows = Flows::default();
     let ending = loop {
         match reader.next_record() {
             Ok(Some(record)) => dissect(&record, ROCE_V2_PORT, |sighting| {
@@ -63,8 +64,8 @@ pub fn capture(input: &[u8]) {
         }
     };
     let report = checker.finish(ending.as_ref());
-    let _ =
-        (Text { report: &report, all: true }.to_string(), serde_json::to_string(&report).unwrap());
+    let _ = Text { report: &report, all: true }.to_string();
+    serde_json::to_string(&report).unwrap();
     if input.len().is_multiple_of(8) {
         html::write(&mut std::io::sink(), "", &report, &trace).unwrap();
     }

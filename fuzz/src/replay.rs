@@ -12,7 +12,8 @@ fn replay(name: &str, target: fn(&[u8])) {
         target(&std::fs::read(path).unwrap());
     }
     let packed = std::fs::File::open(root.join(format!("corpus/{name}.tar.gz"))).unwrap();
-    let (mut corpus, mut inputs) = (tar::Archive::new(flate2::read::GzDecoder::new(packed)), 0);
+    let mut corpus = tar::Archive::new(flate2::read::GzDecoder::new(packed));
+    let mut inputs = 0;
     for mut entry in corpus.entries().unwrap().map(Result::unwrap) {
         println!("{}", entry.path().unwrap().display());
         let mut input = Vec::new();

@@ -29,9 +29,9 @@ fn captures() -> Vec<Vec<Vec<u8>>> {
 fn file(frames: Vec<Vec<u8>>) -> Vec<u8> {
     let mut bytes = Vec::new();
     let mut writer = Writer::new(&mut bytes).unwrap();
-    (0..).zip(frames).for_each(|(index, frame)| {
-        writer.write(std::time::Duration::from_millis(index), &frame).unwrap()
-    });
+    for (index, frame) in (0..).zip(frames) {
+        writer.write(std::time::Duration::from_millis(index), &frame).unwrap();
+    }
     bytes
 }
 

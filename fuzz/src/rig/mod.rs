@@ -15,10 +15,26 @@ use std::time::Duration;
 use softrnic_packet::{Envelope, Ethernet, Mtu, Network, Psn, ROCE_V2_PORT, icrc};
 use softrnic_pcap::check::{Checker, Finding, Rule, Severity, Text};
 use softrnic_pcap::{LinkType, Record, dissect};
-use softrnic_qp::{Config, ResumedRead, Time};
+use softrnic_qp::{Config, Destination, ResumedRead, Time};
 
 pub(crate) use self::node::{Node, QKEY, Terms};
 pub(crate) use self::warden::Region;
+
+/// The rules that need no connection to judge a packet.
+const OF_ONE_PACKET: [Rule; 12] = [
+    Rule::Icrc,
+    Rule::Malformed,
+    Rule::BthVersion,
+    Rule::OpcodeService,
+    Rule::Pad,
+    Rule::PadBytes,
+    Rule::PayloadLength,
+    Rule::Syndrome,
+    Rule::CmMalformed,
+    Rule::CnpFormat,
+    Rule::ReservedBits,
+    Rule::UnknownOpcode,
+];
 
 /// What both engines are set up with.
 #[derive(Clone, Copy, Debug, arbitrary::Arbitrary)]
@@ -42,7 +58,8 @@ impl Setup {
             "dcqcn,line_rate=1Gbps,byte_counter=4K",
         ];
         let mut config = Config::new(std::net::Ipv4Addr::new(192, 0, 2, host).into(), host.into());
-        (config.mtu, config.window_bytes) = (self.mtu(), 1 << (10 + self.window % 11));
+        config.mtu = self.mtu();
+        config.window_bytes = 1 << (10 + self.window % 11);
         config.congestion =
             CONGESTION[usize::from(self.congestion) % CONGESTION.len()].parse().unwrap();
         config.line_rate = config.congestion.line_rate().unwrap_or(config.line_rate);
@@ -95,6 +112,13 @@ impl Rig {
         }
     }
 
+    /// Where a datagram from this side goes, to reach the queue pair of the same index.
+    pub(crate) fn destination(&mut self, side: usize, pair: usize) -> Destination {
+        let peer = &self.nodes[1 - side];
+        let (gid, qpn) = (peer.gid, peer.qpn(pair));
+        Destination { ah: self.nodes[side].create_ah(pair, gid), qpn, qkey: QKEY }
+    }
+
     pub(crate) fn transmit(&mut self, from: usize, most: usize) -> Vec<Parcel> {
         let packets = self.nodes[from].transmit(self.now, most);
         let parcels = Vec::from_iter(packets.into_iter().map(|(route, bytes)| Parcel {
@@ -113,7 +137,8 @@ impl Rig {
     }
 
     fn sniff(&mut self, side: usize, parcel: &Parcel) {
-        let (network, ethernet) = (self.network(parcel), Ethernet::default());
+        let network = self.network(parcel);
+        let ethernet = Ethernet::default();
         let mut frame = vec![0; ethernet.wire_len() + network.wire_len()];
         let start = network.emit(&ethernet, parcel.bytes.len() + icrc::LEN, &mut frame).unwrap();
         frame.extend(parcel.bytes.iter().chain(&[0; icrc::LEN]));
@@ -143,8 +168,17 @@ impl Rig {
     pub(crate) fn confuse(&mut self) {
         if !self.is_confusing {
             self.check();
-            (self.is_confusing, self.frames) = (true, Default::default());
+            self.is_confusing = true;
+            self.frames = Default::default();
         }
+    }
+
+    /// Flushes both engines, and has every oracle give its last word.
+    pub(crate) fn finish(&mut self) {
+        for node in &mut self.nodes {
+            node.finish();
+        }
+        self.check();
     }
 
     pub(crate) fn check(&self) {
@@ -152,24 +186,6 @@ impl Rig {
     }
 
     fn check_at(&self, side: usize) {
-        use Rule::{
-            BthVersion, CmMalformed, CnpFormat, Icrc, Malformed, OpcodeService, Pad, PadBytes,
-            PayloadLength, ReservedBits, Syndrome, UnknownOpcode,
-        };
-        const OF_ONE_PACKET: [Rule; 12] = [
-            Icrc,
-            Malformed,
-            BthVersion,
-            OpcodeService,
-            Pad,
-            PadBytes,
-            PayloadLength,
-            Syndrome,
-            CmMalformed,
-            CnpFormat,
-            ReservedBits,
-            UnknownOpcode,
-        ];
         let mut checker = Checker::new(0);
         for (number, (time, bytes)) in (1..).zip(&self.frames[side]) {
             let record = Record {

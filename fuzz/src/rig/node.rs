@@ -35,13 +35,14 @@ struct Pair {
 pub(crate) struct Node {
     pub(crate) engine: Engine,
     pub(crate) gid: Gid,
-    pub(crate) domains: [DomainId; 2],
+    domains: [DomainId; 2],
     /// Those that the caller has not taken yet, each with its queue pair.
     pub(crate) completions: Vec<(usize, Completion)>,
     mtu: Mtu,
     cq: CqId,
     /// It is of the first domain.
-    srq: (SrqId, Ledger),
+    srq: SrqId,
+    srq_receives: Ledger,
     pairs: Vec<Pair>,
     warden: Warden,
     /// Each local invalidate that is outstanding, with its key.
@@ -54,36 +55,43 @@ pub(crate) struct Node {
 
 impl Node {
     pub(super) fn new(config: Config) -> Self {
-        let (gid, mtu, mut engine) = (config.gid, config.mtu, Engine::new(config));
+        let Config { gid, mtu, .. } = config;
+        let mut engine = Engine::new(config);
         let domains = [(); 2].map(|()| engine.create_domain().unwrap());
-        let (cq, mut shared) = (engine.create_cq(1 << 16).unwrap(), SrqAttributes::new(128));
+        let cq = engine.create_cq(1 << 16).unwrap();
+        let mut shared = SrqAttributes::new(128);
         shared.max_sge = 4;
-        let srq = (engine.create_srq(domains[0], shared).unwrap(), Ledger::default());
-        let (completions, pairs, warden, invalidations, of_type_two, srq_resets) =
-            Default::default();
+        let srq = engine.create_srq(domains[0], shared).unwrap();
         Self {
             engine,
             gid,
             domains,
-            completions,
+            completions: Vec::new(),
             mtu,
             cq,
             srq,
-            pairs,
-            warden,
-            invalidations,
-            of_type_two,
-            srq_resets,
+            srq_receives: Ledger::default(),
+            pairs: Vec::new(),
+            warden: Warden::default(),
+            invalidations: Vec::new(),
+            of_type_two: Vec::new(),
+            srq_resets: 0,
             last_id: 0,
         }
     }
 
     pub(crate) fn create_pair(&mut self, qp_type: QpType, domain: usize, has_srq: bool) {
         let mut init = QpInit::new(qp_type, self.domains[domain], self.cq, self.cq);
-        init.srq = has_srq.then_some(self.srq.0);
-        let (qpn, (access, sends, receives)) =
-            (self.engine.create_qp(init).unwrap(), Default::default());
-        self.pairs.push(Pair { qpn, init, domain, access, sends, receives });
+        init.srq = has_srq.then_some(self.srq);
+        let qpn = self.engine.create_qp(init).unwrap();
+        self.pairs.push(Pair {
+            qpn,
+            init,
+            domain,
+            access: Access::default(),
+            sends: Ledger::default(),
+            receives: Ledger::default(),
+        });
     }
 
     pub(crate) fn qpn(&self, pair: usize) -> Qpn {
@@ -98,13 +106,15 @@ impl Node {
         self.engine.query_qp(self.qpn(pair)).unwrap().state
     }
 
-    pub(crate) fn create_ah(&mut self, pair: usize, to: Gid) -> AhId {
+    pub(super) fn create_ah(&mut self, pair: usize, to: Gid) -> AhId {
         self.engine.create_ah(self.pairs[pair].init.domain, Route::to(to)).unwrap()
     }
 
     pub(crate) fn create_window(&mut self, kind: WindowType) -> Rkey {
         let rkey = self.engine.create_window(self.domains[0], kind).unwrap();
-        self.of_type_two.extend((kind == WindowType::Two).then_some(rkey));
+        if kind == WindowType::Two {
+            self.of_type_two.push(rkey);
+        }
         rkey
     }
 
@@ -161,11 +171,12 @@ impl Node {
 
     pub(super) fn connect(&mut self, pair: usize, (peer, qpn): (Gid, Qpn), psn: Psn, terms: Terms) {
         let Terms { withheld, rd_atomic, timeout, retry_cnt, rnr_retry } = terms;
-        let (access, rd_atomic) =
-            (Access::from_bits_truncate((!withheld).into()), 1 + rd_atomic % 8);
+        let access = Access::from_bits_truncate((!withheld).into());
+        let rd_atomic = 1 + rd_atomic % 8;
         let [reset, init, rtr, rts] =
             [QpState::Reset, QpState::Init, QpState::Rtr, QpState::Rts].map(QpAttributes::new);
-        let (init, rts) = (init.pkey_index(0), rts.sq_psn(psn));
+        let init = init.pkey_index(0);
+        let rts = rts.sq_psn(psn);
         let connected = rtr.route(Route::to(peer)).path_mtu(self.mtu).dest_qpn(qpn).rq_psn(psn);
         let moves = match self.qp_type(pair) {
             QpType::Ud => [reset, init.qkey(QKEY), rtr, rts],
@@ -180,7 +191,9 @@ impl Node {
                     .rnr_retry(rnr_retry % 8),
             ],
         };
-        moves.iter().for_each(|step| self.modify(pair, step).unwrap());
+        for step in &moves {
+            self.modify(pair, step).unwrap();
+        }
     }
 
     /// Returns the request's ID.
@@ -190,7 +203,8 @@ impl Node {
         request: SendRequest<'_>,
     ) -> Result<u64, Error> {
         self.last_id += 1;
-        let (id, pair) = (self.last_id, &mut self.pairs[index]);
+        let id = self.last_id;
+        let pair = &mut self.pairs[index];
         self.engine.post_send(pair.qpn, &request.id(id))?;
         pair.sends.post(id, request.signaled);
         match request.op {
@@ -217,15 +231,19 @@ impl Node {
     /// To the shared queue, if the queue pair has that.
     pub(crate) fn post_recv(&mut self, index: usize, sges: &[Sge]) -> Result<u64, Error> {
         self.last_id += 1;
-        let (id, pair) = (self.last_id, &mut self.pairs[index]);
+        let id = self.last_id;
+        let pair = &mut self.pairs[index];
         let request = RecvRequest::new(sges).id(id);
         let (ledger, domain) = match pair.init.srq {
-            Some(srq) => self.engine.post_srq_recv(srq, &request).map(|()| (&mut self.srq.1, 0)),
-            None => self
-                .engine
-                .post_recv(pair.qpn, &request)
-                .map(|()| (&mut pair.receives, pair.domain)),
-        }?;
+            Some(srq) => {
+                self.engine.post_srq_recv(srq, &request)?;
+                (&mut self.srq_receives, 0)
+            }
+            None => {
+                self.engine.post_recv(pair.qpn, &request)?;
+                (&mut pair.receives, pair.domain)
+            }
+        };
         ledger.post(id, true);
         self.warden.grant_buffers(id, sges, domain, true);
         self.settle(|_| false);
@@ -244,8 +262,8 @@ impl Node {
         let index = packet.and_then(|packet| {
             self.pairs.iter().position(|pair| pair.qpn == packet.headers.bth.dest_qp)
         });
-        if let Some((index, packet)) =
-            index.zip(packet).filter(|(_, packet)| !is_read_response(packet))
+        if let (Some(index), Some(packet)) = (index, packet)
+            && !is_read_response(&packet)
         {
             self.warden.grant_packet(&packet, self.responder(index));
         }
@@ -255,7 +273,7 @@ impl Node {
             Holder::Work(id) => {
                 pair.sends.has(id)
                     || pair.receives.has(id)
-                    || pair.init.srq.is_some() && self.srq.1.has(id)
+                    || pair.init.srq.is_some() && self.srq_receives.has(id)
             }
         };
         self.warden.audit(|holder| index.is_some_and(|index| is_its(holder, &self.pairs[index])));
@@ -302,7 +320,7 @@ impl Node {
         let pair = &mut self.pairs[index];
         let ended = match done.kind {
             CompletionKind::Recv | CompletionKind::RecvWrite if pair.init.srq.is_some() => {
-                self.srq.1.complete_any(&done)
+                self.srq_receives.complete_any(&done)
             }
             CompletionKind::Recv | CompletionKind::RecvWrite => pair.receives.complete(&done),
             _ => pair.sends.complete(&done),
@@ -322,25 +340,28 @@ impl Node {
             .iter()
             .find(|binding| binding.work == done.id)
             .map(|binding| binding.bind.rkey);
-        let changed =
-            invalidated.or(bound).or(done.invalidated).filter(|_| done.status == Status::Success);
+        let has_succeeded = done.status == Status::Success;
+        let changed = if has_succeeded { invalidated.or(bound).or(done.invalidated) } else { None };
         // One that is still posted may have run since, in the same call.
         let is_posted = |id| self.pairs.iter().any(|pair| pair.sends.has(id));
-        self.warden.bindings.retain(|&Binding { bind, work, .. }| match work == done.id {
-            true => done.status == Status::Success,
-            false => is_posted(work) || changed.is_none_or(|key| !is_same_window(key, bind.rkey)),
+        self.warden.bindings.retain(|&Binding { bind, work, .. }| {
+            if work == done.id {
+                has_succeeded
+            } else {
+                is_posted(work) || changed.is_none_or(|key| !is_same_window(key, bind.rkey))
+            }
         });
     }
 
     /// Flushes every queue pair, after which nothing may be outstanding.
-    pub(crate) fn finish(&mut self) {
+    pub(super) fn finish(&mut self) {
         for index in 0..self.pairs.len() {
             self.modify(index, &QpAttributes::new(QpState::Error)).unwrap();
             self.pairs[index].sends.assert_flushed();
             self.pairs[index].receives.assert_flushed();
         }
         assert!(
-            self.srq.1.passed_over() <= self.srq_resets,
+            self.srq_receives.passed_over() <= self.srq_resets,
             "a receive of the shared queue is lost"
         );
         self.warden.check_guards();

@@ -1,7 +1,8 @@
 //! The oracle for memory. It works out by itself what may be touched, and hears of all that is.
 //!
 //! A work request grants its buffers until it completes. A packet grants its own part of the range
-//! that its request names, if the key is good at that moment. Every access has to lie within a grant.
+//! that its request names, if the key is good at that moment. Every access has to lie within a
+//! grant.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -198,7 +199,7 @@ impl Warden {
         self.grants.extend(touches.map(|touch| (holder, touch)));
     }
 
-    /// A receive is filled packet by packet, so the part of a buffer that is within its region counts.
+    /// A receive is filled packet by packet, so the part of a buffer within its region counts.
     pub(super) fn grant_buffers(&mut self, id: u64, sges: &[Sge], domain: usize, writes: bool) {
         for sge in sges {
             let region = self.regions.iter().find(|region| region.keys.lkey == sge.lkey);
@@ -219,7 +220,8 @@ impl Warden {
 
     /// For a packet that has arrived, or a READ response that has left.
     pub(super) fn grant_packet(&mut self, packet: &Packet<'_>, at: Responder) {
-        let (headers, length) = (&packet.headers, packet.payload.len() as u32);
+        let headers = &packet.headers;
+        let length = packet.payload.len() as u32;
         let Some((_, operation)) = headers.bth.opcode.split() else { return };
         let word =
             headers.atomic.map(|word| Reth { address: word.address, rkey: word.rkey, length: 8 });
@@ -258,7 +260,8 @@ impl Warden {
     }
 
     fn grant_remote(&mut self, Reth { address, rkey, length }: Reth, right: Access, at: Responder) {
-        let (writes, length) = (right != Access::REMOTE_READ, u64::from(length));
+        let writes = right != Access::REMOTE_READ;
+        let length = u64::from(length);
         self.grant(Holder::Packets, (rkey.0, at.domain), (address, length), right, writes);
         let opens = |Binding { bind, domain, owner, .. }: &Binding| {
             (bind.rkey, *domain) == (rkey, at.domain)
@@ -286,7 +289,7 @@ impl Warden {
         self.grants.retain(|&(own, _)| own != holder);
     }
 
-    /// Judges what has been touched since the last time, for which `may` names the possible holders.
+    /// Judges what has been touched since the last time. `may` names the possible holders.
     pub(super) fn audit(&mut self, may: impl Fn(Holder) -> bool) {
         for touch in self.touches.lock().unwrap().drain(..).filter(|touch| !touch.range.is_empty())
         {

@@ -63,30 +63,30 @@ pub fn simulate(seed: u64) -> usize {
         system.connect(pair);
     }
     system.model.demand_success();
-    for (pair, side) in (0..4 * system.pairs).map(|count| (count / 4, count % 2)) {
-        system.model.post(&mut system.rig, pair, side, &mut system.random);
+    for pair in 0..system.pairs {
+        for side in [0, 1, 0, 1] {
+            system.model.post(&mut system.rig, pair, side, &mut system.random);
+        }
     }
     system.come_to_rest();
     let arrived = system.model.finish(&system.rig);
-    system.rig.nodes.iter_mut().for_each(|node| node.finish());
-    system.rig.check();
+    system.rig.finish();
     arrived
 }
 
 impl System {
     fn new(mut random: Rng) -> Self {
         let setup: Setup = Unstructured::new(&random.u32(..).to_le_bytes()).arbitrary().unwrap();
-        let (mut rig, pairs) = (Rig::new(setup), random.usize(1..=4));
+        let mut rig = Rig::new(setup);
+        let pairs = random.usize(1..=4);
         for _ in 0..pairs {
-            let (qp_type, has_srq) = (
-                random
-                    .choice([QpType::Rc, QpType::Rc, QpType::Rc, QpType::Uc, QpType::Ud])
-                    .unwrap(),
-                random.u8(..4) == 0,
-            );
+            let types = [QpType::Rc, QpType::Rc, QpType::Rc, QpType::Uc, QpType::Ud];
+            let qp_type = random.choice(types).unwrap();
+            let has_srq = random.u8(..4) == 0;
             rig.nodes.iter_mut().for_each(|node| node.create_pair(qp_type, 0, has_srq));
         }
-        let (model, weather) = (Model::new(setup.mtu(), pairs), Weather::random(&mut random));
+        let model = Model::new(setup.mtu(), pairs);
+        let weather = Weather::random(&mut random);
         let mut system =
             Self { rig, model, pairs, weather, random, in_flight: BTreeMap::new(), sent: 0 };
         (0..pairs).for_each(|pair| system.connect(pair));
@@ -140,10 +140,12 @@ impl System {
 
     fn launch(&mut self, mut parcel: Parcel) {
         let Weather { loss, duplication, reordering, marking, .. } = self.weather;
-        parcel.traffic_class |= if self.random.f64() < marking { 3 } else { 0 };
-        for _ in
-            0..usize::from(self.random.f64() >= loss) + usize::from(self.random.f64() < duplication)
-        {
+        if self.random.f64() < marking {
+            parcel.traffic_class |= 3;
+        }
+        let survives = self.random.f64() >= loss;
+        let is_doubled = self.random.f64() < duplication;
+        for _ in 0..usize::from(survives) + usize::from(is_doubled) {
             // Up to twice the shortest ACK timeout, so that old packets meet their retransmissions.
             let late = if self.random.f64() < reordering { self.random.u64(..2000) } else { 0 };
             self.sent += 1;
@@ -157,10 +159,9 @@ impl System {
     /// Transmits, and jumps to the next arrival or timer. Returns false if there is none.
     fn step(&mut self) -> bool {
         for side in 0..2 {
-            self.rig
-                .transmit(side, self.random.usize(1..20))
-                .into_iter()
-                .for_each(|parcel| self.launch(parcel));
+            for parcel in self.rig.transmit(side, self.random.usize(1..20)) {
+                self.launch(parcel);
+            }
         }
         self.model.hear(&mut self.rig);
         let soon = self

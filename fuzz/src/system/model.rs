@@ -8,10 +8,10 @@ use std::collections::HashMap;
 use fastrand::Rng;
 use softrnic_packet::{Grh, Immediate, Mtu};
 use softrnic_qp::{
-    Access, Completion, CompletionKind, Destination, QpType, SendOp, SendRequest, Status,
+    Access, Completion, CompletionKind, QpState, QpType, SendOp, SendRequest, Status,
 };
 
-use crate::rig::{QKEY, Rig};
+use crate::rig::{Region, Rig};
 
 /// For each direction of a connection.
 const SLOTS: usize = 12;
@@ -52,6 +52,39 @@ struct End {
     sent: Vec<Message>,
     /// What this end's atomics have made of the peer's word, step by step.
     words: Vec<u64>,
+}
+
+impl End {
+    /// The peer's word, once all that has been posted here has run.
+    fn word(&self) -> u64 {
+        *self.words.last().unwrap()
+    }
+}
+
+/// An operation on the peer's slot at `offset`, or on its `word`. Returns what the word becomes.
+fn choose_operation(
+    qp_type: QpType,
+    theirs: &Region,
+    offset: u64,
+    word: u64,
+    random: &mut Rng,
+) -> (SendOp, u64) {
+    let operand = random.u64(..);
+    let remote = theirs.remote(0);
+    let choices = match qp_type {
+        QpType::Rc => 10,
+        QpType::Uc => 4,
+        _ => 2,
+    };
+    match random.u8(..choices) {
+        0 | 1 => (SendOp::Send, word),
+        2 | 3 => (SendOp::Write(theirs.remote(offset)), word),
+        4 | 5 => (SendOp::Read(theirs.remote(offset)), word),
+        6 => (SendOp::FetchAdd { remote, add: operand }, word.wrapping_add(operand)),
+        7 => (SendOp::CompareSwap { remote, compare: word, swap: operand }, operand),
+        8 => (SendOp::CompareSwap { remote, compare: !word, swap: operand }, word),
+        _ => (SendOp::AtomicWrite { remote, value: operand.to_ne_bytes() }, operand),
+    }
 }
 
 pub(super) struct Model {
@@ -122,12 +155,15 @@ impl Model {
     }
 
     pub(super) fn offer_receive(&mut self, rig: &mut Rig, pair: usize, side: usize) {
-        let (node, length) = (&mut rig.nodes[side], self.longest() + Grh::LEN as u32);
+        let node = &mut rig.nodes[side];
+        let length = self.longest() + Grh::LEN as u32;
         let region =
             node.register(0, 0x1000, &vec![0; length as usize], Access::LOCAL_WRITE).unwrap();
         let halves = [(0, 100), (100, length - 100)]
             .map(|(offset, length)| node.regions()[region].sge(offset, length));
-        self.receives.extend(node.post_recv(pair, &halves).map(|id| ((side, id), (region, pair))));
+        if let Ok(id) = node.post_recv(pair, &halves) {
+            self.receives.insert((side, id), (region, pair));
+        }
     }
 
     /// Enough that no message lacks one, even if all go through the shared queue.
@@ -138,8 +174,10 @@ impl Model {
                 .iter()
                 .filter(|&(&(at, _), &(_, own))| (at, own) == (side, pair))
                 .count();
-            if rig.nodes[side].state(pair) != softrnic_qp::QpState::Error {
-                (posted..RECEIVES_AHEAD).for_each(|_| self.offer_receive(rig, pair, side));
+            if rig.nodes[side].state(pair) != QpState::Error {
+                for _ in posted..RECEIVES_AHEAD {
+                    self.offer_receive(rig, pair, side);
+                }
             }
         }
     }
@@ -154,73 +192,42 @@ impl Model {
     }
 
     pub(super) fn post(&mut self, rig: &mut Rig, pair: usize, side: usize, random: &mut Rng) {
-        let (qp_type, must_succeed, stride) =
-            (rig.nodes[side].qp_type(pair), self.demands_success, u64::from(self.longest()));
-        let (length, [near, far]) = (
-            self.length(qp_type, random) as usize,
-            self.ends(pair).get_disjoint_mut([side, 1 - side]).unwrap(),
-        );
+        let qp_type = rig.nodes[side].qp_type(pair);
+        let must_succeed = self.demands_success;
+        let stride = u64::from(self.longest());
+        let length = self.length(qp_type, random) as usize;
+        let [near, far] = self.ends(pair).get_disjoint_mut([side, 1 - side]).unwrap();
         if near.sent.len() == SLOTS - if must_succeed { 0 } else { SPARE_SLOTS } {
             return;
         }
-        let (offset, theirs) = (
-            WORD + (side * SLOTS + near.sent.len()) as u64 * stride,
-            &rig.nodes[1 - side].regions()[far.region],
-        );
-        let [(outward, own), (inward, fetched)] =
-            [(1 - side, far.region, &*near), (side, near.region, &*far)].map(
-                |(node, region, source)| {
-                    (
-                        Some((node, region, offset)),
-                        source.first_contents[offset as usize..][..length].to_vec(),
-                    )
-                },
-            );
-        let (word, operand, remote) =
-            (near.words[near.words.len() - 1], random.u64(..), theirs.remote(0));
-        let (old, choices) = (
-            word.to_ne_bytes().to_vec(),
-            match qp_type {
-                QpType::Rc => 10,
-                QpType::Uc => 4,
-                _ => 2,
-            },
-        );
-        let (op, target, bytes, new) = match random.u8(..choices) {
-            0 | 1 => (SendOp::Send, None, own, word),
-            2 | 3 => (SendOp::Write(theirs.remote(offset)), outward, own, word),
-            4 | 5 => (SendOp::Read(theirs.remote(offset)), inward, fetched, word),
-            6 => {
-                (SendOp::FetchAdd { remote, add: operand }, inward, old, word.wrapping_add(operand))
-            }
-            7 => {
-                (SendOp::CompareSwap { remote, compare: word, swap: operand }, inward, old, operand)
-            }
-            8 => (SendOp::CompareSwap { remote, compare: !word, swap: operand }, inward, old, word),
-            _ => (
-                SendOp::AtomicWrite { remote, value: operand.to_ne_bytes() },
-                None,
-                Vec::new(),
-                operand,
-            ),
+        let offset = WORD + (side * SLOTS + near.sent.len()) as u64 * stride;
+        let theirs = &rig.nodes[1 - side].regions()[far.region];
+        let (op, new_word) = choose_operation(qp_type, theirs, offset, near.word(), random);
+        let slot_of = |end: &End| end.first_contents[offset as usize..][..length].to_vec();
+        let outward = Some((1 - side, far.region, offset));
+        let inward = Some((side, near.region, offset));
+        let (target, bytes) = match op {
+            SendOp::Send => (None, slot_of(near)),
+            SendOp::Write(_) => (outward, slot_of(near)),
+            SendOp::Read(_) => (inward, slot_of(far)),
+            SendOp::AtomicWrite { .. } => (None, Vec::new()),
+            _ => (inward, near.word().to_ne_bytes().to_vec()),
         };
-        let (cut, ours) =
-            (random.u32(..=bytes.len() as u32), &rig.nodes[side].regions()[near.region]);
+        let cut = random.u32(..=bytes.len() as u32);
+        let ours = &rig.nodes[side].regions()[near.region];
         let sges =
             [ours.sge(offset, cut), ours.sge(offset + u64::from(cut), bytes.len() as u32 - cut)];
         let mut request = SendRequest::new(op, &sges);
         // Without ACKs, only its immediate data tells that a WRITE has arrived.
         let has_immediate = matches!(op, SendOp::Send | SendOp::Write(_))
             && (qp_type != QpType::Rc || random.bool());
-        (request.immediate, request.fence) =
-            (has_immediate.then(|| random.u32(..).into()), random.u8(..8) == 0);
+        request.immediate = has_immediate.then(|| random.u32(..).into());
+        request.fence = random.u8(..8) == 0;
         if qp_type == QpType::Ud {
-            let (gid, qpn) = (rig.nodes[1 - side].gid, rig.nodes[1 - side].qpn(pair));
-            request.destination =
-                Some(Destination { ah: rig.nodes[side].create_ah(pair, gid), qpn, qkey: QKEY });
+            request.destination = Some(rig.destination(side, pair));
         }
         let id = rig.nodes[side].post_send(pair, request).unwrap();
-        near.words.push(new);
+        near.words.push(new_word);
         near.sent.push(Message {
             id,
             op,
@@ -249,7 +256,8 @@ impl Model {
     }
 
     fn judge_sent(&mut self, rig: &Rig, pair: usize, side: usize, done: &Completion) {
-        let (is_reliable, ends) = (rig.nodes[side].qp_type(pair) == QpType::Rc, self.ends(pair));
+        let is_reliable = rig.nodes[side].qp_type(pair) == QpType::Rc;
+        let ends = self.ends(pair);
         let [lacks_own, lacks_peer_s] = [side, 1 - side].map(|side| ends[side].is_deregistered);
         let has_failed = ends[side]
             .sent
@@ -276,10 +284,10 @@ impl Model {
     }
 
     fn judge_received(&mut self, rig: &Rig, pair: usize, side: usize, done: &Completion) {
-        let ((region, _), qp_type) =
-            (self.receives.remove(&(side, done.id)).unwrap(), rig.nodes[side].qp_type(pair));
+        let (region, _) = self.receives.remove(&(side, done.id)).unwrap();
+        let qp_type = rig.nodes[side].qp_type(pair);
         if done.status == Status::Flushed {
-            return assert_eq!(rig.nodes[side].state(pair), softrnic_qp::QpState::Error);
+            return assert_eq!(rig.nodes[side].state(pair), QpState::Error);
         }
         let message = if qp_type == QpType::Rc {
             let sent = &mut self.ends(pair)[1 - side].sent;
@@ -344,11 +352,11 @@ impl Model {
             // A message that has failed may have landed in part. What is as it says is put back.
             for message in end.sent.iter().chain(&peer.sent) {
                 if let Some((_, _, offset)) = message.target.filter(|&(node, ..)| node == side) {
-                    let places = (offset as usize..).zip(&message.bytes);
-                    places.for_each(|(at, &byte)| {
-                        found[at] =
-                            if found[at] == byte { end.first_contents[at] } else { found[at] }
-                    });
+                    for (at, &byte) in (offset as usize..).zip(&message.bytes) {
+                        if found[at] == byte {
+                            found[at] = end.first_contents[at];
+                        }
+                    }
                 }
             }
             assert!(
