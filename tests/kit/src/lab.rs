@@ -49,7 +49,8 @@ impl Lab {
     pub const GUEST_V6: &str = "fd47:91::2";
 
     /// Moves this thread into a namespace of its own and boots a guest there, on a link that
-    /// carries a path MTU of 4096. This side has `eth0`, and a free `tap0`. Returns nothing if the test has to be skipped.
+    /// carries a path MTU of 4096. This side has `eth0`, and a free `tap0`. Returns nothing
+    /// if the test has to be skipped.
     pub fn start() -> Option<Self> {
         Self::on("-cpu max")
     }
@@ -68,31 +69,12 @@ impl Lab {
         let programs =
             ["qemu-system-x86_64", "apt-get", "busybox", "cpio", "depmod", "xz", "ibv_rc_pingpong"];
         // The image is downloaded, so it is made outside the namespace, and only if it is of use.
-        let permitted = || {
-            std::thread::Builder::new()
-                .name(test_name())
-                .spawn(enter_namespace)
-                .unwrap()
-                .join()
-                .unwrap()
-        };
-        if !(has_programs(&programs) && permitted()) {
+        if !(has_programs(&programs) && may_enter_namespace()) {
             return None;
         }
         let image = IMAGE.as_path();
         assert!(enter_namespace());
-        run("ip link add switch up mtu 4200 type bridge mcast_snooping 0");
-        run("ip link add port mtu 4200 type veth peer name eth0 mtu 4200");
-        for tap in ["lab0", "tap0"] {
-            run(&format!("ip tuntap add {tap} mode tap"));
-        }
-        for port in ["port", "lab0", "tap0"] {
-            run(&format!("ip link set {port} mtu 4200 master switch up"));
-        }
-        run("ip link set eth0 up");
-        run(&format!("ip addr add {}/24 dev eth0", Self::HOST));
-        run(&format!("ip addr add {}/64 dev eth0", Self::HOST_V6));
-
+        make_network();
         let folder = TempDir::new().unwrap();
         let mut qemu = Process::spawn(qemu(image, folder.path()).args(machine.split(' ')));
         qemu.await_condition("the guest to boot", || connect().is_ok());
@@ -174,8 +156,26 @@ impl Job {
     }
 }
 
-fn test_name() -> String {
-    std::thread::current().name().unwrap_or_default().into()
+/// A bridge that joins this side's `eth0`, the guest's `lab0` and the free `tap0`.
+fn make_network() {
+    run("ip link add switch up mtu 4200 type bridge mcast_snooping 0");
+    run("ip link add port mtu 4200 type veth peer name eth0 mtu 4200");
+    for tap in ["lab0", "tap0"] {
+        run(&format!("ip tuntap add {tap} mode tap"));
+    }
+    for port in ["port", "lab0", "tap0"] {
+        run(&format!("ip link set {port} mtu 4200 master switch up"));
+    }
+    run("ip link set eth0 up");
+    run(&format!("ip addr add {}/24 dev eth0", Lab::HOST));
+    run(&format!("ip addr add {}/64 dev eth0", Lab::HOST_V6));
+}
+
+/// Tried on a thread of its own, so that this one stays where it is. That thread has the test's
+/// name, for the report of a skip.
+fn may_enter_namespace() -> bool {
+    let name = std::thread::current().name().unwrap_or_default().into();
+    std::thread::Builder::new().name(name).spawn(enter_namespace).unwrap().join().unwrap()
 }
 
 fn connect() -> std::io::Result<TcpStream> {

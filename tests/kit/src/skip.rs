@@ -20,5 +20,8 @@ pub fn has_programs(programs: &[&str]) -> bool {
     let path = env::var_os("PATH").unwrap_or_default();
     let missing =
         programs.iter().find(|name| !env::split_paths(&path).any(|dir| dir.join(name).is_file()));
-    missing.inspect(|name| skip(&format!("{name} is not installed"))).is_none()
+    if let Some(name) = missing {
+        skip(&format!("{name} is not installed"));
+    }
+    missing.is_none()
 }

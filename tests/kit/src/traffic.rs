@@ -10,7 +10,8 @@ const IN_FLIGHT: u32 = 40;
 /// Gives `emit` at least `frames` frames of one RC connection, each with its index. They are
 /// WRITEs in packets of `mtu` bytes, or empty ones for 0, and now and then one is lost.
 pub fn lossy_writes(frames: u64, mtu: u32, mut emit: impl FnMut(u64, &[u8])) {
-    let (payload, mut bytes) = (vec![0x5a; mtu as usize], vec![0; mtu as usize + 100]);
+    let payload = vec![0x5a; mtu as usize];
+    let mut bytes = vec![0; mtu as usize + 100];
     let ends = [1, 2].map(|host| Gid::from(std::net::Ipv4Addr::new(192, 0, 2, host)));
     let (mut index, mut next) = (0, 0);
     while index < frames {
@@ -58,9 +59,9 @@ fn exchange(n: u32, mtu: u32) -> Vec<Headers> {
         packets.push(response(Syndrome::Nak(Nak::Sequence), n));
     }
     packets.push(request(n));
-    packets.extend(
-        request(n).bth.ack_request.then(|| response(Syndrome::Ack(Credits::UNKNOWN), n + 1)),
-    );
+    if request(n).bth.ack_request {
+        packets.push(response(Syndrome::Ack(Credits::UNKNOWN), n + 1));
+    }
     packets
 }
 
