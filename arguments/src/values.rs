@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use softrnic_qp::units::any_time;
 pub use softrnic_qp::units::size;
 use softrnic_verbs::{Mac, Mtu, QpType, Qpn};
 
@@ -53,7 +54,7 @@ pub fn mtu(text: &str) -> Result<Mtu, String> {
 }
 
 pub fn duration(text: &str) -> Result<Duration, String> {
-    let duration = humantime::parse_duration(text).ok().filter(|duration| !duration.is_zero());
+    let duration = any_time(text).filter(|duration| !duration.is_zero());
     duration.ok_or_else(|| "write a time above zero with its unit, as in 500ms, 5s or 2m".into())
 }
 

@@ -60,10 +60,14 @@ impl fmt::Display for Rate {
     }
 }
 
+/// Of any length. Case does not matter, so `2M` is minutes and not months.
+pub fn any_time(text: &str) -> Option<Duration> {
+    humantime::parse_duration(&text.trim().to_lowercase().replace('μ', "u")).ok()
+}
+
 /// Up to 10 s.
 pub fn time(text: &str) -> Result<Duration, String> {
-    let time = humantime::parse_duration(text.trim().to_lowercase().replace('μ', "u").as_str());
-    time.ok()
+    any_time(text)
         .filter(|time| *time <= Duration::from_secs(10))
         .ok_or("write a time with its unit, up to 10s, as in 500ns, 10us or 2ms".into())
 }

@@ -43,6 +43,7 @@ fn a_mistake_is_named_with_its_line() {
         ("seed = 1\nSEED = 2", "line 4: seed is given twice"),
         ("congestion.g = 2", "line 3: congestion.g cannot be \"2\": write a fraction"),
         ("ecn.kmin = '1MB'", "line 3: ecn.kmin cannot be above ecn.kmax"),
+        ("congestion.t_low = '1ms'", "raise t_high from 500us"),
         ("topology.spines = 4", "line 3: topology.spines needs shape"),
         ("topology.hosts = 1", "line 2: there is no h1: the fabric has 1 host"),
         ("switch.buffer = '10KB'", "line 3: s0 needs 80 KiB for headroom"),

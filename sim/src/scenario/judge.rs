@@ -29,6 +29,9 @@ fn is_above(one: Threshold, other: Threshold) -> bool {
 impl Scenario {
     pub fn judge(&self) -> Result<Judgement, Mistake> {
         self.check_settings()?;
+        self.congestion
+            .check()
+            .map_err(|fault| self.mistake_in("congestion.t_", fault.to_string()))?;
         let topology = Topology::new(self)?;
         let parts = self.check_flows(&topology)? + topology.ports();
         self.check_storms(&topology)?;
