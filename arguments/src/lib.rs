@@ -7,6 +7,7 @@ pub mod values;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::value_parser;
 use softrnic_verbs::{BackendKind, Congestion, DeviceOptions, Faults, LinkKind, Mac, Mtu, XdpMode};
 
@@ -32,7 +33,7 @@ pub struct DeviceArguments {
     pub mtu: Option<Mtu>,
 
     /// Write every packet to a capture file
-    #[arg(long, env = "SOFTRNIC_PCAP", value_name = "FILE")]
+    #[arg(long, env = "SOFTRNIC_PCAP", value_name = "FILE", value_parser = PathBufValueParser::new().try_map(values::real_file))]
     pcap: Option<PathBuf>,
 
     /// Faults for both directions, as in loss=1%,dup=0.1%,reorder=1%,corrupt=0.1%,ce=1%,delay=50us
@@ -46,6 +47,10 @@ pub struct DeviceArguments {
     /// Congestion control: dcqcn, timely or none, and any parameters, as in dcqcn,g=1/16,limit=1Gbps [default: dcqcn]
     #[arg(long, env = "SOFTRNIC_CONGESTION", value_name = "LIST")]
     congestion: Option<Congestion>,
+
+    /// How RC recovers on a lossy path
+    #[arg(long, env = "SOFTRNIC_RECOVERY", default_value = "quick", ignore_case = true)]
+    recovery: Recovery,
 
     /// Another UDP port than RoCEv2's 4791, the same at both ends
     #[arg(long, env = "SOFTRNIC_UDP_PORT", value_name = "PORT", value_parser = value_parser!(u16).range(1..))]
@@ -138,6 +143,14 @@ enum Mode {
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Recovery {
+    /// With a smaller window, and before the ACK timeout
+    Quick,
+    /// Only by NAK and the whole timeout, as the specification has it
+    Standard,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Backend {
     /// softrnic's own transport
     Soft,
@@ -196,6 +209,7 @@ impl DeviceArguments {
         options.backend = if self.is_system() { BackendKind::System } else { BackendKind::Soft };
         options.device.clone_from(&self.device);
         options.congestion = self.congestion.unwrap_or_default();
+        options.adapts_to_loss = self.recovery == Recovery::Quick;
         let fallback = fallback.filter(|address| !(self.is_system() && address.is_loopback()));
         let link = &mut options.link;
         (link.kind, link.prefix) = (self.link.into(), self.addr.and_then(|(_, prefix)| prefix));

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::IpAddr;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -62,6 +63,23 @@ pub fn short_duration(text: &str) -> Result<Duration, String> {
     Some(duration(text)?)
         .filter(|time| time.as_secs() < 600)
         .ok_or("write a time below 10 minutes".into())
+}
+
+/// The power in 4.096 us * 2^N, up to `MOST`, or a time, which is rounded up to the next.
+pub fn ack_timeout<const MOST: u8>(text: &str) -> Result<u8, String> {
+    let covers = |time: Duration| (1..=MOST).find(|power| 4096 << power >= time.as_nanos());
+    let power = text.trim().parse().ok().or_else(|| covers(any_time(text)?));
+    power.filter(|power| (1..=MOST).contains(power)).ok_or_else(|| {
+        format!("write a time, as in 67ms, or the N of 4.096 us * 2^N, up to {MOST}")
+    })
+}
+
+pub(crate) fn real_file(path: PathBuf) -> Result<PathBuf, &'static str> {
+    if path == Path::new("-") {
+        Err("name a file, since standard output is taken")
+    } else {
+        Ok(path)
+    }
 }
 
 pub fn bits<const N: u32>(text: &str) -> Result<u64, String> {

@@ -2,16 +2,15 @@
 
 use std::cell::UnsafeCell;
 use std::ffi::c_int;
-use std::io::Write;
 use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::LazyLock;
 use std::{fmt, io, ptr};
 
 use libc::{EBUSY, EINVAL, EIO, ENOMEM, EOPNOTSUPP};
 use softrnic_verbs::{Error, LinkError, PostError, Refusal};
 
 use crate::host::Host;
+use crate::remarks::note_trouble;
 
 pub(crate) type Outcome<T = ()> = Result<T, Failure>;
 
@@ -89,11 +88,6 @@ impl From<io::Error> for Failure {
     }
 }
 
-pub(crate) fn tell(message: impl fmt::Display) {
-    // A program may have closed its standard error.
-    let _ = io::stderr().write_all(format!("softrnic: {message}\n").as_bytes());
-}
-
 /// `pthread_cancel` would unwind through our locks.
 fn without_cancelling<T>(act: impl FnOnce() -> T) -> T {
     const DISABLE: c_int = 1;
@@ -115,17 +109,12 @@ pub(crate) fn without_panic<T>(call: impl FnOnce() -> Outcome<T>) -> Outcome<T> 
 
 /// Sets `errno` on failure.
 pub(crate) fn attempt<T>(call: impl FnOnce() -> Outcome<T>) -> Result<T, c_int> {
-    static IS_VERBOSE: LazyLock<bool> = LazyLock::new(|| {
-        std::env::var_os("SOFTRNIC_VERBOSE").is_some_and(|value| {
-            !["", "0", "false", "no", "off"].iter().any(|no| value.eq_ignore_ascii_case(no))
-        })
-    });
     let path = std::any::type_name_of_val(&call);
     without_cancelling(|| without_panic(call)).map_err(|failure| {
         let errno = failure.errno();
-        if *IS_VERBOSE && ![libc::EAGAIN, libc::EINTR].contains(&errno) {
+        if ![libc::EAGAIN, libc::EINTR].contains(&errno) {
             let name = path.rsplit("::").nth(1).unwrap_or(path);
-            without_cancelling(|| tell(format_args!("{name}: {failure}")));
+            without_cancelling(|| note_trouble(format_args!("{name}: {failure}")));
         }
         nix::errno::Errno::set_raw(errno);
         errno

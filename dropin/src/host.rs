@@ -1,5 +1,6 @@
 //! The one device of this process, which all its contexts share.
 
+use std::ffi::{c_int, c_void};
 use std::fs::{File, OpenOptions, TryLockError};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
@@ -14,9 +15,10 @@ use std::{io, ptr};
 use nix::sys::signal::{SigSet, SigmaskHow};
 use parking_lot::Mutex;
 use softrnic_qp::Engine;
-use softrnic_verbs::{DeviceOptions, Gid, Raw};
+use softrnic_verbs::{DeviceOptions, Faults, Gid, Raw};
 
-use crate::edge::{Failure, Outcome, tell};
+use crate::edge::{Failure, Outcome};
+use crate::remarks::{self, tell};
 use crate::{cm, fork, verbs};
 
 /// How long the last packets may hold up an exit.
@@ -28,6 +30,7 @@ pub(crate) struct Host {
     pub(crate) connections: Arc<cm::Registry>,
     pub(crate) udp_port: u16,
     asked_address: Option<IpAddr>,
+    has_faults: bool,
     _capture_lock: Option<File>,
     slot: &'static Slot,
 }
@@ -89,10 +92,11 @@ impl Host {
 
     fn open(slot: &'static Slot) -> Result<Self, String> {
         static HOOKS: std::sync::Once = std::sync::Once::new();
-        // SAFETY: both functions last as long as the process, since the library is never unloaded.
+        // SAFETY: these functions last as long as the process, since the library is never unloaded.
         HOOKS.call_once(|| unsafe {
             libc::pthread_atfork(None, None, Some(fork::start_child));
             libc::atexit(say_farewell);
+            on_exit(explain_failure, ptr::null_mut());
         });
         let mut options = options()?;
         let capture = options.link.pcap.as_deref().map(|path| {
@@ -109,6 +113,7 @@ impl Host {
             move |engine: &mut Engine| {
                 objects.hear(engine);
                 connections.hear(engine);
+                remarks::note_drops(engine);
             }
         };
         let device = without_signals(|| Raw::open(&options, hear));
@@ -119,6 +124,7 @@ impl Host {
             connections,
             udp_port: options.link.udp_port,
             asked_address: options.link.addr,
+            has_faults: options.link.faults != Faults::default(),
             _capture_lock: lock.flatten(),
             slot,
         })
@@ -173,9 +179,24 @@ extern "C" fn say_farewell() {
         host.device.engine(|engine| host.connections.close_all(engine));
         host.device.flush(FAREWELL);
         host.device.warnings().iter().for_each(tell);
+        let counters = host.device.counters();
+        if host.has_faults && counters.packets_sent + counters.packets_received > 0 {
+            remarks::tell_of_faults(&counters);
+        }
         let _ = done.send(());
     };
     if without_signals(|| std::thread::Builder::new().spawn(farewell)).is_ok() {
         let _ = wait.recv_timeout(FAREWELL);
+    }
+}
+
+unsafe extern "C" {
+    /// glibc's `atexit` with the exit status.
+    fn on_exit(hook: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+}
+
+extern "C" fn explain_failure(status: c_int, _: *mut c_void) {
+    if status != 0 {
+        remarks::tell_the_untold();
     }
 }

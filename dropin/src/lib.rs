@@ -14,5 +14,6 @@ mod edge;
 mod fork;
 mod host;
 mod queue;
+mod remarks;
 mod unsupported;
 mod verbs;

@@ -109,8 +109,14 @@ pub fn scenario(input: &[u8]) {
 /// Any text is read without harm, and any bytes come back from their own dump.
 pub fn hex(input: &[u8]) {
     use softrnic_pcap::hex::{dump, join, parse};
-    if let Ok(frames) = parse(&String::from_utf8_lossy(input)) {
-        assert!(frames.concat().len() <= input.len() + (1 << 18));
+    let text = String::from_utf8_lossy(input);
+    if let Ok(runs) = parse(&text) {
+        assert!(runs.concat().len() <= input.len() + (1 << 18));
+    }
+    // Cutting it into frames loses no byte.
+    let (cut, port) = (join(input, ""), softrnic_packet::ROCE_V2_PORT);
+    if let Ok(dump) = softrnic_pcap::Dump::parse(&cut, port) {
+        assert_eq!(dump.records().map(|record| record.bytes.len()).sum::<usize>(), input.len());
     }
     if !input.is_empty() {
         assert_eq!(parse(&dump(input)).unwrap(), [input]);

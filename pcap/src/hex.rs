@@ -47,13 +47,14 @@ pub fn dump(bytes: &[u8]) -> String {
     bytes.chunks(16).enumerate().map(line).collect::<Vec<_>>().join("\n")
 }
 
-/// The frames in `text`. A dump starts a new one at each offset 0; plain hex is one frame.
+/// The runs of bytes in `text`. A dump starts a new one at each offset 0, and a stream of words
+/// after each `tlast`.
 pub fn parse(text: &str) -> Result<Vec<Vec<u8>>, HexError> {
     let text = &text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
     let unjoined = unjoin(text);
     let text = unjoined.as_deref().unwrap_or(text);
     let is_dump = text.lines().any(|line| dump_line(line).is_some_and(|(offset, _)| offset == 0));
-    let frames = if is_dump { parse_dump(text)? } else { vec![parse_lines(text)?] };
+    let frames = if is_dump { parse_dump(text)? } else { parse_lines(text)? };
     if frames.iter().all(Vec::is_empty) { Err(HexError::Empty) } else { Ok(frames) }
 }
 
@@ -80,17 +81,49 @@ fn not_hex(line: usize, text: &str) -> HexError {
     HexError::NotHex { line, word: word.chars().take(40).collect() }
 }
 
-fn parse_lines(text: &str) -> Result<Vec<u8>, HexError> {
-    let mut bytes = Vec::new();
+fn parse_lines(text: &str) -> Result<Vec<Vec<u8>>, HexError> {
+    let mut runs = vec![Vec::new()];
     for (number, line) in (1..).zip(text.lines()) {
-        // Wireshark's C arrays have a declaration and comments.
-        let code = ["/*", "//", "#"]
+        // Wireshark's C arrays have a declaration and comments, and `$writememh` has addresses.
+        let code = ["/*", "//", "#", "@"]
             .iter()
             .fold(line, |line, mark| line.split(mark).next().unwrap_or(line));
         let code = code.split_once('{').map_or(code, |(_, values)| values);
-        bytes.extend(parse_plain(code).ok_or_else(|| not_hex(number, code))?);
+        let (data, is_last) = without_side_band(code);
+        let has_begun = runs.first().is_some_and(|run: &Vec<u8>| !run.is_empty());
+        let bytes = parse_plain(data).or_else(|| with_unknowns(data).filter(|_| has_begun));
+        if let Some(run) = runs.last_mut() {
+            run.extend(bytes.ok_or_else(|| not_hex(number, data))?);
+        }
+        if is_last {
+            runs.push(Vec::new());
+        }
     }
-    Ok(bytes)
+    runs.retain(|run| !run.is_empty());
+    Ok(runs)
+}
+
+/// The data of an AXI-Stream beat that is followed by `tlast`, perhaps after `tkeep`, and whether it
+/// is the last. IP's length says what `tkeep` does.
+fn without_side_band(line: &str) -> (&str, bool) {
+    let mut columns = words(line);
+    match [(); 4].map(|()| columns.next()) {
+        [Some(data), Some(last @ ("0" | "1")), None, None]
+        | [Some(data), Some(_), Some(last @ ("0" | "1")), None]
+            if data.len() >= 8 =>
+        {
+            (data, last == "1")
+        }
+        _ => (line, false),
+    }
+}
+
+/// A simulator writes `x` or `z` for what was never driven. That counts as zeros.
+fn with_unknowns(line: &str) -> Option<Vec<u8>> {
+    let word = line.trim();
+    let is_unknown = |digit| matches!(digit, 'x' | 'X' | 'z' | 'Z');
+    let is_one_word = word.chars().all(|digit| digit.is_ascii_hexdigit() || is_unknown(digit));
+    bytes_of(&word.replace(is_unknown, "0")).filter(|_| is_one_word && !word.starts_with("0x"))
 }
 
 /// The offset that opens a line of a dump, and the rest of the line.

@@ -14,6 +14,7 @@ pub mod check;
 mod craft;
 pub mod decode;
 mod dissect;
+mod dump;
 mod explain;
 pub mod hex;
 pub mod html;
@@ -25,8 +26,9 @@ pub mod units;
 mod words;
 mod write;
 
-pub use craft::{CraftError, Seal, add_fcs, craft};
+pub use craft::{CraftError, Seal, add_fcs, craft, opcode_names};
 pub use dissect::{Content, Number, Roce, Sighting, Unreadable, dissect, no_roce};
+pub use dump::Dump;
 pub use explain::Explanation;
 pub use icrc::Mistake;
 pub use read::{LinkType, ReadError, Reader, Record};

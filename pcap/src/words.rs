@@ -27,10 +27,7 @@ pub(crate) fn opcode_name(text: &str) -> String {
 pub fn hint<S: AsRef<str>>(typed: &str, known: impl IntoIterator<Item = S>) -> String {
     const MOST_LISTED: usize = 30;
     let known: Vec<_> = known.into_iter().map(|name| name.as_ref().to_owned()).collect();
-    let typed = String::from_iter(typed.chars().take(40)).to_lowercase();
-    let distance = |name: &&String| strsim::damerau_levenshtein(&typed, &name.to_lowercase());
-    match known.iter().min_by_key(distance).filter(|name| distance(name) <= 2.min(typed.len() / 2))
-    {
+    match nearest(typed, &known) {
         Some(name) => format!("did you mean {name}?"),
         None if known.is_empty() => "there is none here".into(),
         None if known.len() > MOST_LISTED => {
@@ -38,4 +35,11 @@ pub fn hint<S: AsRef<str>>(typed: &str, known: impl IntoIterator<Item = S>) -> S
         }
         None => format!("write one of {}", known.join(", ")),
     }
+}
+
+/// The one of `known` that `typed` is a slip for, if any.
+pub(crate) fn nearest<'a>(typed: &str, known: &'a [String]) -> Option<&'a String> {
+    let typed = String::from_iter(typed.chars().take(40)).to_lowercase();
+    let distance = |name: &&String| strsim::damerau_levenshtein(&typed, &name.to_lowercase());
+    known.iter().min_by_key(distance).filter(|name| distance(name) <= 2.min(typed.len() / 2))
 }

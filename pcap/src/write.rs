@@ -28,8 +28,14 @@ impl<W: Write> Writer<W> {
 
     /// Adds one whole frame, seen at `time` after the Unix epoch.
     pub fn write(&mut self, time: Duration, frame: &[u8]) -> io::Result<()> {
+        self.write_start(time, frame, usize::MAX)
+    }
+
+    /// The same, but keeps only the first `most` bytes.
+    pub fn write_start(&mut self, time: Duration, frame: &[u8], most: usize) -> io::Result<()> {
         let length = u32::try_from(frame.len()).map_err(io::Error::other)?;
-        let packet = PcapPacket::new(time, length, frame).map_err(io::Error::other)?;
+        let kept = &frame[..frame.len().min(most)];
+        let packet = PcapPacket::new(time, length, kept).map_err(io::Error::other)?;
         self.0.write_packet(&packet).map(drop).map_err(into_io)
     }
 

@@ -182,6 +182,7 @@ class Connection {
     const rows = new Set(this.episodes.map((episode) => episode.told));
     this.roles.forEach((role, row) => {
       if (role === "nak" || role === "rnr" || this.detail(row, 2) === Mark.corrupt) rows.add(row);
+      if (this.detail(row, 2) === Mark.cnp) rows.add(row);
     });
     for (const frame of this.capture.errors.keys()) {
       if (this.frame(this.rowOf(frame)) === frame) rows.add(this.rowOf(frame));

@@ -24,6 +24,8 @@ pub struct Config {
     pub window_packets: u32,
     /// The most packets from one that asks for an ACK to the next. The window may ask for fewer.
     pub ack_interval: u32,
+    /// Whether a lossy path gets a smaller window, and resends before the ACK timeout.
+    pub adapts_to_loss: bool,
     /// How queue pairs answer congestion.
     pub congestion: Congestion,
     /// The rate that a queue pair starts from, and that a pause is counted in.
@@ -50,6 +52,7 @@ impl Config {
             window_bytes: 1 << 20,
             window_packets: 512,
             ack_interval: u32::MAX,
+            adapts_to_loss: true,
             congestion: Congestion::default(),
             line_rate: Rate::gbps(40.0),
             pacing_slack: Duration::from_micros(500),

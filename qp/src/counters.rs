@@ -122,12 +122,12 @@ impl Counters {
 }
 
 macro_rules! drop_reasons {
-    ($($(#[$doc:meta])* $variant:ident $name:literal)*) => {
+    ($(#[doc = $doc:literal] $variant:ident $name:literal)*) => {
         /// Why a packet was dropped, or refused with a NAK.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum DropReason {
-            $($(#[$doc])* $variant,)*
+            $(#[doc = $doc] $variant,)*
         }
 
         impl DropReason {
@@ -137,6 +137,13 @@ macro_rules! drop_reasons {
             pub const fn name(self) -> &'static str {
                 match self {
                     $(Self::$variant => $name,)*
+                }
+            }
+
+            /// What it says of the packet, in a sentence.
+            pub fn meaning(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $doc.trim_start(),)*
                 }
             }
         }

@@ -38,6 +38,13 @@ pub fn run(arguments: &Arguments) -> Outcome {
             "anyone could reach {address}: choose a token (--token, or SOFTRNIC_TOKEN)"
         )));
     }
+    if arguments.listen.is_none()
+        && let Some(own) = arguments.device.addr().filter(|own| !own.is_loopback())
+    {
+        terminal::warn([format!(
+            "only this host can call: for others, give --listen {own} and --token"
+        )]);
+    }
     let has_gid = |ip| {
         softrnic_verbs::system_ports()
             .iter()

@@ -1,7 +1,8 @@
 //! The capture that a command reads.
 
 use std::cell::Cell;
-use std::io::{self, IsTerminal, Read};
+use std::error::Error;
+use std::io::{self, Cursor, IsTerminal, Read};
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::rc::Rc;
@@ -9,10 +10,11 @@ use std::time::Instant;
 
 use clap::value_parser;
 use softrnic::packet::ROCE_V2_PORT;
-use softrnic_pcap::{ReadError, Reader, Record};
+use softrnic_pcap::{Dump, ReadError, Reader, Record};
 
 use crate::failure::Outcome;
 use crate::file::{self, is_standard, unreadable};
+use crate::samples;
 use crate::terminal::{self, Progress};
 
 #[derive(clap::Args)]
@@ -22,28 +24,66 @@ pub struct PortArgument {
     pub udp_port: u16,
 }
 
+/// The most text that is taken as a dump.
+const LONGEST_DUMP: usize = 16 << 20;
+/// Enough to tell a capture from a text.
+const MAGIC_LEN: u64 = 16;
+
 pub struct Capture {
-    reader: Reader<'static>,
+    source: Source,
     size: Option<u64>,
     bytes_read: Rc<Cell<u64>>,
 }
 
+enum Source {
+    File(Box<Reader<'static>>),
+    Dump(Dump),
+}
+
 impl Capture {
-    pub fn open(path: &Path) -> Outcome<Self> {
+    /// A capture file, a hex dump or a sample.
+    pub fn open(path: &Path, udp_port: u16) -> Outcome<Self> {
         if is_standard(path) && io::stdin().is_terminal() {
-            return Err(unreadable(
-                path,
-                "it is a terminal; pipe a capture in, as from tcpdump -w -",
-            ));
+            let cause = "it is a terminal; pipe a capture in, as from tcpdump -w -";
+            return Err(unreadable(path, cause));
         }
-        let (input, size) = file::open(path)?;
-        Self::new(input, size).map_err(|cause| unreadable(path, cause))
+        let sample = if path.exists() { None } else { samples::find(&path.to_string_lossy())? };
+        let (input, size) = match sample {
+            Some(bytes) => (Box::new(bytes) as _, Some(bytes.len() as u64)),
+            None => file::open(path)?,
+        };
+        Self::sniff(input, size, udp_port).map_err(|cause| unreadable(path, cause))
     }
 
-    pub fn new(input: impl Read + 'static, size: Option<u64>) -> Result<Self, ReadError> {
+    pub fn of_dump(dump: Dump) -> Self {
+        if let Some(width) = dump.bus_width {
+            terminal::log(format_args!(
+                "note: the dump has words of {width} bytes, low byte first"
+            ));
+        }
+        Self { source: Source::Dump(dump), size: Some(1), bytes_read: Rc::default() }
+    }
+
+    fn sniff(
+        mut input: Box<dyn Read>,
+        size: Option<u64>,
+        udp_port: u16,
+    ) -> Result<Self, Box<dyn Error>> {
+        let mut start = Vec::new();
+        input.by_ref().take(MAGIC_LEN).read_to_end(&mut start)?;
+        let is_text = !start.starts_with(&[0x1f, 0x8b])
+            && matches!(Reader::new(Cursor::new(start.clone())), Err(ReadError::NoCapture));
+        let input = Cursor::new(start).chain(input);
+        if is_text {
+            let neither = |cause| format!("{}, nor a hex dump: {cause}", ReadError::NoCapture);
+            let text = file::take_text(input, LONGEST_DUMP)?;
+            let text = text.ok_or_else(|| neither("that may have 16 MiB at most".into()))?;
+            let dump = Dump::parse(&text, udp_port).map_err(|cause| neither(cause.to_string()))?;
+            return Ok(Self::of_dump(dump));
+        }
         let bytes_read = Rc::default();
         let reader = Reader::new(Counted(input, Rc::clone(&bytes_read)))?;
-        Ok(Self { reader, size, bytes_read })
+        Ok(Self { source: Source::File(reader.into()), size, bytes_read })
     }
 
     /// Whether frames may be long in coming, so that output should not be held back.
@@ -58,8 +98,15 @@ impl Capture {
         mut see: impl FnMut(&Record<'_>) -> ControlFlow<()>,
     ) -> Option<ReadError> {
         const FRAMES_PER_LOOK: u64 = 1024;
+        let reader = match &mut self.source {
+            Source::File(reader) => reader,
+            Source::Dump(dump) => {
+                let _ = dump.records().try_for_each(|record| see(&record));
+                return None;
+            }
+        };
         loop {
-            let record = match self.reader.next_record() {
+            let record = match reader.next_record() {
                 Ok(record) => record?,
                 Err(error) => return Some(error),
             };

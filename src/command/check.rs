@@ -1,11 +1,12 @@
 //! `softrnic check`: what happened in a capture, and who broke which rule.
 
 use std::ops::ControlFlow;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use softrnic_pcap::check::{Checker, Rule, Severity, Text};
-use softrnic_pcap::dissect;
+use serde::Serialize;
+use softrnic_pcap::check::{Checker, Report, Rule, Severity, Text};
 use softrnic_pcap::html::{self, Trace};
+use softrnic_pcap::{dissect, hint};
 
 use crate::capture::{Capture, PortArgument};
 use crate::failure::{Failure, Outcome};
@@ -18,18 +19,20 @@ const LISTED_MESSAGES: usize = 100_000;
 #[derive(clap::Args)]
 #[command(after_help = "The exit status is 1 if a sender broke the protocol or a frame is corrupt.
 
-Example:
-  softrnic check roce.pcap --html report.html")]
+Examples:
+  softrnic check roce.pcap --html report.html
+  softrnic check sample:loss-write
+  softrnic check test*.pcap --fail-on nak-access,rnr")]
 pub struct Arguments {
-    /// A pcap or pcapng file, gzipped or not; - for standard input
-    #[arg(required_unless_present = "rules")]
-    file: Option<PathBuf>,
+    /// pcap or pcapng files, hex dumps, or sample:NAME; - for standard input
+    #[arg(value_name = "FILE", required_unless_present = "rules")]
+    files: Vec<PathBuf>,
 
     /// Also write a page with the findings, a ladder diagram and a plot of PSNs over time
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
 
-    /// Print one JSON object
+    /// Print one JSON object for each file
     #[arg(long)]
     json: bool,
 
@@ -44,14 +47,58 @@ pub struct Arguments {
     #[command(flatten)]
     port: PortArgument,
 
-    /// List the rules instead
-    #[arg(long, exclusive = true)]
-    rules: bool,
+    /// Exit with 1 on these findings too: a rule's name, or warning for all of those
+    #[arg(long, value_name = "RULE", value_delimiter = ',', value_parser = rules_named)]
+    fail_on: Vec<Vec<Rule>>,
+
+    /// List the rules instead, or those named
+    #[arg(long, value_name = "RULE", num_args = 0.., value_parser = rules_named, conflicts_with = "files")]
+    rules: Option<Vec<Vec<Rule>>>,
+}
+
+/// One rule, or all of a severity.
+fn rules_named(name: &str) -> Result<Vec<Rule>, String> {
+    let name = name.trim().to_lowercase().replace('_', "-");
+    let is_named = |rule: &Rule| rule.name() == name || rule.severity().to_string() == name;
+    let rules = Vec::from_iter(Rule::ALL.iter().copied().filter(is_named));
+    if rules.is_empty() {
+        Err(hint(&name, Rule::ALL.iter().map(|rule| rule.name())))
+    } else {
+        Ok(rules)
+    }
+}
+
+#[derive(Serialize)]
+struct Named<'a> {
+    file: &'a str,
+    #[serde(flatten)]
+    report: &'a Report,
 }
 
 pub fn run(arguments: &Arguments) -> Outcome {
-    let Some(path) = &arguments.file else { return list_rules() };
-    let mut capture = Capture::open(path)?;
+    if let Some(rules) = &arguments.rules {
+        return list_rules(&rules.concat());
+    } else if arguments.html.is_some() && arguments.files.len() > 1 {
+        return Err(Failure::Usage("--html draws one capture: name only one".into()));
+    }
+    let also_fatal = arguments.fail_on.concat();
+    let is_fatal = |rule: Rule| rule.severity() == Severity::Error || also_fatal.contains(&rule);
+    let mut outcome = Ok(());
+    for (index, path) in arguments.files.iter().enumerate().take_while(|_| !terminal::interrupted())
+    {
+        if index > 0 && !arguments.json {
+            terminal::print("")?;
+        }
+        if check(path, arguments)?.findings.iter().any(|finding| is_fatal(finding.rule)) {
+            outcome = Err(Failure::Reported);
+        }
+    }
+    outcome
+}
+
+/// Prints the report, and writes any page.
+fn check(path: &Path, arguments: &Arguments) -> Outcome<Report> {
+    let mut capture = Capture::open(path, arguments.port.udp_port)?;
     let page = arguments.html.as_deref().map(|out| Output::open(out, path, "capture"));
     let mut page = page.transpose()?.map(|output| (output, Trace::default()));
     let mut checker = Checker::new(if arguments.messages { LISTED_MESSAGES } else { 0 });
@@ -69,7 +116,7 @@ pub fn run(arguments: &Arguments) -> Outcome {
 
     let name = file::name(path);
     if arguments.json {
-        terminal::print_json_so_far(&report)?;
+        terminal::print_json_so_far(&Named { file: &name, report: &report })?;
     } else {
         terminal::print_verdicts(format_args!(
             "{name}: {}",
@@ -79,11 +126,12 @@ pub fn run(arguments: &Arguments) -> Outcome {
     if let Some((output, trace)) = page {
         output.write(|file| html::write(file, &name, &report, &trace))?;
     }
-    if report.count(Severity::Error) > 0 { Err(Failure::Reported) } else { Ok(()) }
+    Ok(report)
 }
 
-fn list_rules() -> Outcome {
+fn list_rules(named: &[Rule]) -> Outcome {
+    let rules = if named.is_empty() { Rule::ALL } else { named };
     let line =
         |rule: &Rule| format!("{:<8} {:<20} {}", rule.severity(), rule.name(), rule.meaning());
-    terminal::print_verdicts(Rule::ALL.iter().map(line).collect::<Vec<_>>().join("\n"))
+    terminal::print_verdicts(rules.iter().map(line).collect::<Vec<_>>().join("\n"))
 }

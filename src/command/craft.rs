@@ -2,13 +2,11 @@
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
-use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use softrnic_pcap::{Seal, Writer, craft, hex};
+use softrnic_pcap::{Reader, Seal, Writer, craft, hex, opcode_names};
 
-use crate::capture::Capture;
 use crate::failure::{Failure, Outcome};
 use crate::file;
 use crate::{terminal, values};
@@ -25,11 +23,16 @@ text=TEXT, repeated or cut to payload_len=N. vlan=N adds a tag, and protocol=roc
 
 Examples:
   softrnic craft RC_WRITE_ONLY dest_qp=0x12 psn=7 va=0x1000 rkey=0xbeef text=hello
-  softrnic craft RC_ACK psn=7 syndrome=0x60 --icrc byte-order --pcap nak.pcap"
+  softrnic craft RC_NAK psn=7 --icrc byte-order --pcap nak.pcap"
 )]
 pub struct Arguments {
     /// A name such as RC_SEND_ONLY, UD_SEND_ONLY_IMM, CNP or CM_REQ, or a number
-    opcode: String,
+    #[arg(required_unless_present = "list")]
+    opcode: Option<String>,
+
+    /// List the names of the opcodes instead
+    #[arg(long, exclusive = true)]
+    list: bool,
 
     /// Fields to set, as in psn=7
     #[arg(value_name = "FIELD=VALUE")]
@@ -71,8 +74,13 @@ enum Format {
 }
 
 pub fn run(arguments: &Arguments) -> Outcome {
+    let Some(opcode) = &arguments.opcode else {
+        let names = opcode_names().into_iter();
+        let rows = names.map(|(name, opcode)| [format!("{:#04x}", opcode.0), name]);
+        return terminal::print(terminal::table("", ["opcode", "name"], rows));
+    };
     let fields: Vec<&str> = arguments.fields.iter().map(String::as_str).collect();
-    let frame = craft(&arguments.opcode, &fields, &arguments.icrc);
+    let frame = craft(opcode, &fields, &arguments.icrc);
     let mut frame = frame.map_err(|cause| Failure::Usage(cause.to_string()))?;
     if arguments.fcs {
         softrnic_pcap::add_fcs(&mut frame);
@@ -102,11 +110,11 @@ fn write(output: impl Write, frame: &[u8]) -> io::Result<()> {
 
 fn append(path: &Path, frame: &[u8], gap: Duration) -> Outcome {
     let mut time = Duration::ZERO;
-    let ending = Capture::open(path)?.read(None, |record| {
+    let unreadable = |cause| file::unreadable(path, cause);
+    let mut reader = Reader::new(file::open(path)?.0).map_err(unreadable)?;
+    while let Some(record) = reader.next_record().map_err(unreadable)? {
         time = record.time.saturating_add(gap);
-        ControlFlow::Continue(())
-    });
-    ending.map_or(Ok(()), |cause| Err(file::unreadable(path, cause)))?;
+    }
     let file = File::options().read(true).append(true).open(path);
     file.and_then(|file| softrnic_pcap::append(file, time, frame))
         .map_err(|cause| file::unwritable(path, cause))

@@ -23,7 +23,7 @@ Examples:
   softrnic decode roce.pcap --opcode nak,cnp
   tcpdump -U -w - udp port 4791 | softrnic decode - --json")]
 pub struct Arguments {
-    /// A pcap or pcapng file, gzipped or not; - for standard input
+    /// A pcap or pcapng file, a hex dump, or sample:NAME; - for standard input
     file: PathBuf,
 
     /// Print JSON Lines, with every field
@@ -57,8 +57,12 @@ pub struct Arguments {
     #[arg(long, value_delimiter = ',', help_heading = "Filters")]
     opcode: Vec<OpcodePattern>,
 
+    /// Only packets that a switch has marked with ECN
+    #[arg(long, help_heading = "Filters")]
+    marked: bool,
+
     /// Only these frames, as in 7, 20-40 or 100-
-    #[arg(long, value_name = "RANGE", value_delimiter = ',', value_parser = frames, help_heading = "Filters")]
+    #[arg(long, alias = "frame", value_name = "RANGE", value_delimiter = ',', value_parser = frames, help_heading = "Filters")]
     frames: Vec<RangeInclusive<u64>>,
 }
 
@@ -72,7 +76,7 @@ fn frames(text: &str) -> Result<RangeInclusive<u64>, &'static str> {
 }
 
 pub fn run(arguments: &Arguments) -> Outcome {
-    let mut capture = Capture::open(&arguments.file)?;
+    let mut capture = Capture::open(&arguments.file, arguments.port.udp_port)?;
     let mut printer = Printer::new(arguments, capture.is_live());
     // A pipe may be silent for long, and its lines are not held back.
     if !capture.is_live() {
@@ -81,13 +85,14 @@ pub fn run(arguments: &Arguments) -> Outcome {
     // On a terminal the lines themselves show progress.
     let progress = (!io::stdout().is_terminal() && !capture.is_live()).then(Progress::start);
     let ending = capture.read(progress, |record| printer.frame(record));
-    let Printer { mut output, result, frames, has_roce, unreadable, .. } = printer;
+    let Printer { mut output, result, frames, has_roce, has_printed, unreadable, .. } = printer;
     terminal::written(result.and_then(|()| output.flush()))?;
 
     let warnings = [
         ending.map(|cause| format!("{cause}, after frame {frames}")),
         unreadable.map(|(frame, reason)| format!("frame {frame} is skipped: {reason}")),
         (!has_roce).then(|| no_roce(frames)),
+        (has_roce && !has_printed).then(|| "no packet passes the filters".into()),
     ];
     let name = file::name(&arguments.file);
     terminal::warn(warnings.into_iter().flatten().map(|warning| format!("{name}: {warning}")));
@@ -103,6 +108,7 @@ struct Printer<'a> {
     start: Option<Duration>,
     frames: u64,
     has_roce: bool,
+    has_printed: bool,
     unreadable: Option<(u64, Unreadable)>,
 }
 
@@ -114,6 +120,7 @@ impl<'a> Printer<'a> {
             destinations: arguments.dst.clone(),
             qps: arguments.qp.clone(),
             opcodes: arguments.opcode.clone(),
+            is_marked: arguments.marked,
         };
         let output = BufWriter::with_capacity(1 << 16, io::stdout().lock());
         Self {
@@ -125,6 +132,7 @@ impl<'a> Printer<'a> {
             start: None,
             frames: 0,
             has_roce: false,
+            has_printed: false,
             unreadable: None,
         }
     }
@@ -141,6 +149,7 @@ impl<'a> Printer<'a> {
             }
             if is_wanted && self.result.is_ok() && self.filter.admits(sighting.content) {
                 self.result = self.print(sighting, start);
+                self.has_printed = true;
             }
         });
         let is_done = self.has_roce

@@ -1,37 +1,42 @@
 //! `softrnic explain`: one frame, field by field.
 
-use std::io::{Cursor, Read};
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use softrnic_pcap::{Content, Explanation, LinkType, ReadError, Record, dissect, hex, no_roce};
+use softrnic::packet::IcrcVerdict;
+use softrnic_pcap::decode::Json;
+use softrnic_pcap::{Content, Dump, Explanation, Number, Record, Sighting, dissect, no_roce};
 
 use crate::capture::{Capture, PortArgument};
 use crate::failure::{Failure, Outcome};
-use crate::file;
 use crate::terminal::{self, Progress};
 
-/// The most text that is taken as a dump.
-const LONGEST_DUMP: usize = 16 << 20;
+/// For one with a wrong ICRC, if the first is right.
+const FRAMES_LOOKED_AT: u64 = 10_000;
 
 /// Show each field of one frame, and work its ICRC step by step
 #[derive(clap::Args)]
-#[command(after_help = "Examples:
+#[command(after_help = "The exit status is 1 if its ICRC is wrong.
+
+Examples:
   softrnic explain roce.pcap --frame 12
   softrnic craft RC_SEND_ONLY text=hello | softrnic explain -")]
 pub struct Arguments {
-    /// A capture, or a text file with a hex dump; - for standard input
+    /// A pcap or pcapng file, a hex dump, or sample:NAME; - for standard input
     #[arg(required_unless_present = "hex", conflicts_with = "hex")]
     file: Option<PathBuf>,
 
     /// The frame's number, from 1; 7.2 is the second packet of a train [default: the first RoCE]
-    #[arg(long, value_name = "N", value_parser = number)]
+    #[arg(long, alias = "frames", value_name = "N", value_parser = number)]
     frame: Option<(u64, Option<usize>)>,
 
     /// The frame's bytes, as tcpdump -xx, Wireshark or xxd show them, or plain
     #[arg(long, value_name = "BYTES", num_args = 1..)]
     hex: Option<Vec<String>>,
+
+    /// Print one JSON object, as decode does
+    #[arg(long)]
+    json: bool,
 
     #[command(flatten)]
     port: PortArgument,
@@ -47,114 +52,106 @@ fn number(text: &str) -> Result<(u64, Option<usize>), &'static str> {
 }
 
 pub fn run(arguments: &Arguments) -> Outcome {
-    let mut search = Search { arguments, frames: 0, result: None };
-    let ending = match (&arguments.file, arguments.hex.as_deref().unwrap_or_default()) {
-        (Some(path), _) => search.file(path)?,
-        (None, [only]) if only == "-" => search.file(Path::new("-"))?,
-        (None, words) => {
-            let frames = hex::parse(&words.join(" "))
-                .map_err(|cause| Failure::Usage(format!("cannot read --hex: {cause}")))?;
-            search.dump(&frames)
-        }
+    let udp_port = arguments.port.udp_port;
+    let mut capture = match (&arguments.file, arguments.hex.as_deref().unwrap_or_default()) {
+        (Some(path), _) => Capture::open(path, udp_port)?,
+        (None, [only]) if only == "-" => Capture::open(Path::new("-"), udp_port)?,
+        (None, words) => Capture::of_dump(
+            Dump::parse(&words.join(" "), udp_port)
+                .map_err(|cause| Failure::Usage(format!("cannot read --hex: {cause}")))?,
+        ),
     };
+    let mut search = Search { arguments, looks_on: !capture.is_live(), frames: 0, found: None };
+    let ending = capture.read(Some(Progress::start()), |record| search.frame(record));
     let cut = ending.map(|cause| format!(" ({cause})")).unwrap_or_default();
-    match (search.result, arguments.frame) {
-        (Some(Ok(explanation)), _) => terminal::print(explanation),
-        (Some(Err(refusal)), _) => Err(Failure::Usage(refusal)),
-        (None, Some((frame, _))) => Err(Failure::Usage(format!(
+    match (search.found, arguments.frame) {
+        (Some(Found::Packet { text, is_corrupt, next_corrupt }), _) => {
+            terminal::print(text)?;
+            terminal::warn(next_corrupt.map(|number| {
+                format!("frame {number} has a wrong ICRC: see it with --frame {number}")
+            }));
+            if is_corrupt { Err(Failure::Reported) } else { Ok(()) }
+        }
+        (Some(Found::Other(refusal)), wanted) if wanted.is_some() || search.frames == 1 => {
+            Err(Failure::Usage(refusal))
+        }
+        (_, Some((frame, _))) => Err(Failure::Usage(format!(
             "there is no frame {frame}: the last is {}{cut}",
             search.frames
         ))),
-        (None, None) => Err(Failure::Usage(no_roce(search.frames) + &cut)),
+        (_, None) => Err(Failure::Usage(no_roce(search.frames) + &cut)),
     }
 }
 
 struct Search<'a> {
     arguments: &'a Arguments,
+    /// Whether there is time to look for a more interesting frame than the first.
+    looks_on: bool,
     frames: u64,
-    result: Option<Result<String, String>>,
+    found: Option<Found>,
+}
+
+enum Found {
+    Packet {
+        text: String,
+        is_corrupt: bool,
+        next_corrupt: Option<Number>,
+    },
+    /// Why it cannot be shown.
+    Other(String),
 }
 
 impl Search<'_> {
-    fn file(&mut self, path: &Path) -> Outcome<Option<ReadError>> {
-        let (mut input, size) = file::open(path)?;
-        let mut start = Vec::new();
-        input
-            .by_ref()
-            .take(16)
-            .read_to_end(&mut start)
-            .map_err(|cause| file::unreadable(path, cause))?;
-        let is_text = !start.is_empty()
-            && matches!(Capture::new(Cursor::new(start.clone()), None), Err(ReadError::NoCapture));
-        let input = Cursor::new(start).chain(input);
-        if is_text {
-            return Ok(self.dump(&read_dump(input).map_err(|cause| file::unreadable(path, cause))?));
-        }
-        let mut capture =
-            Capture::new(input, size).map_err(|cause| file::unreadable(path, cause))?;
-        Ok(capture.read(Some(Progress::start()), |record| self.frame(record, false)))
-    }
-
-    /// A dump does not say what it starts with: `tcpdump -x` leaves Ethernet out.
-    fn dump(&mut self, frames: &[Vec<u8>]) -> Option<ReadError> {
-        let guesses = [
-            LinkType::ETHERNET,
-            LinkType::RAW_IP,
-            LinkType::LINUX_COOKED_V2,
-            LinkType::LINUX_COOKED,
-        ];
-        let _ = (1..).zip(frames).try_for_each(|(number, bytes)| {
-            let records = guesses.map(|link_type| Record {
-                number,
-                time: Duration::ZERO,
-                interface: 0,
-                link_type,
-                bytes,
-                is_snapped: true,
-            });
-            let record = records.iter().find(|record| self.is_roce(record)).unwrap_or(&records[0]);
-            self.frame(record, frames.len() == 1)
-        });
-        None
-    }
-
-    fn is_roce(&self, record: &Record<'_>) -> bool {
-        let mut is_roce = false;
-        dissect(record, self.arguments.port.udp_port, |sighting| {
-            is_roce = sighting.content.is_roce()
-        });
-        is_roce
-    }
-
-    fn frame(&mut self, record: &Record<'_>, is_alone: bool) -> ControlFlow<()> {
+    fn frame(&mut self, record: &Record<'_>) -> ControlFlow<()> {
         self.frames = record.number;
-        let is_wanted = self
-            .arguments
-            .frame
-            .map_or_else(|| is_alone || self.is_roce(record), |(frame, _)| frame == record.number);
-        if !is_wanted {
+        let wanted = self.arguments.frame;
+        if wanted.is_some_and(|(frame, _)| frame != record.number) {
             return ControlFlow::Continue(());
         }
-        let (frame, segment) =
-            (record.number, self.arguments.frame.and_then(|(_, segment)| segment).unwrap_or(1));
-        self.result = Some(Err(format!("frame {frame} has no packet {segment}")));
-        dissect(record, self.arguments.port.udp_port, |sighting| {
-            if sighting.number.segment.unwrap_or(1) == segment {
-                self.result = Some(match sighting.content {
-                    Content::Foreign(cause) => Err(format!("frame {frame} is not RoCE: {cause}")),
-                    Content::Unreadable(cause) => {
-                        Err(format!("frame {frame} cannot be read: {cause}"))
-                    }
-                    _ => Ok(Explanation(sighting).to_string()),
-                });
+        let segment = wanted.and_then(|(_, segment)| segment).unwrap_or(1);
+        dissect(record, self.arguments.port.udp_port, |sighting| match &mut self.found {
+            Some(Found::Packet { is_corrupt: false, next_corrupt: next @ None, .. }) => {
+                *next = (wanted.is_none() && is_corrupt(sighting)).then_some(sighting.number);
+            }
+            Some(Found::Packet { .. }) => {}
+            _ if sighting.number.segment.unwrap_or(1) == segment => {
+                self.found = Some(describe(sighting, self.arguments.json));
+            }
+            _ => {
+                let refusal = format!("frame {} has no packet {segment}", record.number);
+                self.found.get_or_insert(Found::Other(refusal));
             }
         });
-        ControlFlow::Break(())
+        let goes_on = match self.found {
+            _ if wanted.is_some() => false,
+            Some(Found::Packet { is_corrupt: false, next_corrupt: None, .. }) => {
+                self.looks_on && record.number < FRAMES_LOOKED_AT
+            }
+            Some(Found::Packet { .. }) => false,
+            _ => true,
+        };
+        if goes_on { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     }
 }
 
-fn read_dump(input: impl Read) -> Result<Vec<Vec<u8>>, String> {
-    let text = file::take_text(input, LONGEST_DUMP).map_err(|cause| cause.to_string())?;
-    let text = text.ok_or("it is no capture, and a hex dump may have 16 MiB at most")?;
-    hex::parse(&text).map_err(|cause| format!("it is no capture, nor a hex dump: {cause}"))
+fn is_corrupt(sighting: &Sighting<'_>) -> bool {
+    matches!(sighting.content, Content::Roce(roce) if roce.icrc == IcrcVerdict::Bad)
+}
+
+fn describe(sighting: &Sighting<'_>, as_json: bool) -> Found {
+    let frame = sighting.number.frame;
+    let text = match sighting.content {
+        Content::Foreign(cause) => {
+            return Found::Other(format!("frame {frame} is not RoCE: {cause}"));
+        }
+        Content::Unreadable(cause) => {
+            return Found::Other(format!("frame {frame} cannot be read: {cause}"));
+        }
+        _ if as_json => {
+            let json = Json { sighting, start: sighting.time, payload: true };
+            serde_json::to_string(&json).expect("a packet's fields are plain data")
+        }
+        _ => Explanation(sighting).to_string(),
+    };
+    Found::Packet { text, is_corrupt: is_corrupt(sighting), next_corrupt: None }
 }

@@ -21,6 +21,7 @@ mod rendezvous;
 mod replay;
 mod results;
 mod run;
+mod samples;
 mod sim;
 mod stats;
 mod target;
@@ -38,7 +39,7 @@ and 130 after Ctrl-C.
 Examples:
   softrnic perf write --verify       move checked data between two soft-RNICs
   softrnic run -- ibv_devinfo        give a verbs program a device
-  softrnic check roce.pcap           say what went wrong in a capture";
+  softrnic check sample:loss-write   say what went wrong in a capture";
 
 /// A RoCEv2 network card in userspace. It needs no root, kernel module or RDMA hardware.
 #[derive(Parser)]

@@ -61,7 +61,9 @@ fn page(man: &Man, command: &clap::Command) -> io::Result<Vec<u8>> {
     let mut page = Vec::new();
     man.render_title(&mut page)?;
     man.render_name_section(&mut page)?;
-    man.render_synopsis_section(&mut page)?;
+    let usage = command.clone().render_usage().to_string();
+    let synopsis = [roman(usage.trim_start_matches("Usage: "))];
+    Roff::new().control("SH", ["SYNOPSIS"]).text(synopsis).to_writer(&mut page)?;
     man.render_description_section(&mut page)?;
     Roff::new().control("PP", []).text([roman(remarks.trim())]).to_writer(&mut page)?;
     man.render_options_section(&mut page)?;

@@ -35,7 +35,7 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
-    /// A pcap or pcapng file, gzipped or not; - for standard input
+    /// A pcap or pcapng file, a hex dump, or sample:NAME; - for standard input
     file: PathBuf,
     /// Only the requests to this queue pair
     #[arg(long, value_parser = values::qpn)]
@@ -127,7 +127,7 @@ pub fn read(
     is_wanted: impl Fn(&Flow) -> bool,
 ) -> Outcome<Vec<Flow>> {
     let (mut flows, port) = (Flows::default(), target.device.udp_port.unwrap_or(ROCE_V2_PORT));
-    let ending = Capture::open(path)?.read(Some(Progress::start()), |record| {
+    let ending = Capture::open(path, port)?.read(Some(Progress::start()), |record| {
         dissect(record, port, |sighting| flows.see(sighting));
         if flows.is_full() {
             let limits = "a replay takes 200,000 packets, 96 MiB of payload or 4,096 flows";

@@ -7,21 +7,23 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Instant;
 
-use softrnic_pcap::Writer;
+use softrnic_pcap::{Writer, units};
 use softrnic_sim::report::{Report, Run, Table};
 use softrnic_sim::{Fabric, Mistake, Plan, Scenario, lessons};
 
 use crate::failure::{Failure, Outcome};
 use crate::file::{self, Output, unwritable};
 use crate::terminal::{self, Progress};
+use crate::values;
 
 const EXAMPLES: &str = "\
 Examples:
   softrnic sim                                     list the lessons that are built in
   softrnic sim incast --html incast.html
   softrnic sim incast --show > mine.toml           a start for a scenario of your own
-  softrnic sim incast --run 3 --set ecn.kmax=1MB --pcap s0.pcap --port s0:h0";
+  softrnic sim incast --run 3 --set ecn.kmax=1MB --pcap s0.pcap --port s0:h0 --snaplen 128";
 const USUAL_ROWS: usize = 10;
+const LARGE_CAPTURE: u64 = 200 << 20;
 
 /// Simulate a fabric with ECN and PFC, whose hosts run the real transport
 #[derive(clap::Args)]
@@ -29,7 +31,7 @@ const USUAL_ROWS: usize = 10;
 pub struct Arguments {
     /// A TOML file, or the name of a lesson; - for standard input
     scenario: Option<PathBuf>,
-    /// Change a key, as in link.loss=1% or sweep.ecn.kmax=100KB,1MB
+    /// Change a key, as in cable.loss=1% or sweep.ecn.kmax=100KB,1MB
     #[arg(long, value_name = "KEY=VALUE", requires = "scenario")]
     set: Vec<String>,
     /// Decides losses, marks, paths and arrivals [default: the scenario's]
@@ -47,6 +49,9 @@ pub struct Arguments {
     /// That port: a host's, or a switch's towards a neighbour, as in s0:h0
     #[arg(long, default_value = "h0", requires = "pcap")]
     port: String,
+    /// Keep only so many bytes of each frame there; 128 hold all headers
+    #[arg(long, value_name = "SIZE", requires = "pcap", value_parser = values::size)]
+    snaplen: Option<u32>,
     /// Print one JSON object
     #[arg(long, requires = "scenario")]
     json: bool,
@@ -91,7 +96,7 @@ pub fn run(arguments: &Arguments) -> Outcome {
         let tap = arguments
             .pcap
             .as_deref()
-            .map(|out| Tap::start(&mut fabric, &arguments.port, out, path))
+            .map(|out| Tap::start(&mut fabric, arguments, out, path))
             .transpose()?;
         runs.push(simulate(fabric, place, chosen.len()).map_err(refuse)?);
         tap.map(Tap::finish).transpose()?;
@@ -185,26 +190,41 @@ struct Tap<'a> {
 }
 
 impl<'a> Tap<'a> {
-    fn start(fabric: &mut Fabric, port: &str, path: &'a Path, scenario: &Path) -> Outcome<Self> {
+    fn start(
+        fabric: &mut Fabric,
+        arguments: &Arguments,
+        path: &'a Path,
+        scenario: &Path,
+    ) -> Outcome<Self> {
         let writer =
             Rc::new(RefCell::new(Err::<Writer<_>, _>(io::Error::other("it has not begun"))));
+        let most = arguments.snaplen.map_or(usize::MAX, |bytes| bytes as usize);
         let shared = Rc::clone(&writer);
         let record = move |time, frame: &[u8]| {
             let mut state = shared.borrow_mut();
-            if let Ok(Err(cause)) = state.as_mut().map(|writer| writer.write(time, frame)) {
+            if let Ok(Err(cause)) =
+                state.as_mut().map(|writer| writer.write_start(time, frame, most))
+            {
                 *state = Err(cause);
             }
         };
-        fabric.capture(port, record).map_err(|fault| Failure::Usage(format!("--port: {fault}")))?;
+        fabric
+            .capture(&arguments.port, record)
+            .map_err(|fault| Failure::Usage(format!("--port: {fault}")))?;
         *writer.borrow_mut() = Writer::new(Output::open(path, scenario, "scenario")?.emptied());
         Ok(Self { path, writer })
     }
 
     fn finish(self) -> Outcome {
         match &mut *self.writer.borrow_mut() {
-            Ok(writer) => writer.flush().map_err(|cause| unwritable(self.path, cause)),
-            Err(cause) => Err(unwritable(self.path, cause)),
+            Ok(writer) => writer.flush().map_err(|cause| unwritable(self.path, cause))?,
+            Err(cause) => return Err(unwritable(self.path, cause)),
         }
+        if let size @ LARGE_CAPTURE.. = self.path.metadata().map_or(0, |file| file.len()) {
+            let (name, size) = (file::name(self.path), units::bytes(size));
+            terminal::warn([format!("{name} has {size}: --snaplen 128 keeps only the headers")]);
+        }
+        Ok(())
     }
 }
 

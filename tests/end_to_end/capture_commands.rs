@@ -43,10 +43,15 @@ fn filters() {
 
 #[test]
 fn standard_input_gzip_and_any_name() {
-    let plain = output("softrnic check --json $R/loss-read.pcap");
-    assert_eq!(output("gzip -c $R/loss-read.pcap | softrnic check --json -"), plain);
+    let report = |script| {
+        let mut report: serde_json::Value = serde_json::from_str(&output(script)).unwrap();
+        assert!(report["file"].take().is_string());
+        report
+    };
+    let plain = report("softrnic check --json $R/loss-read.pcap");
+    assert_eq!(report("gzip -c $R/loss-read.pcap | softrnic check --json -"), plain);
     assert_eq!(
-        output(
+        report(
             "f=$T/$'-a \\xff\\n.txt'; gzip -c $R/loss-read.pcap >\"$f\"; softrnic check --json \"$f\""
         ),
         plain
@@ -241,4 +246,31 @@ fn craft_adds_to_another_tool_s_capture() {
         "{added}"
     );
     assert_eq!(output("softrnic craft ACK --fcs --format mem | wc -l"), "66\n");
+}
+
+#[test]
+fn check_takes_samples_dumps_and_several_files_and_fails_on_request() {
+    let status = |line: &str| output(&format!("{line} >/dev/null && echo 0 || echo $?"));
+    assert_eq!(status("softrnic check sample:rnr sample:loss-read"), "0\n");
+    assert_eq!(status("softrnic check sample:loss-read sample:rnr --fail-on nak-access"), "0\n");
+    assert_eq!(status("softrnic check sample:loss-read sample:rnr --fail-on rnr"), "1\n");
+    assert_eq!(status("softrnic check sample:loss-read --fail-on warning"), "1\n");
+    assert_eq!(status("softrnic craft ACK --icrc zero | softrnic check -"), "1\n");
+    assert_eq!(status("softrnic craft ACK --icrc zero | softrnic explain -"), "1\n");
+    assert_eq!(output("softrnic check --rules rnr | wc -l"), "1\n");
+    refused("softrnic check sample:rc-sned", "did you mean rc-send?");
+    refused("softrnic check sample:rnr --fail-on timeuot", "did you mean timeout?");
+}
+
+#[test]
+fn craft_takes_decode_s_words_and_explain_points_to_a_bad_frame() {
+    assert!(
+        output("softrnic craft NAK qp=5 syndrome=remote-access | softrnic decode -")
+            .ends_with("qp=0x000005 psn=0 msn=0 NAK, remote access error\n")
+    );
+    refused("softrnic craft RC_SEND_ONYL", "did you mean RC_SEND_ONLY?");
+    let names = "softrnic craft --list | awk 'NR > 1 {print $2}'";
+    output(&format!("for name in $({names}); do softrnic craft $name; done"));
+    let two = "softrnic craft ACK --pcap $T/f; softrnic craft ACK --icrc bad --pcap $T/f --append";
+    assert!(output(&format!("{two}; softrnic explain $T/f 2>&1")).contains("with --frame 2"));
 }

@@ -250,7 +250,7 @@ fn a_bare_responder_is_tested_as_far_as_the_wire_shows_and_the_rest_is_skipped()
     assert_fails(
         softrnic(&format!("{arguments} --psn 900000").replace("--psn 7 ", "")),
         1,
-        "check --qpn, --psn",
+        "a sequence NAK: it expects PSN",
     );
 
     let with_reset =

@@ -242,3 +242,14 @@ fn a_disk_that_fills_ends_the_capture_whole_and_not_the_transfer() {
     assert!(finished.stderr.contains("ends early: No space left"), "{}", finished.stderr);
     assert!(!crate::frames(&scratch.path().join("cut.pcap")).is_empty());
 }
+
+#[test]
+fn standard_recovery_waits_for_the_whole_timeout() {
+    let early = |recovery| {
+        let lossy =
+            "write --size 8K --mtu 1024 --depth 1 --iters 300 --fault loss=3% --timeout 8ms";
+        let report = perf(&format!("{lossy} --recovery {recovery}"));
+        report["client"]["counters"]["early_timeouts"].as_u64().unwrap()
+    };
+    assert!(early("quick") > 0 && early("standard") == 0);
+}

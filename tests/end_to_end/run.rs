@@ -133,9 +133,11 @@ fn build_and_run(name: &str) {
 
 #[test]
 fn stock_programs_are_clean_under_valgrind() {
-    if alone_with(&["rping", "valgrind"]) {
-        let rping = format!("{VALGRIND} rping -V -C 3");
-        pair("", &format!("{rping} -s"), &format!("{rping} -c -a 127.0.0.1"));
+    // Not rping, which frees its own state under a thread that it never joins.
+    if alone_with(&["ucmatose", "valgrind"]) {
+        pair("", &format!("{VALGRIND} rdma_server"), &format!("{VALGRIND} rdma_client"));
+        let ucmatose = format!("{VALGRIND} ucmatose -c 2");
+        pair("", &ucmatose, &format!("{ucmatose} -s 127.0.0.1"));
         for kind in ["srq_pingpong -e", "rc_pingpong -N"] {
             let program = format!("{VALGRIND} ibv_{kind} -g 1 -n 50");
             pair("", &program, &format!("{program} 127.0.0.1"));
@@ -156,6 +158,24 @@ fn event_threads_can_be_cancelled_and_a_child_leaves_its_parent_s_events_alone()
 #[test]
 fn listeners_share_ports_and_a_readable_channel_has_an_event() {
     build_and_run("listeners");
+}
+
+#[test]
+fn a_program_that_fails_is_told_why_and_what_the_faults_did() {
+    if !alone_with(&["cc", "rping"]) {
+        return;
+    }
+    let scratch = tempfile::tempdir().unwrap();
+    let errors = |line: &str| shell(line, scratch.path()).finish().stderr;
+    assert_eq!(errors("cc -Wall -Werror tests/programs/wrong_key.c -libverbs -o $T/a"), "");
+    assert_eq!(errors("softrnic run $T/a 0"), "");
+    for line in ["softrnic run $T/a 1", "softrnic run -v $T/a 0"] {
+        let told = errors(line);
+        assert!(told.contains("with rkey 0x7. No region has its key."), "{told}");
+        assert!(told.contains("work request 42 failed with REM_ACCESS_ERR"), "{told}");
+    }
+    let told = errors("softrnic run --fault loss=100% $T/a 0");
+    assert!(told.contains("--fault lost 8, 7 were resent, and 8 timeouts ran out"), "{told}");
 }
 
 #[test]

@@ -53,6 +53,9 @@ pub struct DeviceOptions {
     pub resumed_read: ResumedRead,
     /// How its queue pairs answer congestion.
     pub congestion: Congestion,
+    /// Whether a lossy path gets a smaller window, and resends before the ACK timeout. Without that,
+    /// recovery is as slow as the specification has it.
+    pub adapts_to_loss: bool,
 }
 
 impl Default for DeviceOptions {
@@ -64,6 +67,7 @@ impl Default for DeviceOptions {
             pkeys: vec![Pkey::DEFAULT],
             resumed_read: ResumedRead::default(),
             congestion: Congestion::default(),
+            adapts_to_loss: true,
         }
     }
 }

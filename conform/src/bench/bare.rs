@@ -37,6 +37,15 @@ pub struct Bare {
     next: Psn,
     msn: Msn,
     start: Instant,
+    has_answered: bool,
+}
+
+/// What comes in place of an ACK.
+#[derive(Clone, Copy)]
+enum Instead {
+    Nothing,
+    BadIcrc,
+    Answer(Syndrome, Psn),
 }
 
 impl Bare {
@@ -57,6 +66,7 @@ impl Bare {
             responder,
             msn: Msn::default(),
             start: Instant::now(),
+            has_answered: false,
         }
     }
 
@@ -101,35 +111,69 @@ impl Bare {
         let mut bytes = vec![0; packet.wire_len()];
         packet.emit(&mut bytes).expect("the room is of its length");
         self.send(Outgoing::to(self.about.device, bytes));
-        self.await_ack(psn).map_err(|instead| {
-            Trouble::Lost(format!(
-                "the responder answers a plain {} of PSN {psn} with {instead}: \
-                 check --qpn, --psn, --va, --rkey and --length, or reset it",
-                headers.bth.opcode
-            ))
-        })
+        let payload = self.await_ack(psn).map_err(|instead| {
+            let request = format!("a plain {} of PSN {psn}", headers.bth.opcode);
+            Trouble::Lost(format!("the responder answers {request} with {}", self.advise(instead)))
+        })?;
+        self.has_answered = true;
+        Ok(payload)
     }
 
-    /// Returns the payload that comes with it, or else says what came last.
-    fn await_ack(&mut self, psn: Psn) -> Result<Vec<u8>, String> {
+    /// Returns the payload that comes with it, or else what came last.
+    fn await_ack(&mut self, psn: Psn) -> Result<Vec<u8>, Instead> {
         let start = Instant::now();
-        let mut last = "nothing".to_owned();
+        let mut last = Instead::Nothing;
         while let Some(left) = PATIENCE.checked_sub(start.elapsed()) {
             for heard in self.receive(left) {
                 if !heard.is_intact {
-                    last = "a wrong ICRC (`softrnic explain` says why, given --pcap)".into();
+                    last = Instead::BadIcrc;
                 } else if let Ok(Packet { headers, payload, .. }) = Packet::parse(&heard.bytes)
                     && let Some(Aeth { syndrome, .. }) = headers.aeth
                 {
-                    let answered = headers.bth.psn;
-                    if answered == psn && matches!(syndrome, Syndrome::Ack(_)) {
+                    if headers.bth.psn == psn && matches!(syndrome, Syndrome::Ack(_)) {
                         return Ok(payload.into());
                     }
-                    last = format!("syndrome {:#04x} for PSN {answered}", syndrome.to_byte());
+                    last = Instead::Answer(syndrome, headers.bth.psn);
                 }
             }
         }
         Err(last)
+    }
+
+    /// What came, and what to do about it.
+    fn advise(&self, instead: Instead) -> String {
+        let expects = |psn| format!("it expects PSN {psn}, so give --psn {psn}");
+        match instead {
+            Instead::Nothing if self.has_answered => "nothing, though it did before. A case has \
+                ended its connection: check that --mtu is its path MTU, and reset it"
+                .into(),
+            Instead::Nothing => format!(
+                "nothing: check that it is running and reachable, that its queue pair has the \
+                 number in --qpn and is not in error, and that its peer is {}",
+                self.about.tester
+            ),
+            Instead::BadIcrc => {
+                format!("a wrong ICRC: {}", self.wire.icrc_fault().unwrap_or_default())
+            }
+            Instead::Answer(Syndrome::Ack(_), psn) => {
+                format!("a duplicate's ACK: {}", expects(psn + 1))
+            }
+            Instead::Answer(Syndrome::Nak(Nak::Sequence), psn) => {
+                format!("a sequence NAK: {}", expects(psn))
+            }
+            Instead::Answer(Syndrome::Nak(Nak::InvalidRequest), _) => format!(
+                "an invalid-request NAK: check that its path MTU is {} (--mtu) and that its queue \
+                 pair allows the operation, and reset it",
+                self.about.mtu
+            ),
+            Instead::Answer(Syndrome::Nak(Nak::RemoteAccess), _) => {
+                "an access NAK: check --rkey, --va, --length and the region's rights, and reset it"
+                    .into()
+            }
+            Instead::Answer(other, psn) => {
+                format!("syndrome {:#04x} for PSN {psn}: reset it", other.to_byte())
+            }
+        }
     }
 
     fn follow(&mut self, heard: &Heard) {
@@ -195,5 +239,9 @@ impl Bench for Bare {
 
     fn take_capture(&mut self) -> Vec<(Duration, Vec<u8>)> {
         self.wire.take_capture()
+    }
+
+    fn next_psn(&self) -> Option<Psn> {
+        (self.responder.reset.is_none() && self.next != self.responder.psn).then_some(self.next)
     }
 }

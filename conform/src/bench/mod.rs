@@ -8,7 +8,7 @@ mod wire;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use softrnic_packet::{Envelope, Mtu, Pause};
+use softrnic_packet::{Envelope, Mtu, Pause, Psn};
 use softrnic_qp::Route;
 use softrnic_qp::units::Rate;
 
@@ -33,6 +33,11 @@ pub trait Bench: Control {
 
     /// The frames that have passed since the last call, each with its time after the Unix epoch.
     fn take_capture(&mut self) -> Vec<(Duration, Vec<u8>)>;
+
+    /// Of a connection that outlasts the run, the PSN that the device expects next.
+    fn next_psn(&self) -> Option<Psn> {
+        None
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant, SystemTime};
 
 use softrnic_link::{Batch, Link, Outer, Waker};
 use softrnic_packet::cm::ServiceId;
-use softrnic_packet::{Mtu, Pause, icrc};
+use softrnic_packet::{Mtu, Pause, ROCE_V2_PORT, icrc};
+use softrnic_pcap::{Content, LinkType, Record, dissect};
 use softrnic_qp::{EPHEMERAL_PORTS, Outbox};
 use softrnic_verbs::LinkError;
 
@@ -19,6 +20,8 @@ pub struct Wire {
     batch: Batch,
     waker: Waker,
     device: IpAddr,
+    /// As the latest packet had it.
+    udp_port: u16,
     capture: Capture,
 }
 
@@ -65,6 +68,7 @@ impl Wire {
             link,
             waker: Waker::new()?,
             device,
+            udp_port: ROCE_V2_PORT,
             capture: Capture::default(),
         })
     }
@@ -140,6 +144,7 @@ impl Wire {
         let mut heard = Vec::new();
         self.link.receive(&mut |arrival| {
             if arrival.outer.envelope.source.ip() == self.device {
+                self.udp_port = arrival.outer.envelope.destination_port;
                 self.capture.record(time, arrival.outer, arrival.datagram);
                 let bytes =
                     arrival.datagram[..arrival.datagram.len().saturating_sub(icrc::LEN)].into();
@@ -161,6 +166,22 @@ impl Wire {
         let due = self.link.deadline().map(|due| due.saturating_duration_since(Instant::now()));
         self.waker.sleep(&self.link.descriptors(), Some(due.map_or(within, |due| due.min(within))));
         self.receive(wall_clock())
+    }
+
+    /// Why the latest frame with a wrong ICRC has that.
+    pub(super) fn icrc_fault(&self) -> Option<String> {
+        self.capture.frames.iter().rev().find_map(|(time, bytes)| {
+            let (time, link_type) = (*time, LinkType::ETHERNET);
+            let record =
+                Record { number: 1, time, interface: 0, link_type, bytes, is_snapped: false };
+            let mut fault = None;
+            dissect(&record, self.udp_port, |sighting| {
+                if let Content::Roce(roce) = sighting.content {
+                    fault = roce.icrc_fault();
+                }
+            });
+            fault
+        })
     }
 
     pub(super) fn take_capture(&mut self) -> Vec<(Duration, Vec<u8>)> {

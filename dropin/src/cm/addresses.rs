@@ -13,7 +13,8 @@ use softrnic_verbs::abi::*;
 use super::events::{News, complete};
 use super::id::{Id, State};
 use super::registry::context_and_domain;
-use crate::edge::{Failure, Outcome, given, invalid, or_minus_one, require, set, tell};
+use crate::edge::{Failure, Outcome, given, invalid, or_minus_one, require, set};
+use crate::remarks::tell;
 
 /// Nothing, if it is null or has no family.
 ///

@@ -19,7 +19,10 @@ pub(super) fn read_route(host: &Host, address: &ibv_ah_attr) -> Outcome<Route> {
     let ibv_global_route { dgid, flow_label, sgid_index, traffic_class, .. } = address.grh;
     require(
         address.is_global != 0,
-        invalid("RoCE needs a GID (is_global), and has no LIDs: try -g 0"),
+        invalid(
+            "RoCE has no LIDs: set ah_attr.is_global, and the peer's GID in grh.dgid (stock \
+             programs take -g 0)",
+        ),
     )?;
     require(
         usize::from(sgid_index) < host.device.gids().len(),

@@ -149,6 +149,7 @@ pub(super) fn take(
     taken.clear();
     let count = cq.host.device.poll(cq.id, &mut taken, most)?;
     for (index, done) in taken.iter().enumerate() {
+        crate::remarks::note_completion(done);
         store(index, describe(done, is_ipv4), done);
     }
     let _ = TAKEN.try_with(|kept| kept.replace(taken));

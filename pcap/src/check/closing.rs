@@ -126,6 +126,7 @@ impl Closing<'_> {
             frames,
             ecn_marks,
             cnps,
+            paused,
             findings,
             ..
         } = direction;
@@ -141,7 +142,8 @@ impl Closing<'_> {
         to.cnps = cnps;
         self.absorb(findings);
 
-        let (report, findings) = flow.close(self.allowance);
+        let (mut report, findings) = flow.close(self.allowance);
+        report.paused = paused;
         if report.packets > 0 {
             connection.flows.push(report);
         }

@@ -10,6 +10,7 @@ use softrnic_packet::{Gid, Mtu, Psn, Qpn, Service};
 use super::findings::{At, Findings};
 use super::flow::Flow;
 use super::passage::Passage;
+use super::pauses::Way;
 use super::report::{Handshake, Pairing};
 use super::rule::Rule;
 
@@ -65,6 +66,9 @@ pub(super) struct Direction {
     pub(super) cnps: u64,
     /// The frame of a mark in the opposite direction, long after which this one had no CNP.
     pub(super) unanswered_mark: Option<u64>,
+    /// Where its first packet went, and how long a pause has held that up.
+    pub(super) way: Option<Way>,
+    pub(super) paused: Duration,
     pub(super) findings: Findings,
 }
 
@@ -86,6 +90,8 @@ impl Direction {
             first_mark: None,
             cnps: 0,
             unanswered_mark: None,
+            way: None,
+            paused: Duration::ZERO,
             findings: Findings::default(),
         }
     }

@@ -11,12 +11,11 @@ use rustc_hash::FxBuildHasher;
 use softrnic_packet::{Bth, IcrcVerdict, Kind, Network};
 
 use super::Mark;
+use super::flow::shortest_timeout;
 use crate::dissect::{Roce, Sighting};
 
 const REMEMBERED: usize = 1 << 13;
 const SLOTS: usize = 4 * REMEMBERED;
-/// Shorter than any ACK timeout in use.
-const SOON: Duration = Duration::from_millis(1);
 /// Clocks of two sniffers may be this far apart.
 const AT_MOST: Duration = Duration::from_secs(1);
 
@@ -26,7 +25,9 @@ pub(super) struct Print {
     identity: u64,
     icrc: Option<(u32, bool)>,
     vantage: (u64, u8),
+    /// Nothing for a CNP.
     kind: Option<Kind>,
+    is_from_a_socket: bool,
     time: Duration,
 }
 
@@ -44,6 +45,7 @@ impl Print {
             icrc: view.icrc().map(|icrc| (icrc, roce.icrc == IcrcVerdict::Ok)),
             vantage: (sighting.vantage, hop_limit),
             kind: roce.headers.ok().and_then(|headers| Some(headers.bth.opcode.split()?.1.kind())),
+            is_from_a_socket: roce.is_from_a_socket(),
             time: sighting.time,
         }
     }
@@ -104,12 +106,15 @@ impl Echoes {
         let is_copy = original.print.identity == print.identity
             && original.print.icrc.zip(print.icrc).is_none_or(|(first, second)| first == second)
             && age < AT_MOST;
-        let has_reason = self.reasons.for_any != original.reasons.for_any
+        let is_soon = age < shortest_timeout(print.is_from_a_socket);
+        // All CNPs to a queue pair are alike, and each mark is a reason for one.
+        let has_reason = print.kind.is_none()
+            || self.reasons.for_any != original.reasons.for_any
             || print.kind == Some(Kind::Read)
                 && self.reasons.for_reads != original.reasons.for_reads;
         let is_echo = is_copy
             && (original.print.vantage != print.vantage
-                || !original.echoed && (is_doubling || age < SOON && !has_reason));
+                || !original.echoed && (is_doubling || is_soon && !has_reason));
         original.echoed |= is_echo;
         self.count += u64::from(is_echo);
         is_echo

@@ -12,6 +12,7 @@ mod echo;
 mod findings;
 mod flow;
 mod handshake;
+mod limit;
 mod marks;
 mod packet;
 mod pairing;
@@ -40,7 +41,7 @@ use echo::{Echoes, Print};
 use findings::{At, Findings};
 use packet::Inspection;
 use passage::Passage;
-use pauses::Pauses;
+use pauses::{Pauses, Way};
 use table::Table;
 
 /// What a packet was to its connection. The page's script has the same list.
@@ -176,6 +177,10 @@ impl Checker {
         };
         self.pauses.see(sighting, roce, at, &mut self.findings);
         if let Some(placement) = placement {
+            let way = &mut self.table.directions[placement.direction].way;
+            if way.is_none() && matches!(placement.mark, Mark::Plain) {
+                *way = Way::of(sighting, roce);
+            }
             self.table.note_congestion(at, sighting.time, roce, placement);
         }
         self.echoes.remember(print, placement.map_or(Mark::Plain, |placement| placement.mark));

@@ -9,7 +9,7 @@ use std::collections::{BTreeSet, HashMap};
 use softrnic_packet::{Gid, Psn, Service};
 
 use super::direction::{Direction, Key};
-use super::flow::NEAR;
+use super::flow::{FAR, NEAR};
 use super::passage::Passage;
 use super::report::Pairing;
 use super::rule::Rule;
@@ -152,6 +152,10 @@ impl Table {
             let opposite = match source_qp {
                 Some(source_qp) => self
                     .find(&Key { source_qp: Some(qp), ..Key::new(destination, source, source_qp) }),
+                None if source == destination => match between[&(source, source, service)][..] {
+                    [one, other] => Some(if one == index { other } else { one }),
+                    _ => None,
+                },
                 None => lone(source, destination).and(lone(destination, source)),
             };
             if let Some(opposite) = opposite
@@ -172,16 +176,20 @@ impl Table {
         let answer =
             first.filter(|first| requester.flow.has_requests() && first.frame > requester.frames.0);
         // Timeouts show that the requester did not take these responses for its own either.
+        // The flow can say what is wrong with a PSN that is close or far off, but not in between.
+        let can_be_judged = |answer: Passage| {
+            requester.flow.distance_to(answer.psn()).is_none_or(|gap| gap <= NEAR || gap > FAR)
+        };
         if !requester.is_reliable()
             || responder.packets == 0
-            || answer.is_some() && requester.flow.has_timed_out()
+            || answer.is_some_and(can_be_judged) && requester.flow.has_timed_out()
         {
             self.adopt(one, other, Pairing::Address);
         } else if let Some((answer, psn)) = answer.zip(requester.flow.first_psn()) {
             self.directions[other].findings.add(Rule::Unmatched, answer.at(), || {
                 format!(
                     "it answers PSN {}, but the requests to it start at {psn}. Its PSN is \
-                     wrong, or it is of another connection",
+                     wrong (rq_psn has to be the peer's sq_psn), or it is of another connection",
                     answer.psn()
                 )
             });

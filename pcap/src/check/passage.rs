@@ -20,6 +20,7 @@ pub(super) struct Passage {
     /// IDs count only within a train.
     pub(super) source_port: Option<u16>,
     pub(super) ip_id: u16,
+    pub(super) is_from_a_socket: bool,
     pub(super) headers: Headers,
     pub(super) service: Service,
     pub(super) operation: Operation,
@@ -53,6 +54,7 @@ impl Passage {
             destination: roce.view.network.destination(),
             source_port: source_port.filter(|_| !roce.is_from_its_own_port()),
             ip_id,
+            is_from_a_socket: roce.is_from_a_socket(),
             headers,
             service,
             operation,

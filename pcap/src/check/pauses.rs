@@ -24,6 +24,20 @@ const MOST_SENDERS: usize = 4096;
 pub(super) struct Pauses {
     pub(super) count: u64,
     stops: HashMap<Mac, [Option<Stop>; 8]>,
+    /// The time from each pause to the frame that renews or lifts it, with no packet between.
+    held: HashMap<Way, Duration>,
+}
+
+/// The port that a packet is sent to, and its priority.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Way(Mac, usize);
+
+impl Way {
+    pub(super) fn of(sighting: &Sighting<'_>, roce: &Roce<'_>) -> Option<Self> {
+        let (ethernet, ..) = Ethernet::parse(sighting.ethernet).ok()?;
+        let priority = ethernet.vlans[0].map_or(roce.traffic_class() >> 5, |tag| tag.priority);
+        Some(Self(ethernet.destination, priority.into()))
+    }
 }
 
 /// A priority that its port has stopped, and not yet resumed.
@@ -34,6 +48,8 @@ struct Stop {
     surely: (Duration, Duration),
     /// It may have been between these, and nothing has come meanwhile.
     maybe: (Duration, Duration),
+    /// The time of its frame, or of a later packet.
+    latest: Duration,
 }
 
 impl Stop {
@@ -42,11 +58,20 @@ impl Stop {
         let start = |(start, end): (Duration, Duration)| (now <= end).then_some(start);
         let surely = earlier.and_then(|stop| start(stop.surely)).unwrap_or(now);
         let maybe = earlier.and_then(|stop| start(stop.maybe)).unwrap_or(now);
-        Self { frame, surely: (surely, end(FASTEST_GBPS)), maybe: (maybe, end(SLOWEST_GBPS)) }
+        let (surely, maybe) = ((surely, end(FASTEST_GBPS)), (maybe, end(SLOWEST_GBPS)));
+        Self { frame, surely, maybe, latest: now }
     }
 }
 
 impl Pauses {
+    pub(super) fn held(&self, way: Way) -> Duration {
+        self.held.get(&way).copied().unwrap_or_default()
+    }
+
+    pub(super) fn longest_held(&self) -> Option<Duration> {
+        self.held.values().copied().max()
+    }
+
     /// `body` is what follows the Ethernet header.
     pub(super) fn hear(
         &mut self,
@@ -75,6 +100,10 @@ impl Pauses {
         }
         let (stops, mut storm) = (self.stops.entry(sender).or_default(), None);
         for (priority, quanta) in pause.times() {
+            if let Some(stop) = stops[priority].filter(|stop| now <= stop.maybe.1) {
+                let held = self.held.entry(Way(sender, priority)).or_default();
+                *held = held.saturating_add(now.saturating_sub(stop.latest));
+            }
             stops[priority] =
                 (quanta > 0).then(|| Stop::after(stops[priority], frame, now, quanta));
             if stops[priority].is_some_and(|stop| now.saturating_sub(stop.maybe.0) >= STORM) {
@@ -102,19 +131,18 @@ impl Pauses {
         if self.stops.is_empty() {
             return;
         }
-        let Ok((ethernet, ..)) = Ethernet::parse(sighting.ethernet) else { return };
-        let priority = ethernet.vlans[0].map_or(roce.traffic_class() >> 5, |tag| tag.priority);
-        let Some(stops) = self.stops.get_mut(&ethernet.destination) else { return };
-        let Some(stop) = &mut stops[usize::from(priority)] else { return };
+        let Some(Way(port, priority)) = Way::of(sighting, roce) else { return };
+        let Some(stops) = self.stops.get_mut(&port) else { return };
+        let Some(stop) = &mut stops[priority] else { return };
         let (now, (start, end)) = (sighting.time, stop.surely);
         stop.maybe.0 = now;
+        stop.latest = now;
         if now.saturating_sub(start) > GRACE && now < end {
             findings.add(Rule::PauseIgnored, at, || {
                 format!(
-                    "it is sent on priority {priority}, {} after {} stopped that; the last \
+                    "it is sent on priority {priority}, {} after {port} stopped that; the last \
                      pause is frame {}",
                     units::time(now - start),
-                    ethernet.destination,
                     stop.frame
                 )
             });

@@ -1,5 +1,6 @@
 //! The report's parts in words, for the terminal and the page alike.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use softrnic_packet::Gid;
@@ -10,6 +11,8 @@ use super::report::{
 };
 use super::rule::{Rule, Severity};
 use crate::units::{bytes, count, rate, time};
+
+const CROWD: usize = 3;
 
 /// A label, and what there is to say under it.
 pub(crate) type Fact = (&'static str, String);
@@ -29,6 +32,26 @@ impl Report {
         let counts = [Severity::Error, Severity::Warning, Severity::Note]
             .map(|severity| count(self.count(severity), &severity.to_string()));
         counts.join(", ")
+    }
+
+    /// The host that most others send to at once, if there are several: an incast.
+    pub(crate) fn crowd(&self) -> Option<String> {
+        let mut inflows = BTreeMap::<Gid, (BTreeSet<Gid>, u64)>::new();
+        let flows = self.connections.iter().flat_map(|connection| &connection.flows);
+        for flow in flows.filter(|flow| flow.bytes > 0) {
+            let only_reads = flow.messages.iter().all(|&(kind, _)| kind == MessageKind::Read);
+            let (from, to) = match only_reads {
+                true => (flow.responder, flow.requester),
+                false => (flow.requester, flow.responder),
+            };
+            let (senders, bytes) = inflows.entry(to).or_default();
+            senders.insert(from);
+            *bytes = bytes.saturating_add(flow.bytes);
+        }
+        let (host, (senders, bytes)) = inflows.iter().max_by_key(|(_, (from, _))| from.len())?;
+        let together = rate(*bytes as f64 * 8e-9 / self.seconds.max(1e-9));
+        (senders.len() >= CROWD)
+            .then(|| format!("{} hosts send to {host}, at {together} together", senders.len()))
     }
 
     /// The `most` connections that a reader would want to see, in their usual order.
@@ -153,13 +176,17 @@ impl FlowReport {
         let rnr = format!("{}, {} spent waiting", count(self.rnr_naks, "NAK"), time(self.rnr_wait));
         let loss =
             format!("{}, {} lost", count(self.loss_episodes, "episode"), time(self.loss_cost));
+        let missing = format!(
+            "{}, or {:.0}%, which the sniffer lost",
+            count(self.missing_packets, "packet"),
+            100.0 * self.missing_packets as f64 / (self.missing_packets + self.packets) as f64
+        );
         let facts = [
-            ("goodput", goodput),
+            (if self.is_unanswered { "unanswered" } else { "goodput" }, goodput),
+            ("limited by", self.limited_by.map(|limit| self.describe_limit(limit))),
             ("ACK latency", latency),
-            (
-                "not captured",
-                (self.missing_packets > 0).then(|| count(self.missing_packets, "packet")),
-            ),
+            ("not captured", (self.missing_packets > 0).then_some(missing)),
+            ("paused", (!self.paused.is_zero()).then(|| time(self.paused))),
             ("resent", (self.retransmits > 0).then(|| count(self.retransmits, "packet"))),
             ("RNR", (self.rnr_naks > 0).then_some(rnr)),
             ("loss", (self.loss_episodes > 0).then_some(loss)),
@@ -222,6 +249,9 @@ impl Episode {
         match self.rounds {
             0 => "no resend is in the capture".into(),
             1 => resent,
+            rounds if self.cause != Cause::Timeout && self.timeouts > 0 => {
+                format!("{resent}, in {rounds} tries with {}", count(self.timeouts, "timeout"))
+            }
             rounds => format!("{resent}, in {rounds} tries"),
         }
     }

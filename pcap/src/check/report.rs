@@ -9,6 +9,7 @@ use softrnic_packet::{Gid, Kind, Psn, Qpn, Service};
 
 use super::findings::Finding;
 use super::flow::Allowance;
+use super::limit::Limit;
 use super::rule::Severity;
 
 /// The verdict on a capture.
@@ -100,6 +101,9 @@ impl Connection {
             ecn_marks: self.ends.iter().map(|end| end.ecn_marks).sum(),
             cnps: self.ends.iter().map(|end| end.cnps).sum(),
         };
+        for flow in &mut self.flows {
+            flow.limited_by = flow.find_limit(self.totals.cnps);
+        }
     }
 }
 
@@ -168,6 +172,19 @@ pub(crate) struct FlowReport {
     pub(crate) rnr_naks: u64,
     #[serde(rename = "rnr_wait_us", serialize_with = "micros")]
     pub(crate) rnr_wait: Duration,
+    /// Over the whole capture, on the way that its requests take.
+    #[serde(rename = "paused_us", serialize_with = "micros")]
+    pub(crate) paused: Duration,
+    /// For a response, with nothing on the wire.
+    #[serde(rename = "waiting_us", serialize_with = "micros")]
+    pub(crate) waiting: Duration,
+    /// With every request answered.
+    #[serde(rename = "idle_us", serialize_with = "micros")]
+    pub(crate) idle: Duration,
+    pub(crate) most_in_flight: Option<u64>,
+    pub(crate) limited_by: Option<Limit>,
+    #[serde(skip)]
+    pub(crate) is_unanswered: bool,
     pub(crate) missing_packets: u64,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) message_list: Vec<Message>,
@@ -294,6 +311,8 @@ pub(crate) struct Episode {
     pub(crate) psn: u32,
     pub(crate) cause: Cause,
     pub(crate) rounds: u64,
+    /// The rounds that nothing asked for.
+    pub(crate) timeouts: u64,
     pub(crate) resent_packets: u64,
     pub(crate) resent_bytes: u64,
     #[serde(rename = "cost_us", serialize_with = "micros")]
@@ -316,6 +335,7 @@ impl Episode {
             psn: psn.get(),
             cause,
             rounds: 0,
+            timeouts: 0,
             resent_packets: 0,
             resent_bytes: 0,
             cost: Duration::ZERO,

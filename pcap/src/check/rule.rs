@@ -94,7 +94,7 @@ rules! {
     Warning {
         Loss "loss" "A packet was lost, and the requester went back to it and sent everything after it again."
         Timeout "timeout" "Nothing told the requester of a loss, so it waited for its ACK timeout."
-        Rnr "rnr" "The responder had no receive posted, and made the requester wait."
+        Rnr "rnr" "Receiver not ready: the responder's program had no receive posted, and made the requester wait."
         NakInvalidRequest "nak-invalid-request" "The responder refused a request as invalid, which ends the connection."
         NakAccess "nak-access" "The responder refused a request's key, range or rights, which ends the connection."
         NakOperational "nak-operational" "The responder failed by its own fault, which ends the connection."

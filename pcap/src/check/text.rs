@@ -1,5 +1,6 @@
 //! The report for a terminal.
 
+use std::cmp::Reverse;
 use std::fmt::{self, Formatter};
 
 use super::findings::Finding;
@@ -22,6 +23,9 @@ impl fmt::Display for Text<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let report = self.report;
         writeln!(f, "{}", report.extent())?;
+        if let Some(crowd) = report.crowd() {
+            writeln!(f, "{crowd}")?;
+        }
         let shown = report.notable(if self.all { usize::MAX } else { CONNECTIONS });
         shown.iter().try_for_each(|connection| self.connection(f, connection))?;
         if let hidden @ 1.. = report.connections.len() - shown.len() {
@@ -45,11 +49,16 @@ impl Text<'_> {
             writeln!(f, "      frame {:<6} {}", message.frame, message.describe())?;
         }
         flow.facts().iter().try_for_each(|(label, fact)| writeln!(f, "    {label:<14} {fact}"))?;
-        let shown = flow.episodes.len().min(if self.all { usize::MAX } else { EPISODES });
-        for episode in &flow.episodes[..shown] {
+        let mut shown = Vec::from_iter(&flow.episodes);
+        if !self.all {
+            shown.sort_by_key(|episode| Reverse(episode.cost));
+            shown.truncate(EPISODES);
+            shown.sort_by_key(|episode| episode.frame);
+        }
+        for episode in &shown {
             writeln!(f, "      frame {:<6} {}", episode.frame, episode.describe())?;
         }
-        match flow.loss_episodes - shown as u64 {
+        match flow.loss_episodes - shown.len() as u64 {
             0 => Ok(()),
             hidden => writeln!(f, "      and {hidden} more"),
         }

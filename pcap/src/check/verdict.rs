@@ -9,12 +9,13 @@ use super::report::Report;
 use super::rule::Rule;
 use super::table::Table;
 use super::{Checker, closing};
-use crate::ReadError;
+use crate::{ReadError, units};
 
 impl Checker {
     /// `ending` is why the capture was not read to its end, if it was not.
     pub fn finish(mut self, ending: Option<&ReadError>) -> Report {
         self.note_extent(ending);
+        self.note_time_paused();
         self.findings = excuse_rewritten_ports(self.findings, &heard(&self.table));
         let (connections, directions) =
             closing::close(self.table, self.echoes.count == 0, &mut self.findings);
@@ -28,6 +29,16 @@ impl Checker {
             connections,
             findings,
             directions,
+        }
+    }
+
+    fn note_time_paused(&mut self) {
+        for direction in &mut self.table.directions {
+            direction.paused = direction.way.map(|way| self.pauses.held(way)).unwrap_or_default();
+        }
+        let finding = self.findings.0.iter_mut().find(|finding| finding.rule == Rule::Pause);
+        if let Some((finding, held)) = finding.zip(self.pauses.longest_held()) {
+            finding.message += &format!(". One priority stands still for {}", units::time(held));
         }
     }
 

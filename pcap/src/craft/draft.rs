@@ -2,6 +2,7 @@
 
 use softrnic_packet::Gid;
 
+use super::settings::SYNDROMES;
 use super::{CraftError, Settings, bad_value};
 use crate::layout::{Header, Place, Value};
 
@@ -52,7 +53,12 @@ impl Draft {
 
     pub(super) fn set_text(&mut self, key: &str, text: &str) -> Result<(), CraftError> {
         let field = self.find(key).ok_or_else(|| self.unknown(key))?.1.field;
-        let refuse = |hint| bad_value(key, text, hint);
+        let refuse = |mut hint: String| {
+            if key == "syndrome" {
+                hint += &format!(", or one of {}", SYNDROMES.map(|(name, _)| name).join(", "));
+            }
+            bad_value(key, text, hint)
+        };
         if field.style.is_number() {
             self.set(&[(key, field.parse_number(text).map_err(refuse)?)]);
         } else {
@@ -63,6 +69,10 @@ impl Draft {
 
     fn unknown(&self, key: &str) -> CraftError {
         let keys = self.fields.iter().map(|(_, place)| place.field.key).chain(Settings::SHAPING);
-        CraftError::Field { key: key.into(), known: keys.collect::<Vec<_>>().join(", ") }
+        let advice = match key {
+            "icrc" => "Use --icrc".into(),
+            _ => format!("Its fields are: {}", Vec::from_iter(keys).join(", ")),
+        };
+        CraftError::Field { key: key.into(), advice }
     }
 }

@@ -5,7 +5,42 @@ use softrnic_packet::{Gid, Opcode, Operation, Position, Service, cm};
 use super::CraftError;
 use super::draft::Draft;
 use crate::layout::{self, Header, MESSAGES};
-use crate::words::{opcode_name, parse_number};
+use crate::words::{nearest, opcode_name, parse_number};
+
+/// On the wire these are ACKs, with another syndrome.
+const REFUSALS: [(&str, &str); 2] =
+    [("RC_NAK", "syndrome=sequence"), ("RC_RNR_NAK", "syndrome=rnr")];
+
+pub(super) fn syndrome_of(text: &str) -> Option<&'static str> {
+    let name = opcode_name(text);
+    let is_it = |known: &str| known == name || known.strip_prefix("RC_") == Some(&name);
+    REFUSALS.iter().find(|(known, _)| is_it(known)).map(|&(_, field)| field)
+}
+
+/// Every name that [`craft`](super::craft) takes, with its opcode.
+pub fn opcode_names() -> Vec<(String, Opcode)> {
+    let opcodes =
+        (0..=u8::MAX).map(Opcode).filter(|&one| one.split().is_some() || one == Opcode::CNP);
+    let ack = Opcode::new(Service::Rc, Operation::Acknowledge);
+    let datagram = Opcode::new(Service::Ud, Operation::SendOnly);
+    let mut names = Vec::from_iter(opcodes.map(|opcode| (opcode.to_string(), opcode)));
+    names.extend(REFUSALS.map(|(name, _)| (name.into(), ack)));
+    names.extend(MESSAGES.iter().map(|message| (format!("CM_{}", message.header.name), datagram)));
+    names
+}
+
+/// For a name that is no opcode's.
+pub(super) fn advice(text: &str) -> String {
+    let name = opcode_name(text);
+    let names = Vec::from_iter(opcode_names().into_iter().map(|(name, _)| name));
+    let starts = [format!("{name}_"), format!("RC_{name}_")];
+    let longer = names.iter().filter(|known| starts.iter().any(|start| known.starts_with(start)));
+    match (Vec::from_iter(longer.map(String::as_str)), nearest(&name, &names)) {
+        (longer, _) if !longer.is_empty() => format!("write one of {}", longer.join(", ")),
+        (_, Some(name)) => format!("did you mean {name}?"),
+        _ => "write a number, or a name from `softrnic craft --list`".into(),
+    }
+}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Kind {

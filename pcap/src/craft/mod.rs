@@ -13,6 +13,7 @@ use softrnic_packet::{EtherType, Gid, Kind as MessageKind, Opcode, Position, ROC
 use crate::layout;
 use draft::Draft;
 pub(crate) use kind::Kind;
+pub use kind::opcode_names;
 pub use seal::{Seal, add_fcs};
 use settings::Settings;
 
@@ -21,21 +22,18 @@ use settings::Settings;
 #[non_exhaustive]
 pub enum CraftError {
     /// No opcode or CM message has that name.
-    #[error(
-        "{0:?} is no opcode: write a number, or a name such as RC_SEND_ONLY, \
-         UD_SEND_ONLY_IMM, RC_ACK, CNP or CM_REQ"
-    )]
+    #[error("{:?} is no opcode: {}", .0, kind::advice(.0))]
     Opcode(String),
     /// An argument has no `=`.
     #[error("write {0:?} as FIELD=VALUE, as in psn=7")]
     NoValue(String),
     /// The frame has no such field.
-    #[error("this frame has no field {key:?}. Its fields are: {known}")]
+    #[error("this frame has no field {key:?}. {advice}")]
     Field {
         /// What was asked for.
         key: String,
         /// What there is.
-        known: String,
+        advice: String,
     },
     /// A value does not suit its field.
     #[error("{key}={value:?}: {hint}")]
@@ -62,7 +60,10 @@ fn bad_value(key: &str, value: &str, hint: impl Into<String>) -> CraftError {
 
 /// Builds an Ethernet frame, without its FCS, from an opcode and `FIELD=VALUE` arguments.
 pub fn craft(opcode: &str, fields: &[&str], seal: &Seal) -> Result<Vec<u8>, CraftError> {
-    let (kind, settings) = (Kind::parse(opcode)?, Settings::parse(fields)?);
+    let syndrome = kind::syndrome_of(opcode);
+    let opcode = if syndrome.is_some() { "RC_ACK" } else { opcode };
+    let fields = Vec::from_iter(syndrome.into_iter().chain(fields.iter().copied()));
+    let (kind, settings) = (Kind::parse(opcode)?, Settings::parse(&fields)?);
     let addresses = settings.addresses()?;
     let (ether_type, network) = settings.network(addresses[0].is_ipv4())?;
     let payload = match kind.opcode {

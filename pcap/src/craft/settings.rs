@@ -9,6 +9,24 @@ use crate::parse_number;
 /// Enough for any IP datagram's.
 const LONGEST_PAYLOAD: usize = 65_000;
 
+/// What `decode` and the device options call some fields.
+const ALIASES: [(&str, &str); 4] =
+    [("qp", "dest_qp"), ("len", "payload_len"), ("ackreq", "ack_request"), ("hop_limit", "ttl")];
+/// `rnr` has the usual wait, of 0.64 ms.
+pub(super) const SYNDROMES: [(&str, &str); 7] = [
+    ("ack", "0x1f"),
+    ("rnr", "0x2c"),
+    ("nak", "0x60"),
+    ("sequence", "0x60"),
+    ("invalid_request", "0x61"),
+    ("remote_access", "0x62"),
+    ("remote_operation", "0x63"),
+];
+
+fn look_up(table: &[(&str, &'static str)], word: &str) -> Option<&'static str> {
+    table.iter().find(|(name, _)| *name == word).map(|&(_, meaning)| meaning)
+}
+
 /// The last of a name counts.
 pub(super) struct Settings<'a>(pub(super) Vec<(String, &'a str)>);
 
@@ -18,9 +36,13 @@ impl<'a> Settings<'a> {
         ["payload", "text", "payload_len", "pad", "protocol"];
 
     pub(super) fn parse(arguments: &[&'a str]) -> Result<Self, CraftError> {
-        let split = |argument: &&'a str| match argument.split_once('=') {
-            Some((key, value)) => Ok((key.trim().to_ascii_lowercase().replace('-', "_"), value)),
-            None => Err(CraftError::NoValue((*argument).into())),
+        let plain = |word: &str| word.trim().to_ascii_lowercase().replace('-', "_");
+        let split = |&argument: &&'a str| {
+            let (key, value) =
+                argument.split_once('=').ok_or_else(|| CraftError::NoValue(argument.into()))?;
+            let key = plain(key);
+            let number = if key == "syndrome" { look_up(&SYNDROMES, &plain(value)) } else { None };
+            Ok((look_up(&ALIASES, &key).map_or(key, String::from), number.unwrap_or(value)))
         };
         arguments.iter().map(split).collect::<Result<_, _>>().map(Self)
     }
@@ -97,7 +119,11 @@ impl<'a> Settings<'a> {
         };
         let natural = given.as_ref().map_or(default_len, Vec::len).to_string();
         let text = self.get("payload_len").unwrap_or(&natural);
-        let length = parse_number(text).filter(|&length| length <= LONGEST_PAYLOAD as u64);
+        let length = match text.strip_suffix(['K', 'k']) {
+            Some(kibibytes) => parse_number(kibibytes).and_then(|count| count.checked_mul(1024)),
+            None => parse_number(text),
+        };
+        let length = length.filter(|&length| length <= LONGEST_PAYLOAD as u64);
         let length = length
             .ok_or_else(|| bad_value("payload_len", text, "a payload has 0 to 65000 bytes"))?;
         let pattern =

@@ -22,6 +22,8 @@ pub struct Filter {
     pub qps: Vec<Qpn>,
     /// Opcodes.
     pub opcodes: Vec<OpcodePattern>,
+    /// Only those that a switch has marked as having met congestion.
+    pub is_marked: bool,
 }
 
 impl Filter {
@@ -38,6 +40,7 @@ impl Filter {
             && any(&self.sources, |&address| source == Some(address))
             && any(&self.destinations, |&address| destination == Some(address))
             && any(&self.qps, |&qp| roce.is_some_and(|roce| mentions(roce, qp)))
+            && (!self.is_marked || roce.is_some_and(Roce::is_marked))
             && any(&self.opcodes, |pattern| pattern.matches(content))
     }
 }

@@ -136,6 +136,16 @@ impl<'a> Roce<'a> {
         envelope.source_port == envelope.destination_port
     }
 
+    /// Whether that is how it was sent, as by softrnic's `udp` link, whose IP IDs repeat.
+    pub(crate) fn is_from_a_socket(&self) -> bool {
+        self.is_from_its_own_port() && self.icrc == IcrcVerdict::Ok
+    }
+
+    /// Why its ICRC is wrong, if it is.
+    pub fn icrc_fault(&self) -> Option<String> {
+        (self.icrc == IcrcVerdict::Bad).then(|| crate::icrc::diagnose(self).to_string())
+    }
+
     /// Whether it could be a train, cut off before its second packet. GSO needs a UDP checksum.
     pub(crate) fn may_hide_packets(&self) -> bool {
         self.icrc == IcrcVerdict::Truncated

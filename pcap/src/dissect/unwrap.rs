@@ -41,7 +41,8 @@ impl Carrier {
         let (mut carrier, frame) = (Self::default(), record.bytes);
         record.interface.hash(&mut carrier.vantage);
         match record.link_type {
-            LinkType::ETHERNET => carrier.ethernet(frame, 0),
+            // The second is Ethernet with its preamble, which a testbench may leave on the first.
+            LinkType::ETHERNET | LinkType(274) => carrier.ethernet(frame, preamble_len(frame)),
             LinkType::LINUX_COOKED => carrier.cooked(frame, 14, 16),
             LinkType::LINUX_COOKED_V2 => carrier.cooked(frame, 0, 20),
             LinkType::ERF => carrier.ethernet(frame, erf_payload(frame)?),
@@ -130,6 +131,14 @@ impl Carrier {
             _ => return None,
         };
         Self { tunnel: Some(name), ..self }.ethernet(frame, inside + header_len)
+    }
+}
+
+/// XGMII has its start symbol in place of the first byte. No port has such a MAC address.
+fn preamble_len(frame: &[u8]) -> usize {
+    match frame {
+        [0x55 | 0xfb, 0x55, 0x55, 0x55, 0x55, 0x55, 0x55, 0xd5, ..] => 8,
+        _ => 0,
     }
 }
 

@@ -9,7 +9,7 @@ use softrnic_packet::{IcrcVerdict, Opcode, ParseError};
 
 use crate::dissect::{Content, Roce, Sighting};
 use crate::layout::{self, Layer};
-use crate::units;
+use crate::{hex, units};
 use row::Row;
 
 /// Displays each field of a packet, and then works its ICRC.
@@ -27,6 +27,7 @@ impl fmt::Display for Explanation<'_> {
         let Content::Roce(roce) = content else { return Ok(()) };
         let bth = ethernet.len() + roce.network.len();
         body(f, roce, bth, length - bth)?;
+        trailer(f, ethernet, roce)?;
         match (roce.icrc, roce.view.datagram.split_last_chunk()) {
             (IcrcVerdict::Ok | IcrcVerdict::Bad, Some((packet, &stored))) => {
                 icrc::work(f, roce, packet, stored)
@@ -96,10 +97,26 @@ fn body(f: &mut Formatter<'_>, roce: &Roce<'_>, bth: usize, shown: usize) -> fmt
         Row::of_bytes(bth + range.start, bytes.unwrap_or_default(), range.len(), key, meaning)
             .write(f)?;
     }
-    if view.trailer.is_empty() {
+    Ok(())
+}
+
+fn trailer(f: &mut Formatter<'_>, ethernet: &[u8], roce: &Roce<'_>) -> fmt::Result {
+    const SHORTEST_FRAME: usize = 60;
+    let trailer = roce.view.trailer;
+    if trailer.is_empty() {
         return Ok(());
     }
-    let meaning = "Ethernet's pad or FCS, or a tap's trailer";
-    Row::of_bytes(bth + view.announced_len, view.trailer, view.trailer.len(), "trailer", meaning)
-        .write(f)
+    let frame = [ethernet, roce.network, roce.view.datagram].concat();
+    let pad = SHORTEST_FRAME.saturating_sub(frame.len());
+    let fcs = |pad: &[u8]| crc32fast::hash(&[&frame[..], pad].concat()).to_le_bytes();
+    let meaning = match trailer.split_at_checked(pad).filter(|_| !ethernet.is_empty()) {
+        Some((pad, rest)) if rest.starts_with(&fcs(pad)) => {
+            "has Ethernet's FCS, which is right".into()
+        }
+        Some((pad, [_, _, _, _])) => {
+            format!("not Ethernet's FCS, which would be {}", hex::join(&fcs(pad), " "))
+        }
+        _ => "Ethernet's pad, or a tap's trailer".into(),
+    };
+    Row::of_bytes(frame.len(), trailer, trailer.len(), "trailer", &meaning).write(f)
 }

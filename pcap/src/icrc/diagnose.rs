@@ -10,11 +10,14 @@ use softrnic_packet::{Network, icrc};
 
 use super::{Covered, Mistake, finish};
 use crate::dissect::Roce;
+use crate::units;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Diagnosis {
     Zero,
     Mistakes(Vec<Mistake>),
+    /// So many bytes too many, and any mistakes with the result.
+    TrailingZeros(usize, Vec<Mistake>),
     SourcePort {
         computed_with: u16,
         seen: u16,
@@ -38,6 +41,10 @@ impl Diagnosis {
             Self::Mistakes(mistakes) => {
                 return mistakes.iter().map(|mistake| mistake.name()).collect::<Vec<_>>().join(",");
             }
+            Self::TrailingZeros(_, ending) => {
+                let names = ending.iter().map(|mistake| format!(",{}", mistake.name()));
+                return format!("trailing-zeros{}", String::from_iter(names));
+            }
             Self::Zero => "zero",
             Self::SourcePort { .. } => "source-port",
             Self::Identification { .. } => "ip-id",
@@ -60,6 +67,14 @@ impl fmt::Display for Diagnosis {
             Self::Mistakes(mistakes) => {
                 let meanings: Vec<_> = mistakes.iter().map(|mistake| mistake.meaning()).collect();
                 f.write_str(&meanings.join(", and "))
+            }
+            Self::TrailingZeros(count, ending) => {
+                let zeros = units::count(*count as u64, "zero byte");
+                write!(f, "the CRC runs on over {zeros}, as if a last word's tkeep were ignored")?;
+                ending.iter().try_for_each(|mistake| write!(f, ", and {}", mistake.meaning()))
+            }
+            Self::Identification { computed_with: 0, seen } => {
+                write!(f, "it fits IP ID 0, so the ID {seen:#06x} was set after it was computed")
             }
             Self::SourcePort { computed_with, seen } => write!(
                 f,
@@ -132,7 +147,10 @@ impl Diagnoser {
         if self.failures >= Self::PATIENCE {
             return Diagnosis::Unknown;
         }
-        flipped_bit(covered, stored).or_else(|| among(several)).unwrap_or(Diagnosis::Unknown)
+        flipped_bit(covered, stored)
+            .or_else(|| among(several))
+            .or_else(|| trailing_zeros(covered, stored))
+            .unwrap_or(Diagnosis::Unknown)
     }
 }
 
@@ -157,6 +175,17 @@ fn mistakes(covered: Covered<'_>, stored: u32, inputs: &[Vec<Mistake>]) -> Optio
         let crc = covered.icrc(input);
         let ending = ENDINGS.iter().find(|ending| finish(crc, ending) == stored)?;
         Some([input.as_slice(), ending].concat())
+    })
+}
+
+fn trailing_zeros(covered: Covered<'_>, stored: u32) -> Option<Diagnosis> {
+    const WIDEST_BUS: usize = 128;
+    let mut crc = crc32fast::Hasher::new_with_initial(covered.icrc(&[]));
+    (1..WIDEST_BUS).find_map(|count| {
+        crc.update(&[0]);
+        let longer = crc.clone().finalize();
+        let ending = ENDINGS.iter().find(|ending| finish(longer, ending) == stored)?;
+        Some(Diagnosis::TrailingZeros(count, ending.clone()))
     })
 }
 

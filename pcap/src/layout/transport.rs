@@ -11,7 +11,7 @@ pub(crate) const BTH: Header = Header {
     title: "the base transport header",
     fields: &[
         coded("opcode", 8, Hex, |code| Opcode(code as u8).to_string()),
-        field("solicited", 1, Flag, "asks the receiver for a completion event"),
+        field("solicited", 1, Flag, "if 1, wakes a receiver that sleeps"),
         field("migrated", 1, Flag, "path migration state; RoCE ignores it"),
         field("pad_count", 2, Decimal, "bytes that round the payload up to four"),
         field("version", 4, Decimal, "must be 0"),
@@ -26,7 +26,7 @@ pub(crate) const BTH: Header = Header {
         field("becn", 1, Flag, "backward congestion notice, on a CNP"),
         field("reserved4", 6, Hex, ""),
         field("dest_qp", 24, Hex, "the receiver's queue pair"),
-        field("ack_request", 1, Flag, "asks for an ACK"),
+        field("ack_request", 1, Flag, "if 1, asks for an ACK"),
         field("reserved8", 7, Hex, ""),
         field("psn", 24, Decimal, "the packet sequence number"),
     ],

@@ -1,9 +1,11 @@
 //! Captures made for the purpose: one for each rule, each file format and each kind of hex dump.
 
 mod connections;
+mod dumps;
 mod files;
 mod hex;
 mod icrc;
+mod limits;
 mod links;
 mod mangled;
 mod rules;

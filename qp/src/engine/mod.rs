@@ -11,7 +11,7 @@ mod traffic;
 
 use std::collections::VecDeque;
 
-use softrnic_packet::Qpn;
+use softrnic_packet::{Headers, Qpn};
 
 use self::multicast::Groups;
 use self::numbers::QueuePairs;
@@ -27,8 +27,8 @@ use crate::pause::Pauses;
 use crate::srq::SharedReceives;
 use crate::window::{Peer, Windows};
 use crate::{
-    Completion, CompletionKind, Config, Counters, CqId, DomainId, Error, Event, QpAttributes,
-    QpInit, QpState, QpStatus, RecvRequest, Route, SendRequest, SrqId, Time,
+    Completion, CompletionKind, Config, Counters, CqId, DomainId, DropReason, Error, Event,
+    QpAttributes, QpInit, QpState, QpStatus, RecvRequest, Route, SendRequest, SrqId, Time,
 };
 
 /// One RoCE device's transport.
@@ -53,6 +53,8 @@ pub(crate) struct Shared {
     pub(crate) pauses: Pauses,
     /// The CNPs to send. They wait behind nothing else.
     pub(crate) notices: VecDeque<Notice>,
+    /// The first packet that each reason has dropped, until it is taken.
+    first_drops: VecDeque<(DropReason, Headers)>,
     cqs: Table<CompletionQueue>,
     srqs: Table<SharedReceives>,
     /// The latest time that the driver has told.
@@ -62,6 +64,14 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
+    /// Takes a packet that has been dropped, before that is counted.
+    #[cold]
+    pub(crate) fn note_drop(&mut self, reason: DropReason, headers: &Headers) {
+        if self.counters.drops.get(reason) == 0 {
+            self.first_drops.push_back((reason, *headers));
+        }
+    }
+
     pub(crate) fn srq(&mut self, id: SrqId) -> &mut SharedReceives {
         self.srqs.get_mut(id.0).expect("a queue pair holds its shared receive queue")
     }
@@ -99,6 +109,7 @@ impl Engine {
                 windows: Windows::new(&config),
                 pauses: Pauses::new(config.priorities),
                 notices: VecDeque::new(),
+                first_drops: VecDeque::new(),
                 config,
                 regions: Regions::default(),
                 counters: Counters::default(),
@@ -131,6 +142,11 @@ impl Engine {
     /// The oldest event not yet taken.
     pub fn poll_event(&mut self) -> Option<Event> {
         self.shared.events.pop_front()
+    }
+
+    /// An example of why packets are dropped. Each reason gives one at most.
+    pub fn poll_first_drop(&mut self) -> Option<(DropReason, Headers)> {
+        self.shared.first_drops.pop_front()
     }
 
     /// `ibv_create_qp`.

@@ -1,6 +1,6 @@
 //! The engine's side towards the link: packets and time in, packets and deadlines out.
 
-use softrnic_packet::{Network, Opcode, Packet, Pause, Qpn, cm};
+use softrnic_packet::{Headers, Network, Opcode, Packet, Pause, Qpn, cm};
 
 use super::Engine;
 use crate::error::require;
@@ -19,6 +19,9 @@ impl Engine {
         self.set_time(now);
         self.shared.counters.count_received(packet.len());
         if let Err(reason) = self.deliver(now, network, packet) {
+            if let Ok(headers) = Headers::parse(packet) {
+                self.shared.note_drop(reason, &headers);
+            }
             self.shared.counters.drops.add(reason, 1);
         }
     }

@@ -175,6 +175,7 @@ impl QueuePair {
     pub(crate) fn receive(&mut self, arrival: &Arrival<'_>, shared: &mut Shared) {
         self.core.counters.count_received(arrival.length);
         if let Err(reason) = self.take(arrival, shared) {
+            shared.note_drop(reason, &arrival.packet.headers);
             self.core.count_drop(reason, shared);
         }
     }

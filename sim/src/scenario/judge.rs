@@ -68,7 +68,11 @@ impl Scenario {
         let shape = self.topology.shape;
         let is_idle = |key, is_used: bool| !is_used && self.places.contains_key(key);
         let faults = [
-            ("warm_up", self.warm_up >= self.duration, "warm_up has to be shorter than duration"),
+            (
+                "warm_up",
+                self.warm_up >= self.duration,
+                "warm_up has to be shorter than duration: change it too, as with --set warm_up=0",
+            ),
             ("ecn.k", is_above(self.ecn.kmin, self.ecn.kmax), "ecn.kmin cannot be above ecn.kmax"),
             (
                 "pfc.xon",

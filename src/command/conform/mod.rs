@@ -12,13 +12,14 @@ use serde::Serialize;
 use softrnic::ResumedRead;
 use softrnic::packet::Kind;
 use softrnic_conform::Verdict;
+use softrnic_conform::bench::Bench;
 use softrnic_conform::run::{self, Settings, Tester};
 use softrnic_conform::script::Case;
 use softrnic_pcap::Writer;
 
 use self::choose::Chosen;
 use crate::failure::Outcome;
-use crate::file::unwritable;
+use crate::file::{self, unwritable};
 use crate::results::{Entry, Junit, Results};
 use crate::target::TargetArguments;
 use crate::terminal::{self, Progress};
@@ -129,12 +130,24 @@ pub fn run(arguments: &Arguments) -> Outcome {
             }
         };
         let entry = conclude(chosen, outcome, known.contains(name), start.elapsed(), arguments);
-        if !arguments.json {
+        if !arguments.json && entry.result != Verdict::Skip {
             terminal::print_verdicts(show::entry(&entry))?;
         }
         results.cases.push(entry);
     }
-    results.conclude(arguments.json, junit, |results| format!("\n{}", results.summary()))
+    match (&mut results.error, bench.next_psn()) {
+        (Some(error), _) => keep_the_last_frames(&mut *bench, error, &arguments.captures),
+        (None, Some(psn)) => terminal::log(format_args!("for the next run, give --psn {psn}")),
+        (None, None) => {}
+    }
+    results.conclude(arguments.json, junit, show::ending)
+}
+
+fn keep_the_last_frames(bench: &mut dyn Bench, error: &mut String, folder: &Path) {
+    let (frames, path) = (bench.take_capture(), folder.join("cut-short.pcap"));
+    if !frames.is_empty() && keep(&path, &frames).is_ok() {
+        *error += &format!(". The last frames are in {}", file::name(&path));
+    }
 }
 
 fn settings(arguments: &Arguments) -> Settings {

@@ -1,5 +1,7 @@
 //! Cases and their results, for people.
 
+use std::collections::BTreeMap;
+
 use serde_json::json;
 use softrnic_conform::Verdict;
 use softrnic_conform::script::{Case, HEADER};
@@ -7,7 +9,7 @@ use softrnic_conform::script::{Case, HEADER};
 use super::choose::Chosen;
 use super::{Arguments, Detail};
 use crate::failure::Outcome;
-use crate::results::Entry;
+use crate::results::{Entry, Results};
 use crate::terminal;
 
 pub fn without_running(cases: &[Chosen], arguments: &Arguments) -> Outcome {
@@ -45,6 +47,24 @@ fn source_text(chosen: &Chosen) -> String {
         .join("\n")
         .trim_end()
         .into()
+}
+
+/// What was skipped, by reason, and then the counts.
+pub(super) fn ending(results: &Results<Detail>) -> String {
+    const MOST_NAMED: usize = 3;
+    let mut skips = BTreeMap::<_, Vec<_>>::new();
+    for case in results.cases.iter().filter(|case| case.result == Verdict::Skip) {
+        skips.entry(case.message.as_deref().unwrap_or_default()).or_default().push(case);
+    }
+    let mut lines = Vec::new();
+    for (reason, cases) in skips {
+        match cases.len() {
+            ..=MOST_NAMED => lines.extend(cases.into_iter().map(entry)),
+            many => lines.push(format!("skip  {many} cases, which --json names  ({reason})")),
+        }
+    }
+    lines.extend([String::new(), results.summary()]);
+    lines.join("\n")
 }
 
 pub(super) fn entry(entry: &Entry<Detail>) -> String {

@@ -46,8 +46,8 @@ pub struct Arguments {
     /// The chances that a packet is lost, each way
     #[arg(long, value_name = "PERCENT", value_delimiter = ',', default_value = "0%,2%", value_parser = loss)]
     loss: Vec<(String, Faults)>,
-    /// The ACK timeout, as the power in 4.096 us * 2^N; 14 is 67 ms
-    #[arg(long, value_name = "N", default_value_t = 14, value_parser = clap::value_parser!(u8).range(1..=18))]
+    /// The ACK timeout: a time, or the power in 4.096 us * 2^N; 14 is 67 ms
+    #[arg(long, value_name = "TIME|N", default_value_t = 14, value_parser = values::ack_timeout::<18>)]
     timeout: u8,
     /// Print one JSON object
     #[arg(long)]

@@ -91,8 +91,8 @@ struct Test {
     #[arg(long, value_name = "N", conflicts_with = "latency", value_parser = value_parser!(u32).range(1..=i64::from(plan::MAX_DEPTH)))]
     depth: Option<u32>,
 
-    /// The ACK timeout, as the power in 4.096 us * 2^N; 14 is 67 ms
-    #[arg(long, value_name = "N", default_value_t = 14, value_parser = value_parser!(u8).range(1..=31))]
+    /// The ACK timeout: a time, or the power in 4.096 us * 2^N; 14 is 67 ms
+    #[arg(long, value_name = "TIME|N", default_value_t = 14, value_parser = values::ack_timeout::<31>)]
     timeout: u8,
 
     /// Send one message at a time, and report half a round trip

@@ -33,7 +33,7 @@ pub struct Arguments {
     /// The program, and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     program: Vec<OsString>,
-    /// Say why each verbs call that fails is refused
+    /// Say at once why a call or a work request fails, or a packet is refused
     #[arg(long, short, env = "SOFTRNIC_VERBOSE", value_parser = clap::builder::FalseyValueParser::new())]
     verbose: bool,
     #[command(flatten)]

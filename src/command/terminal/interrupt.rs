@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Once};
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
@@ -17,8 +17,9 @@ pub fn catch_interrupts() {
         flag::register_usize(signal, Arc::clone(&SIGNAL), signal as usize)?;
         flag::register(signal, Arc::clone(&INTERRUPTED))
     };
+    static ONCE: Once = Once::new();
     // If these fail, the signal keeps its default action, which also stops the work.
-    let _ = (catch(SIGINT), catch(SIGTERM));
+    ONCE.call_once(|| _ = (catch(SIGINT), catch(SIGTERM)));
 }
 
 pub fn interrupted() -> bool {

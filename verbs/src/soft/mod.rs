@@ -78,6 +78,7 @@ impl Soft {
         config.line_rate =
             options.congestion.line_rate().or(base.line_rate()).unwrap_or(config.line_rate);
         config.priorities = base.priorities();
+        config.adapts_to_loss = options.adapts_to_loss;
         let notices = Arc::new(Notices::new()?);
         let progress =
             Arc::new(Progress::start(Nic::new(config, link, clock, Arc::clone(&notices)))?);

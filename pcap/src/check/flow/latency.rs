@@ -27,6 +27,10 @@ impl Histogram {
         self.extremes = Some((min.min(sample), max.max(sample)));
     }
 
+    pub(super) fn least(&self) -> Option<Duration> {
+        self.extremes.map(|(min, _)| min)
+    }
+
     pub(super) fn summary(&self) -> Option<Latency> {
         let ((min, max), samples) = (self.extremes?, self.buckets.values().sum::<u64>());
         let percentile = |percent: u64| {

@@ -8,6 +8,7 @@ mod history;
 mod latency;
 mod messages;
 mod msn;
+mod pace;
 mod recovery;
 mod requests;
 mod responses;
@@ -27,14 +28,21 @@ use seq::{Seq, SeqSet};
 /// A sniffer may well drop or reorder this many packets in a row.
 pub(super) const NEAR: i64 = 64;
 /// No window is this large.
-const FAR: i64 = 1 << 16;
+pub(super) const FAR: i64 = 1 << 16;
 /// No ACK timeout in use is shorter.
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(1);
+/// But softrnic, on a lossy path, goes back after 100 us.
+const SHORTEST_EARLY_TIMEOUT: Duration = Duration::from_micros(50);
 /// A pause that is more than a busy host or a mirror port's queue.
 const STALL: Duration = Duration::from_millis(10);
 
 /// A program takes at least this long to end and start again.
 const PAUSE: Duration = Duration::from_millis(50);
+
+/// A repeat that comes sooner than this, unasked, is not its sender's doing.
+pub(super) const fn shortest_timeout(is_from_a_socket: bool) -> Duration {
+    if is_from_a_socket { SHORTEST_EARLY_TIMEOUT } else { SHORTEST_TIMEOUT }
+}
 
 /// What all flows share, so that together they stay within bounds.
 pub(super) struct Allowance {
@@ -253,6 +261,7 @@ impl Flow {
         let read = if self.has_responses { self.bytes.read } else { self.bytes.asked_for };
         let duration = self.last_time.saturating_sub(self.first_time.unwrap_or_default());
         self.report.set_goodput(self.bytes.sent + read - undelivered, duration);
+        self.report.is_unanswered = self.is_reliable && !self.has_responses;
         self.report.ack_latency = self.latency.summary();
         (self.report, self.findings)
     }

@@ -162,7 +162,9 @@ impl Flow {
         }
         self.findings.add(Rule::Rnr, nak.at(), || {
             format!(
-                "no receive was posted for PSN {seq}, and {} was told to wait {}",
+                "no receive was posted for PSN {seq} by the program at {}, and {} was told to \
+                 wait {}",
+                self.responder,
                 self.requester,
                 units::time(wait)
             )
@@ -173,9 +175,8 @@ impl Flow {
     pub(super) fn begin_round(&mut self, back: GoBack, cause: Cause, allowance: &mut Allowance) {
         let previous = self.recovery.start.replace((back.seq, back.time)).map(|(_, time)| time);
         self.recovery.round = self.recovery.round.wrapping_add(1);
-        let is_all_done = self.acknowledged >= self.history.end(self.mtu);
         self.recovery.may_be_rerun = Some(back.seq) == self.first
-            && is_all_done
+            && self.is_drained()
             && self.silence_before(back.time) >= super::PAUSE;
         self.judge_going_past(back);
         let summons = self.recovery.summons.take();
@@ -196,6 +197,7 @@ impl Flow {
             .max(previous.unwrap_or_default());
         if let Some((_, episode)) = &mut self.recovery.episode {
             episode.rounds += 1;
+            episode.timeouts += u64::from(summons.is_none() && cause == Cause::Timeout);
             episode.cost = episode.cost.saturating_add(back.time.saturating_sub(since));
         }
     }
@@ -309,6 +311,11 @@ impl Flow {
             _ => (Rule::Loss, self.requester),
         };
         self.findings.add(rule, At::new(episode.frame, sender), || episode.story(self.requester));
+        if rule == Rule::Loss && episode.timeouts > 0 {
+            self.findings.add(Rule::Timeout, self.by_requester(episode.frame), || {
+                format!("a resend was lost too, and nothing said so. {}", episode.describe())
+            });
+        }
         self.report.count_episode(episode, allowance);
     }
 }

@@ -7,7 +7,7 @@ use softrnic_packet::Kind;
 use super::history::{Place, Sent};
 use super::recovery::GoBack;
 use super::seq::Seq;
-use super::{Allowance, Flow, SHORTEST_TIMEOUT, STALL, messages};
+use super::{Allowance, Flow, SHORTEST_TIMEOUT, STALL, messages, shortest_timeout};
 use crate::check::Mark;
 use crate::check::findings::At;
 use crate::check::passage::Passage;
@@ -38,6 +38,7 @@ impl Flow {
         allowance: &mut Allowance,
     ) -> Mark {
         let sent = Sent::new(self.unwrap(request.psn()), request, self.recovery.round);
+        let was_drained = self.is_drained();
         let mark = match self.history.place(&sent, self.mtu) {
             Place::Newest => self.append(sent, request),
             Place::Hole(index) => self.fill(index, sent, allowance),
@@ -46,6 +47,7 @@ impl Flow {
         };
         let (seq, end) = (sent.seq, sent.end(self.mtu));
         self.previous = Some(Previous { seq, end, time: request.time, ip_id: request.ip_id, mark });
+        self.time_request(request, mark, was_drained);
         self.count_packet(request);
         self.trim(allowance);
         mark
@@ -211,7 +213,8 @@ impl Flow {
     fn is_doubled(&self, sent: &Sent, request: &Passage) -> bool {
         self.previous.is_some_and(|previous| {
             (previous.seq, previous.ip_id) == (sent.seq, request.ip_id)
-                && sent.time.saturating_sub(previous.time) < SHORTEST_TIMEOUT
+                && sent.time.saturating_sub(previous.time)
+                    < shortest_timeout(request.is_from_a_socket)
                 && self.recovery.asked_for().is_none()
                 && (sent.read().is_none() || self.last_time == previous.time)
         })

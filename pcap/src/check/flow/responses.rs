@@ -28,6 +28,7 @@ impl Flow {
             _ => self.answer(seq, response, allowance),
         };
         self.has_responses = true;
+        self.time_response(response, mark);
         self.count_packet(response);
         mark
     }

@@ -287,7 +287,7 @@ impl Requester {
 
     fn recover(&mut self, shared: &Shared) {
         // A simulated card keeps to plain Go-Back-N.
-        if shared.windows.is_shared() {
+        if shared.windows.is_shared() && shared.config.adapts_to_loss {
             self.caution.note_loss(self.unacked);
         }
         self.go_back(Timer::Stopped);
