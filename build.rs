@@ -38,6 +38,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         "--target",
         &target,
     ]);
+    // `link` would strip it.
+    cargo.env("CARGO_PROFILE_TEST_DEBUG", "0");
     run(cargo.arg("--target-dir").arg(&folder).env_remove("RUSTC_WORKSPACE_WRAPPER"))?;
     let products = folder.join(target).join(products);
     std::fs::copy(products.join("libsoftrnic_paths.so"), out.join("paths.so"))?;

@@ -35,7 +35,7 @@ pub use softrnic_verbs::{
     Ending, Endpoint, Error, Event, Faults, FaultsError, GRH_LEN, Gid, Immediate, LinkError,
     LinkKind, LinkOptions, Listener, Lkey, Mac, MemoryRegion, MemoryWindow, Mtu, Notify, Pkey,
     Port, PostError, ProtectionDomain, Psn, Qkey, QpAttributes, QpCapacity, QpState, QpStatus,
-    QpType, Qpn, QueuePair, RecvRequest, Refusal, RejectReason, Remote, ResumedRead, Rkey, Route,
-    SendOp, SendRequest, Sge, SharedReceiveQueue, SrqAttributes, SrqId, Status, Tcp, TcpListener,
-    WindowType, XdpMode, connect_pair, limits,
+    QpType, Qpn, QueuePair, Recovery, RecvRequest, Refusal, RejectReason, Remote, ResumedRead,
+    Rkey, Route, SendOp, SendRequest, Sge, SharedReceiveQueue, SrqAttributes, SrqId, Status, Tcp,
+    TcpListener, WindowType, XdpMode, connect_pair, limits,
 };

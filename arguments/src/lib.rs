@@ -142,7 +142,7 @@ enum Mode {
     Generic,
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, clap::ValueEnum)]
 enum Recovery {
     /// With a smaller window, and before the ACK timeout
     Quick,
@@ -209,7 +209,10 @@ impl DeviceArguments {
         options.backend = if self.is_system() { BackendKind::System } else { BackendKind::Soft };
         options.device.clone_from(&self.device);
         options.congestion = self.congestion.unwrap_or_default();
-        options.adapts_to_loss = self.recovery == Recovery::Quick;
+        options.recovery = match self.recovery {
+            Recovery::Quick => softrnic_verbs::Recovery::Quick,
+            Recovery::Standard => softrnic_verbs::Recovery::Standard,
+        };
         let fallback = fallback.filter(|address| !(self.is_system() && address.is_loopback()));
         let link = &mut options.link;
         (link.kind, link.prefix) = (self.link.into(), self.addr.and_then(|(_, prefix)| prefix));

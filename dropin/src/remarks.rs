@@ -70,8 +70,8 @@ pub(crate) fn note_drops(engine: &mut Engine) {
 pub(crate) fn tell_of_faults(counters: &Counters) {
     let Counters { packets_sent, packets_received, retransmits, .. } = counters;
     tell(format_args!(
-        "process {} sent {packets_sent} packets and received {packets_received}; --fault lost {}, \
-         {retransmits} were resent, and {} timeouts ran out",
+        "process {} sent {packets_sent} packets and received {packets_received}; lost to --fault: {}, \
+         resent: {retransmits}, timeouts: {}",
         std::process::id(),
         counters.drops.get(DropReason::InjectedLoss),
         counters.timeouts + counters.early_timeouts,

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 use softrnic_pcap::check::{Checker, Report, Rule, Severity, Text};
 use softrnic_pcap::html::{self, Trace};
+use softrnic_pcap::units::count;
 use softrnic_pcap::{dissect, hint};
 
 use crate::capture::{Capture, PortArgument};
@@ -52,7 +53,7 @@ pub struct Arguments {
     fail_on: Vec<Vec<Rule>>,
 
     /// List the rules instead, or those named
-    #[arg(long, value_name = "RULE", num_args = 0.., value_parser = rules_named, conflicts_with = "files")]
+    #[arg(long, value_name = "RULE", num_args = 0.., value_parser = rules_named, conflicts_with_all = ["files", "html", "json", "all", "messages", "fail_on"])]
     rules: Option<Vec<Vec<Rule>>>,
 }
 
@@ -62,7 +63,8 @@ fn rules_named(name: &str) -> Result<Vec<Rule>, String> {
     let is_named = |rule: &Rule| rule.name() == name || rule.severity().to_string() == name;
     let rules = Vec::from_iter(Rule::ALL.iter().copied().filter(is_named));
     if rules.is_empty() {
-        Err(hint(&name, Rule::ALL.iter().map(|rule| rule.name())))
+        let names = Rule::ALL.iter().map(|rule| rule.name());
+        Err(hint(&name, ["warning", "note"].into_iter().chain(names)))
     } else {
         Ok(rules)
     }
@@ -83,22 +85,34 @@ pub fn run(arguments: &Arguments) -> Outcome {
     }
     let also_fatal = arguments.fail_on.concat();
     let is_fatal = |rule: Rule| rule.severity() == Severity::Error || also_fatal.contains(&rule);
-    let mut outcome = Ok(());
+    let (mut outcome, mut unread) = (Ok(()), 0);
     for (index, path) in arguments.files.iter().enumerate().take_while(|_| !terminal::interrupted())
     {
         if index > 0 && !arguments.json {
             terminal::print("")?;
         }
-        if check(path, arguments)?.findings.iter().any(|finding| is_fatal(finding.rule)) {
-            outcome = Err(Failure::Reported);
+        match Capture::open(path, arguments.port.udp_port) {
+            Ok(capture) => {
+                let report = check(capture, path, arguments)?;
+                if report.findings.iter().any(|finding| is_fatal(finding.rule)) {
+                    outcome = Err(Failure::Reported);
+                }
+            }
+            Err(failure) if arguments.files.len() == 1 => return Err(failure),
+            Err(failure) => {
+                terminal::log(format_args!("error: {failure}"));
+                unread += 1;
+            }
         }
     }
-    outcome
+    match unread {
+        0 => outcome,
+        _ => Err(Failure::Usage(format!("{} could not be checked", count(unread, "file")))),
+    }
 }
 
 /// Prints the report, and writes any page.
-fn check(path: &Path, arguments: &Arguments) -> Outcome<Report> {
-    let mut capture = Capture::open(path, arguments.port.udp_port)?;
+fn check(mut capture: Capture, path: &Path, arguments: &Arguments) -> Outcome<Report> {
     let page = arguments.html.as_deref().map(|out| Output::open(out, path, "capture"));
     let mut page = page.transpose()?.map(|output| (output, Trace::default()));
     let mut checker = Checker::new(if arguments.messages { LISTED_MESSAGES } else { 0 });

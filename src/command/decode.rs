@@ -20,6 +20,7 @@ use crate::values;
 #[command(after_help = "Filters can be repeated or given lists, and a packet must pass each kind.
 
 Examples:
+  softrnic decode sample:rc-write
   softrnic decode roce.pcap --opcode nak,cnp
   tcpdump -U -w - udp port 4791 | softrnic decode - --json")]
 pub struct Arguments {

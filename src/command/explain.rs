@@ -2,6 +2,7 @@
 
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use softrnic::packet::IcrcVerdict;
 use softrnic_pcap::decode::Json;
@@ -61,7 +62,8 @@ pub fn run(arguments: &Arguments) -> Outcome {
                 .map_err(|cause| Failure::Usage(format!("cannot read --hex: {cause}")))?,
         ),
     };
-    let mut search = Search { arguments, looks_on: !capture.is_live(), frames: 0, found: None };
+    let mut search =
+        Search { arguments, looks_on: !capture.is_live(), frames: 0, start: None, found: None };
     let ending = capture.read(Some(Progress::start()), |record| search.frame(record));
     let cut = ending.map(|cause| format!(" ({cause})")).unwrap_or_default();
     match (search.found, arguments.frame) {
@@ -88,6 +90,7 @@ struct Search<'a> {
     /// Whether there is time to look for a more interesting frame than the first.
     looks_on: bool,
     frames: u64,
+    start: Option<Duration>,
     found: Option<Found>,
 }
 
@@ -104,7 +107,7 @@ enum Found {
 impl Search<'_> {
     fn frame(&mut self, record: &Record<'_>) -> ControlFlow<()> {
         self.frames = record.number;
-        let wanted = self.arguments.frame;
+        let (wanted, start) = (self.arguments.frame, *self.start.get_or_insert(record.time));
         if wanted.is_some_and(|(frame, _)| frame != record.number) {
             return ControlFlow::Continue(());
         }
@@ -115,7 +118,7 @@ impl Search<'_> {
             }
             Some(Found::Packet { .. }) => {}
             _ if sighting.number.segment.unwrap_or(1) == segment => {
-                self.found = Some(describe(sighting, self.arguments.json));
+                self.found = Some(describe(sighting, start, self.arguments.json));
             }
             _ => {
                 let refusal = format!("frame {} has no packet {segment}", record.number);
@@ -138,7 +141,7 @@ fn is_corrupt(sighting: &Sighting<'_>) -> bool {
     matches!(sighting.content, Content::Roce(roce) if roce.icrc == IcrcVerdict::Bad)
 }
 
-fn describe(sighting: &Sighting<'_>, as_json: bool) -> Found {
+fn describe(sighting: &Sighting<'_>, start: Duration, as_json: bool) -> Found {
     let frame = sighting.number.frame;
     let text = match sighting.content {
         Content::Foreign(cause) => {
@@ -148,7 +151,7 @@ fn describe(sighting: &Sighting<'_>, as_json: bool) -> Found {
             return Found::Other(format!("frame {frame} cannot be read: {cause}"));
         }
         _ if as_json => {
-            let json = Json { sighting, start: sighting.time, payload: true };
+            let json = Json { sighting, start, payload: true };
             serde_json::to_string(&json).expect("a packet's fields are plain data")
         }
         _ => Explanation(sighting).to_string(),

@@ -38,7 +38,7 @@ pub struct Arguments {
     /// A pcap or pcapng file, a hex dump, or sample:NAME; - for standard input
     file: PathBuf,
     /// Only the requests to this queue pair
-    #[arg(long, value_parser = values::qpn)]
+    #[arg(long, value_name = "QPN", value_parser = values::qpn)]
     qp: Option<Qpn>,
     /// Only the requests to this address
     #[arg(long, value_name = "IP")]

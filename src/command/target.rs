@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use softrnic::packet::{Psn, Qpn, Rkey};
-use softrnic::{DeviceOptions, Faults, Mtu, ResumedRead};
+use softrnic::{Congestion, DeviceOptions, Faults, Mtu, Recovery, ResumedRead};
 use softrnic_conform::Trouble;
 use softrnic_conform::agent::{Client, Control, DEFAULT_PORT, Description};
 use softrnic_conform::bench::{Bare, Bench, Live, Responder, Virtual, Wire};
@@ -159,6 +159,12 @@ impl TargetArguments {
             return Err(Failure::Usage(format!(
                 "on virtual time there is no link to set up: {remedy}"
             )));
+        }
+        if options.recovery != Recovery::default() || options.congestion != Congestion::default() {
+            return Err(Failure::Usage(
+                "--recovery and --congestion are not for virtual time: give them to an agent"
+                    .into(),
+            ));
         }
         Ok(Box::new(Virtual::new(options.link.seed, resumed_read)?))
     }

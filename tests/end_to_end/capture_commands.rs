@@ -260,6 +260,40 @@ fn check_takes_samples_dumps_and_several_files_and_fails_on_request() {
     assert_eq!(output("softrnic check --rules rnr | wc -l"), "1\n");
     refused("softrnic check sample:rc-sned", "did you mean rc-send?");
     refused("softrnic check sample:rnr --fail-on timeuot", "did you mean timeout?");
+    refused("softrnic check sample:rnr --fail-on warnings", "did you mean warning?");
+    refused("softrnic check --rules --json", "cannot be used with");
+    let one_missing = "softrnic check --json sample:rnr $T/none sample:rc-send";
+    assert_eq!(status(one_missing), "2\n");
+    assert_eq!(output(&format!("{one_missing} || true")).lines().count(), 2);
+}
+
+#[test]
+fn a_dump_has_no_times_to_judge() {
+    let sends = "for psn in 1 2 3 1 2 3; do softrnic craft RC_SEND_ONLY psn=$psn len=1KiB; done";
+    let all = format!("({sends}; softrnic craft ACK psn=3 msn=3 src=192.0.2.2 dst=192.0.2.1)");
+    let report = output(&format!("{all} | softrnic check -"));
+    assert!(report.contains("7 frames, 7 RoCE packets"), "{report}");
+    assert!(report.contains("resent         3 packets"), "{report}");
+    assert!(!report.contains("latency") && !report.contains("bit/s"), "{report}");
+}
+
+#[test]
+fn an_incast_needs_senders_at_the_same_time() {
+    let report = |hosts: &str| {
+        let send = "softrnic craft RC_SEND_ONLY src=192.0.2.$host psn=$((++psn[host])) len=8";
+        let add = format!("for host in {hosts}; do {send} --pcap $T/f --append; done");
+        output(&format!("{add}; softrnic check $T/f"))
+    };
+    assert!(report("7 8 9 7 8 9").contains("3 hosts send to"));
+    assert!(!report("7 7 8 8 9 9").contains("hosts send to"));
+}
+
+#[test]
+fn explain_s_json_is_decode_s() {
+    assert_eq!(
+        output("softrnic explain sample:rc-send --frame 4 --json"),
+        output("softrnic decode sample:rc-send --frames 4 --json --payload")
+    );
 }
 
 #[test]

@@ -136,7 +136,8 @@ fn stock_programs_are_clean_under_valgrind() {
     // Not rping, which frees its own state under a thread that it never joins.
     if alone_with(&["ucmatose", "valgrind"]) {
         pair("", &format!("{VALGRIND} rdma_server"), &format!("{VALGRIND} rdma_client"));
-        let ucmatose = format!("{VALGRIND} ucmatose -c 2");
+        // It only connects, since its messages are memory that it has never written.
+        let ucmatose = format!("{VALGRIND} ucmatose -c 2 -C 0");
         pair("", &ucmatose, &format!("{ucmatose} -s 127.0.0.1"));
         for kind in ["srq_pingpong -e", "rc_pingpong -N"] {
             let program = format!("{VALGRIND} ibv_{kind} -g 1 -n 50");
@@ -175,7 +176,7 @@ fn a_program_that_fails_is_told_why_and_what_the_faults_did() {
         assert!(told.contains("work request 42 failed with REM_ACCESS_ERR"), "{told}");
     }
     let told = errors("softrnic run --fault loss=100% $T/a 0");
-    assert!(told.contains("--fault lost 8, 7 were resent, and 8 timeouts ran out"), "{told}");
+    assert!(told.contains("lost to --fault: 8, resent: 7, timeouts: 8"), "{told}");
 }
 
 #[test]

@@ -25,9 +25,8 @@ fn the_manual_s_sessions_are_true() {
         .chain([root.join("README.md")])
     {
         let Ok(text) = std::fs::read_to_string(&page) else { continue };
-        // Each page starts in an empty folder, beside the sample captures.
+        // Each page starts in an empty folder.
         let scratch = tempfile::tempdir().unwrap();
-        std::os::unix::fs::symlink(root.join("tests"), scratch.path().join("tests")).unwrap();
         let blocks = text.split("```console").skip(1).map(|rest| rest.split("```").next().unwrap());
         for session in blocks.flat_map(|block| block.split("\n$ ").skip(1)) {
             let (command, shown) = session.split_once('\n').unwrap_or((session, ""));

@@ -47,7 +47,7 @@ pub use cq::CompletionQueue;
 pub use device::Device;
 pub use domain::{AddressHandle, ProtectionDomain};
 pub use error::{Error, PostError};
-pub use options::{BackendKind, DeviceOptions};
+pub use options::{BackendKind, DeviceOptions, Recovery};
 pub use qp::QueuePair;
 pub use region::MemoryRegion;
 pub use softrnic_link::{

@@ -17,6 +17,17 @@ pub enum BackendKind {
     System,
 }
 
+/// How RC recovers on a lossy path.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Recovery {
+    /// With a smaller window, and before the ACK timeout.
+    #[default]
+    Quick,
+    /// Only by NAK and the whole timeout, as the specification has it.
+    Standard,
+}
+
 /// How to open a device. The default takes the first free address from 127.0.0.1 up.
 ///
 /// ```
@@ -53,9 +64,8 @@ pub struct DeviceOptions {
     pub resumed_read: ResumedRead,
     /// How its queue pairs answer congestion.
     pub congestion: Congestion,
-    /// Whether a lossy path gets a smaller window, and resends before the ACK timeout. Without that,
-    /// recovery is as slow as the specification has it.
-    pub adapts_to_loss: bool,
+    /// How its RC queue pairs recover from loss.
+    pub recovery: Recovery,
 }
 
 impl Default for DeviceOptions {
@@ -67,7 +77,7 @@ impl Default for DeviceOptions {
             pkeys: vec![Pkey::DEFAULT],
             resumed_read: ResumedRead::default(),
             congestion: Congestion::default(),
-            adapts_to_loss: true,
+            recovery: Recovery::default(),
         }
     }
 }
@@ -106,6 +116,11 @@ impl DeviceOptions {
     /// Sets the congestion control.
     pub fn congestion(self, congestion: Congestion) -> Self {
         Self { congestion, ..self }
+    }
+
+    /// Sets how RC recovers from loss.
+    pub fn recovery(self, recovery: Recovery) -> Self {
+        Self { recovery, ..self }
     }
 
     /// Injects `faults`, into packets that `seed` picks.

@@ -106,7 +106,8 @@ impl Echoes {
         let is_copy = original.print.identity == print.identity
             && original.print.icrc.zip(print.icrc).is_none_or(|(first, second)| first == second)
             && age < AT_MOST;
-        let is_soon = age < shortest_timeout(print.is_from_a_socket);
+        // A hex dump has no times.
+        let is_soon = !print.time.is_zero() && age < shortest_timeout(print.is_from_a_socket);
         // All CNPs to a queue pair are alike, and each mark is a reason for one.
         let has_reason = print.kind.is_none()
             || self.reasons.for_any != original.reasons.for_any

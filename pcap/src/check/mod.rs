@@ -12,6 +12,7 @@ mod echo;
 mod findings;
 mod flow;
 mod handshake;
+mod incast;
 mod limit;
 mod marks;
 mod packet;

@@ -1,6 +1,5 @@
 //! The report's parts in words, for the terminal and the page alike.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use softrnic_packet::Gid;
@@ -12,17 +11,18 @@ use super::report::{
 use super::rule::{Rule, Severity};
 use crate::units::{bytes, count, rate, time};
 
-const CROWD: usize = 3;
-
 /// A label, and what there is to say under it.
 pub(crate) type Fact = (&'static str, String);
 
 impl Report {
     pub(crate) fn extent(&self) -> String {
-        let duration = time(Duration::from_secs_f64(self.seconds));
+        let duration = match Duration::from_secs_f64(self.seconds) {
+            Duration::ZERO => String::new(),
+            duration => format!(" in {}", time(duration)),
+        };
         let connections = count(self.connections.len() as u64, "connection");
         format!(
-            "{} in {duration}, {}, {connections}",
+            "{}{duration}, {}, {connections}",
             count(self.frames, "frame"),
             count(self.packets, "RoCE packet")
         )
@@ -32,26 +32,6 @@ impl Report {
         let counts = [Severity::Error, Severity::Warning, Severity::Note]
             .map(|severity| count(self.count(severity), &severity.to_string()));
         counts.join(", ")
-    }
-
-    /// The host that most others send to at once, if there are several: an incast.
-    pub(crate) fn crowd(&self) -> Option<String> {
-        let mut inflows = BTreeMap::<Gid, (BTreeSet<Gid>, u64)>::new();
-        let flows = self.connections.iter().flat_map(|connection| &connection.flows);
-        for flow in flows.filter(|flow| flow.bytes > 0) {
-            let only_reads = flow.messages.iter().all(|&(kind, _)| kind == MessageKind::Read);
-            let (from, to) = match only_reads {
-                true => (flow.responder, flow.requester),
-                false => (flow.requester, flow.responder),
-            };
-            let (senders, bytes) = inflows.entry(to).or_default();
-            senders.insert(from);
-            *bytes = bytes.saturating_add(flow.bytes);
-        }
-        let (host, (senders, bytes)) = inflows.iter().max_by_key(|(_, (from, _))| from.len())?;
-        let together = rate(*bytes as f64 * 8e-9 / self.seconds.max(1e-9));
-        (senders.len() >= CROWD)
-            .then(|| format!("{} hosts send to {host}, at {together} together", senders.len()))
     }
 
     /// The `most` connections that a reader would want to see, in their usual order.

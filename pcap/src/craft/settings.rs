@@ -119,7 +119,8 @@ impl<'a> Settings<'a> {
         };
         let natural = given.as_ref().map_or(default_len, Vec::len).to_string();
         let text = self.get("payload_len").unwrap_or(&natural);
-        let length = match text.strip_suffix(['K', 'k']) {
+        let lower = text.to_lowercase();
+        let length = match ["k", "kb", "kib"].iter().find_map(|unit| lower.strip_suffix(unit)) {
             Some(kibibytes) => parse_number(kibibytes).and_then(|count| count.checked_mul(1024)),
             None => parse_number(text),
         };

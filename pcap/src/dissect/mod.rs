@@ -14,6 +14,7 @@ use softrnic_packet::{
 use crate::Record;
 use unwrap::Carrier;
 pub use unwrap::Unreadable;
+pub(crate) use unwrap::preamble_len;
 
 const DEEPEST_TUNNEL: usize = 4;
 

@@ -135,7 +135,7 @@ impl Carrier {
 }
 
 /// XGMII has its start symbol in place of the first byte. No port has such a MAC address.
-fn preamble_len(frame: &[u8]) -> usize {
+pub(crate) fn preamble_len(frame: &[u8]) -> usize {
     match frame {
         [0x55 | 0xfb, 0x55, 0x55, 0x55, 0x55, 0x55, 0x55, 0xd5, ..] => 8,
         _ => 0,

@@ -49,6 +49,32 @@ fn two_frames_are_found_in_each_form() {
 }
 
 #[test]
+fn other_traffic_and_wrong_lengths_hide_no_frame() {
+    let mut arp = [&[0xff; 12][..], b"\x08\x06\x00\x01\x08\x00\x06\x04"].concat();
+    arp.resize(60, 0);
+    let (good, mut bad) = (frame("SEND_ONLY len=8"), frame("SEND_ONLY len=40"));
+    // Its payload has RoCEv1's EtherType.
+    bad[70..72].copy_from_slice(b"\x89\x15");
+    let (mut long_ip, mut long_both) = (good.clone(), good.clone());
+    (long_ip[17], long_both[17], long_both[39]) = (200, 200, 180);
+    for frames in [
+        vec![&good, &arp, &arp, &arp, &bad],
+        vec![&arp, &bad, &arp, &good],
+        vec![&long_ip, &good, &good, &good],
+        vec![&long_both, &good, &good, &good],
+    ] {
+        let lines = frames.iter().map(|frame| join(frame, "") + "\n");
+        let words = frames.iter().map(|frame| beats(frame, 8, false));
+        for text in [String::from_iter(lines), String::from_iter(words)] {
+            let dump = Dump::parse(&text, ROCE_V2_PORT).unwrap();
+            assert_eq!(dump.records().count(), frames.len(), "{text}");
+            let mut pairs = dump.records().zip(&frames);
+            assert!(pairs.all(|(record, frame)| record.bytes.starts_with(frame)), "{text}");
+        }
+    }
+}
+
+#[test]
 fn the_fcs_is_judged() {
     let mut bytes = frame("SEND_ONLY");
     add_fcs(&mut bytes);

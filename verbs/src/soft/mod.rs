@@ -25,8 +25,8 @@ use crate::backend::{Backend, Polled, Registered};
 use crate::notices::Notices;
 use crate::{
     Access, Completion, Counters, DeviceOptions, Error, Gid, LinkError, Lkey, Notify, Pkey, Port,
-    PostError, QpAttributes, QpStatus, Qpn, RecvRequest, Refusal, Rkey, Route, SendRequest,
-    SrqAttributes, SrqId, Tcp, WindowType, limits,
+    PostError, QpAttributes, QpStatus, Qpn, Recovery, RecvRequest, Refusal, Rkey, Route,
+    SendRequest, SrqAttributes, SrqId, Tcp, WindowType, limits,
 };
 
 const PAGE: u64 = 4096;
@@ -78,7 +78,7 @@ impl Soft {
         config.line_rate =
             options.congestion.line_rate().or(base.line_rate()).unwrap_or(config.line_rate);
         config.priorities = base.priorities();
-        config.adapts_to_loss = options.adapts_to_loss;
+        config.adapts_to_loss = options.recovery == Recovery::Quick;
         let notices = Arc::new(Notices::new()?);
         let progress =
             Arc::new(Progress::start(Nic::new(config, link, clock, Arc::clone(&notices)))?);

@@ -52,7 +52,7 @@ fn steer(member: &Socket) -> io::Result<()> {
     let op = |code: u32, k: u32| sock_filter { code: code as u16, jt: 0, jf: 0, k };
     let load = |width, offset| op(BPF_LD | BPF_ABS | width, offset);
     let branch = |value: u16, jt, jf| sock_filter { jt, jf, ..op(BPF_JMP | BPF_JEQ, value.into()) };
-    let mut program = [
+    let program = [
         load(BPF_B, QP_BLOCK),
         branch(0, 0, 8),
         // For QP 1.
@@ -71,7 +71,7 @@ fn steer(member: &Socket) -> io::Result<()> {
         // For nobody in particular.
         op(BPF_RET, FOR_REQUESTS as u32),
     ];
-    let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
+    let program = Program { len: program.len() as u16, padding: [0; _], filter: program.as_ptr() };
     // SAFETY: the kernel copies `len` instructions, which outlive the call.
     unsafe {
         crate::sys::set_any_option(
@@ -81,6 +81,14 @@ fn steer(member: &Socket) -> io::Result<()> {
             &program,
         )
     }
+}
+
+/// `sock_fprog`, with its padding written, since valgrind would blame the user's program for it.
+#[repr(C)]
+struct Program {
+    len: u16,
+    padding: [u8; size_of::<usize>() - 2],
+    filter: *const libc::sock_filter,
 }
 
 /// Answers a plea. A failure is told by its number, since the caller is the one that has a user.

@@ -262,7 +262,7 @@ impl Flow {
         let duration = self.last_time.saturating_sub(self.first_time.unwrap_or_default());
         self.report.set_goodput(self.bytes.sent + read - undelivered, duration);
         self.report.is_unanswered = self.is_reliable && !self.has_responses;
-        self.report.ack_latency = self.latency.summary();
+        self.report.ack_latency = self.latency.summary().filter(|_| !duration.is_zero());
         (self.report, self.findings)
     }
 

@@ -1,0 +1,66 @@
+//! Finding the host that many others send to at once.
+
+use std::collections::BTreeMap;
+
+use softrnic_packet::Gid;
+
+use super::report::{MessageKind, Report};
+use crate::units::rate;
+
+const CROWD: usize = 3;
+
+/// All that is sent to one host.
+#[derive(Default)]
+struct Inflow {
+    bytes: u64,
+    /// A frame, whether a flow ends or starts there, and the flow's sender.
+    changes: Vec<(u64, bool, Gid)>,
+}
+
+impl Inflow {
+    fn most_senders_at_once(&mut self) -> usize {
+        self.changes.sort_unstable();
+        let (mut flows_of, mut most) = (BTreeMap::<Gid, usize>::new(), 0);
+        for &(_, ends, sender) in &self.changes {
+            let flows = flows_of.entry(sender).or_default();
+            *flows = if ends { flows.saturating_sub(1) } else { *flows + 1 };
+            if *flows == 0 {
+                flows_of.remove(&sender);
+            }
+            most = most.max(flows_of.len());
+        }
+        most
+    }
+}
+
+impl Report {
+    /// A sentence about the largest incast, if there is one.
+    pub(crate) fn crowd(&self) -> Option<String> {
+        let inflows = self.inflows().into_iter();
+        let (senders, bytes, host) = inflows
+            .map(|(host, mut inflow)| (inflow.most_senders_at_once(), inflow.bytes, host))
+            .max()?;
+        (senders >= CROWD && self.seconds > 0.0).then(|| {
+            let together = rate(bytes as f64 * 8e-9 / self.seconds);
+            format!("{senders} hosts send to {host}, at {together} together")
+        })
+    }
+
+    fn inflows(&self) -> BTreeMap<Gid, Inflow> {
+        let mut inflows = BTreeMap::<Gid, Inflow>::new();
+        for connection in &self.connections {
+            for flow in connection.flows.iter().filter(|flow| flow.bytes > 0) {
+                let only_reads = flow.messages.iter().all(|&(kind, _)| kind == MessageKind::Read);
+                let (from, to) = match only_reads {
+                    true => (flow.responder, flow.requester),
+                    false => (flow.requester, flow.responder),
+                };
+                let inflow = inflows.entry(to).or_default();
+                inflow.bytes = inflow.bytes.saturating_add(flow.bytes);
+                inflow.changes.push((connection.first_frame, false, from));
+                inflow.changes.push((connection.last_frame, true, from));
+            }
+        }
+        inflows
+    }
+}
