@@ -24,7 +24,10 @@ fn show(figure: f64) -> String {
 
 /// Prints the row, and returns how many times as good as its goal it is.
 fn compare(Row { work, baseline, unit, goal, round }: &Row<'_>) -> Option<f64> {
-    let rounds = [(); ROUNDS].map(|()| round());
+    // In an emulated guest perftest now and then prints 0 or infinity.
+    let is_sound = |figures: &[f64; 2]| figures.iter().all(|figure| figure.is_normal());
+    let mut sound = std::iter::repeat_with(round).take(2 * ROUNDS).filter(is_sound);
+    let rounds = [(); ROUNDS].map(|()| sound.next().expect("most rounds give a figure"));
     let [ours, theirs] = [0, 1].map(|side| show(median(rounds.iter().map(|round| round[side]))));
     let ratios = rounds.map(|[ours, theirs]| ours / theirs);
     let (ratio, [least, most]) = (
