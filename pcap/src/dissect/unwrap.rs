@@ -12,6 +12,7 @@ use crate::{LinkType, Record};
 /// A network header, and how the frame led to it.
 #[derive(Clone, Default)]
 pub(super) struct Carrier {
+    /// Never past the end of the frame.
     pub(super) offset: usize,
     pub(super) ether_type: EtherType,
     /// The Ethernet header right before it, if there is one.
@@ -65,8 +66,9 @@ impl Carrier {
     }
 
     fn cooked(mut self, frame: &[u8], type_offset: usize, length: usize) -> Option<Self> {
+        let header = frame.get(..length)?;
         // The interface and the direction.
-        frame.get(..length.min(12))?.hash(&mut self.vantage);
+        header[..12].hash(&mut self.vantage);
         let (mut ether_type, mut offset) = (EtherType(half_word(frame, type_offset)?), length);
         while ether_type.is_vlan() {
             ether_type = EtherType(half_word(frame, offset + 2)?);

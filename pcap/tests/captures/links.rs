@@ -8,7 +8,15 @@ use crate::{check, decode, rules_of};
 const PACKET: &str = "WRITE_ONLY psn=77 text=hello";
 
 fn only_line(link_type: u32, parts: &[&[u8]]) -> Value {
-    let mut lines = decode(&relabelled(file([(Default::default(), parts.concat())]), link_type));
+    let whole = parts.concat();
+    let decoded =
+        |bytes: &[u8]| decode(&relabelled(file([(Default::default(), bytes.to_vec())]), link_type));
+    // No frame that ends before the packet's payload passes for it.
+    let payload = whole.windows(5).position(|bytes| bytes == b"hello").unwrap();
+    for cut in 1..payload {
+        assert!(decoded(&whole[..cut]).iter().all(|line| line["icrc"] != "ok"), "cut at {cut}");
+    }
+    let mut lines = decoded(&whole);
     assert_eq!(lines.len(), 1, "{parts:02x?}");
     let line = lines.remove(0);
     assert!(line["psn"] == 77 && line["icrc"] == "ok" && line["payload"] == "68656c6c6f", "{line}");

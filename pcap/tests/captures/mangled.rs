@@ -62,6 +62,22 @@ fn files_with_bytes_changed() {
 }
 
 #[test]
+fn frames_that_end_anywhere_in_any_link_layer() {
+    for link_type in [0, 1, 101, 113, 197, 274, 276] {
+        for ether_type in [0x0800_u16, 0x86dd, 0x8915, 0x8808, 0x8100] {
+            // Wherever this link layer keeps the EtherType, it finds it.
+            let frame = ether_type.to_be_bytes().repeat(40);
+            let cuts = (1..=frame.len()).map(|length| (Duration::ZERO, frame[..length].to_vec()));
+            let bytes = relabelled(file(cuts), link_type);
+            use_in_every_way(&bytes);
+            let mut seen = 0;
+            read(&bytes[..], |_| seen += 1);
+            assert_eq!(seen, frame.len(), "link type {link_type}, EtherType {ether_type:#x}");
+        }
+    }
+}
+
+#[test]
 fn well_formed_packets_in_any_order() {
     let mut random = seeded();
     for _ in 0..1000 {
