@@ -1,9 +1,11 @@
 //! Event channels, and the events that the program takes from them.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::{c_char, c_int};
+use std::mem::ManuallyDrop;
 use std::ptr;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use softrnic_qp::CmState;
@@ -11,16 +13,22 @@ use softrnic_verbs::Gid;
 use softrnic_verbs::abi::*;
 
 use super::id::Id;
-use crate::edge::{Failure, Outcome, attempt, get, given, or_minus_one, or_null, set};
+use crate::edge::{
+    Failure, Outcome, attempt, get, given, invalid, or_minus_one, or_null, require, set,
+};
 use crate::queue::{Queue, Unacknowledged, await_event};
+use crate::remarks::note_trouble;
 use crate::verbs::name;
 
-pub(super) type Letters = Arc<Queue<(Arc<Mailing>, News)>>;
+type Letter = (Arc<Mailing>, News);
+pub(super) type Letters = Arc<Queue<Letter>>;
 
 #[repr(C)]
 pub(super) struct Channel {
     c: rdma_event_channel,
-    letters: Letters,
+    letters: Weak<Queue<Letter>>,
+    /// Only destroying the channel touches it, so there is no lock for a `fork` to leave shut.
+    keeper: Cell<Option<Letters>>,
     /// A child shares the descriptor, and must not take its parent's events.
     process: u32,
 }
@@ -103,22 +111,33 @@ impl Mailing {
 }
 
 impl Channel {
-    fn is_ours(&self) -> bool {
-        self.process == std::process::id()
+    fn queue_unless_destroyed(&self) -> Outcome<Option<Letters>> {
+        let inherited =
+            Failure::Plain(libc::EIO, "that channel was made before fork: create another");
+        require(self.process == std::process::id(), inherited)?;
+        Ok(self.letters.upgrade())
     }
 
     pub(super) fn queue(&self) -> Outcome<Letters> {
-        let inherited =
-            Failure::Plain(libc::EIO, "that channel was made before fork: create another");
-        if self.is_ours() { Ok(Arc::clone(&self.letters)) } else { Err(inherited) }
+        self.queue_unless_destroyed()?.ok_or(invalid("that channel has been destroyed"))
+    }
+
+    /// A thread that comes too late waits in vain, as it would have a moment earlier.
+    fn queue_to_await(&self) -> Outcome<Letters> {
+        if let Some(letters) = self.queue_unless_destroyed()? {
+            return Ok(letters);
+        }
+        note_trouble("rdma_get_cm_event: that channel has been destroyed, so no event will come");
+        Ok(Arc::new(Queue::new()?))
     }
 }
 
 pub(super) fn create_channel() -> Outcome<Box<Channel>> {
-    let queue = Queue::new()?;
+    let queue = Arc::new(Queue::new()?);
     Ok(Box::new(Channel {
         c: rdma_event_channel { fd: queue.fd() },
-        letters: Arc::new(queue),
+        letters: Arc::downgrade(&queue),
+        keeper: Cell::new(Some(queue)),
         process: std::process::id(),
     }))
 }
@@ -207,9 +226,22 @@ extern "C" fn rdma_create_event_channel() -> *mut Channel {
     or_null(|| create_channel().map(Box::into_raw))
 }
 
+/// The channel's memory lasts until the next is destroyed, since rping does not stop its event
+/// thread first.
 #[unsafe(no_mangle)]
-extern "C" fn rdma_destroy_event_channel(channel: Option<Box<Channel>>) {
-    or_minus_one(|| given(channel).map(drop));
+unsafe extern "C" fn rdma_destroy_event_channel(channel: *mut Channel) {
+    static LAST_DESTROYED: AtomicPtr<Channel> = AtomicPtr::new(ptr::null_mut());
+    or_minus_one(|| {
+        // SAFETY: the caller's word.
+        let letters = given(unsafe { channel.as_ref() })?.keeper.take();
+        require(letters.is_some(), invalid("that channel has been destroyed"))?;
+        let former = LAST_DESTROYED.swap(channel, Ordering::AcqRel);
+        if !former.is_null() {
+            // SAFETY: `rdma_create_event_channel` has made it, and the program has given it up.
+            drop(unsafe { Box::from_raw(former) });
+        }
+        Ok(())
+    });
 }
 
 #[unsafe(no_mangle)]
@@ -221,19 +253,23 @@ unsafe extern "C-unwind" fn rdma_get_cm_event(
         /// The channel may be destroyed during the wait, and a cancelled thread drops only these.
         static AWAITED: RefCell<Option<Letters>> = const { RefCell::new(None) };
     }
+    // For `atexit` handlers, which run when the thread's variables are gone.
+    let spare = ManuallyDrop::new(RefCell::new(None));
+    // SAFETY: it is this thread's own, and lasts for as long as that runs here.
+    let awaited = AWAITED.try_with(|own| unsafe { &*ptr::from_ref(own) }).unwrap_or(&spare);
     let hold = || {
         // SAFETY: the caller's word, for the start of the call.
-        let letters = given(unsafe { channel.as_ref() })?.queue()?;
+        let letters = given(unsafe { channel.as_ref() })?.queue_to_await()?;
         let fd = letters.prepare_wait();
-        AWAITED.set(Some(letters));
+        awaited.replace(Some(letters));
         Ok((fd, given(into)?))
     };
     let Ok((fd, into)) = attempt(hold) else { return -1 };
     let status = await_event(fd, || {
-        let event = AWAITED.with_borrow(|letters| take_event(given(letters.as_ref())?))?;
+        let event = take_event(given(awaited.borrow().as_ref())?)?;
         Ok(event.map(|event| *into = Box::into_raw(event)))
     });
-    or_minus_one(|| given(AWAITED.take()).map(drop));
+    or_minus_one(|| given(awaited.take()).map(drop));
     status
 }
 
