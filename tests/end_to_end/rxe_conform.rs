@@ -29,7 +29,10 @@ fn known_failures() -> Vec<String> {
 
 #[test]
 fn rxe_fails_only_the_cases_that_the_manual_explains() {
-    let Some((_lab, _agent, target)) = lab_with_an_agent() else { return };
+    let Some((lab, _agent, target)) = lab_with_an_agent() else { return };
+    if !lab.has_linux_6_12("the list of rxe's failures") {
+        return;
+    }
     let scratch = tempfile::tempdir().unwrap();
     let folder = std::env::var_os("SOFTRNIC_KEEP_CAPTURES")
         .map_or(scratch.path().into(), std::path::PathBuf::from);

@@ -36,11 +36,14 @@ fn the_pingpongs_rping_and_perftest_pass_with_rxe_in_both_roles() {
     }
     let listens = "rdma resource show cm_id | grep -q LISTEN";
     in_both_roles(&lab, "rping -s -V -C 10", "rping -c -V -C 10 -a", listens);
+    // With -R a client races its server, and an emulated server can lose.
+    as_server(&lab, "ib_write_bw -F -n 20 -R", "ib_write_bw -F -n 20 -R");
+    if !lab.has_linux_6_12("ATOMIC WRITE") {
+        return;
+    }
     lab.compile("atomic_write");
     // The guest has the program in its working directory.
     let program = lab.folder().join("atomic_write").display().to_string();
     lab.run(&format!("mkdir -p {0}; ln -s /mnt/atomic_write {0}", lab.folder().display()));
     in_both_roles(&lab, &program, &program, listens);
-    // With -R a client races its server, and an emulated server can lose.
-    as_server(&lab, "ib_write_bw -F -n 20 -R", "ib_write_bw -F -n 20 -R");
 }

@@ -81,6 +81,16 @@ impl Lab {
         Some(Self { _qemu: qemu, folder })
     }
 
+    /// Whether its rxe is the one that the manual describes. If not, `what` is reported as skipped.
+    pub fn has_linux_6_12(&self, what: &str) -> bool {
+        let release = self.run("uname -r");
+        let has_it = release.starts_with("6.12.");
+        if !has_it {
+            skip(&format!("{what} needs Linux 6.12, and the lab has {}", release.trim()));
+        }
+        has_it
+    }
+
     /// The folder that is the guest's working directory.
     pub fn folder(&self) -> &Path {
         self.folder.path()
