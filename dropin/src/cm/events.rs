@@ -122,7 +122,7 @@ impl Channel {
         self.queue_unless_destroyed()?.ok_or(invalid("that channel has been destroyed"))
     }
 
-    /// A thread that comes too late waits in vain, as it would have a moment earlier.
+    /// A thread that comes too late waits in vain, since rping would exit at an error.
     fn queue_to_await(&self) -> Outcome<Letters> {
         if let Some(letters) = self.queue_unless_destroyed()? {
             return Ok(letters);
