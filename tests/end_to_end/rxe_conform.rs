@@ -30,7 +30,7 @@ fn known_failures() -> Vec<String> {
 #[test]
 fn rxe_fails_only_the_cases_that_the_manual_explains() {
     let Some((lab, _agent, target)) = lab_with_an_agent() else { return };
-    if !lab.has_linux_6_12("the list of rxe's failures") {
+    if !lab.has_linux((6, 12)..(6, 13), "the known failures are those of Linux 6.12") {
         return;
     }
     let scratch = tempfile::tempdir().unwrap();

@@ -38,7 +38,7 @@ fn the_pingpongs_rping_and_perftest_pass_with_rxe_in_both_roles() {
     in_both_roles(&lab, "rping -s -V -C 10", "rping -c -V -C 10 -a", listens);
     // With -R a client races its server, and an emulated server can lose.
     as_server(&lab, "ib_write_bw -F -n 20 -R", "ib_write_bw -F -n 20 -R");
-    if !lab.has_linux_6_12("ATOMIC WRITE") {
+    if !lab.has_linux((6, 2).., "ATOMIC WRITE needs Linux 6.2") {
         return;
     }
     lab.compile("atomic_write");

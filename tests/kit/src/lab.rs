@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::ops::RangeBounds;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
@@ -81,12 +82,13 @@ impl Lab {
         Some(Self { _qemu: qemu, folder })
     }
 
-    /// Whether its rxe is the one that the manual describes. If not, `what` is reported as skipped.
-    pub fn has_linux_6_12(&self, what: &str) -> bool {
+    /// Whether its kernel is one of `versions`. If not, the test is reported as skipped for `reason`.
+    pub fn has_linux(&self, versions: impl RangeBounds<(u32, u32)>, reason: &str) -> bool {
         let release = self.run("uname -r");
-        let has_it = release.starts_with("6.12.");
+        let mut numbers = release.split(['.', '-', '+']).map(|number| number.parse().unwrap());
+        let has_it = versions.contains(&(numbers.next().unwrap(), numbers.next().unwrap()));
         if !has_it {
-            skip(&format!("{what} needs Linux 6.12, and the lab has {}", release.trim()));
+            skip(&format!("{reason}, and the lab has {}", release.trim()));
         }
         has_it
     }
