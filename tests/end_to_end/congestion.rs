@@ -1,4 +1,4 @@
-//! ECN and PFC on live links.
+//! ECN on live links.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use serde_json::Value;
 use softrnic::*;
 use softrnic_testkit::{Host, enter_namespace, has_programs, run, wait_until};
 
-use crate::conform::{PFC_CASES, agent, names_with, report};
+use crate::agents::{PFC_CASES, agent, names_with, report};
 use crate::fabric::{Fabric, RAW, UDP, connected};
 use crate::{assert_legal, rules, shell, softrnic};
 
@@ -85,29 +85,5 @@ fn a_fault_marks_only_what_is_capable_and_a_limit_holds() {
     assert_eq!(cnps(perf("write --fault ce=20% --ecn 0")), 0);
     for test in ["write", "read"] {
         assert!(perf(&format!("{test} --congestion limit=100Mbps"))["gbps"].as_f64() < Some(0.1));
-    }
-}
-
-#[test]
-fn frame_links_obey_pfc() {
-    if !enter_namespace() {
-        return;
-    }
-    let host = Host::behind("port", "mtu 1500");
-    run("ip addr add 10.0.0.1/24 dev port");
-    host.run("ip addr add 10.0.0.2/24 dev eth0");
-    let scratch = tempfile::tempdir().unwrap();
-    let (folder, capture) = (scratch.path().display(), scratch.path().join("device.pcap"));
-    for link in ["raw", "xdp"] {
-        let device = format!(
-            "--listen 10.0.0.2:0 --token t --link {link} --iface eth0 --pcap {}",
-            capture.display()
-        );
-        let (_agent, target) = host.enter(|| agent(&device));
-        let tester = format!(
-            "conform {target} --token t --link raw --iface port --pfc --only pfc --captures {folder}"
-        );
-        assert_eq!(names_with(&report(&tester, 0), "pass"), PFC_CASES);
-        assert!(rules(&assert_legal(&capture, false), "warning").contains(&"pause"));
     }
 }

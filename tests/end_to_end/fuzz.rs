@@ -3,7 +3,7 @@
 use serde_json::Value;
 use softrnic_testkit::{enter_namespace, wait_until};
 
-use crate::conform::{BareResponder, agent};
+use crate::agents::{BareResponder, agent};
 use crate::{assert_fails, rxe_captures, shell, softrnic};
 
 fn fuzz(arguments: &str) -> Value {

@@ -1,4 +1,4 @@
-//! Multicast on every link, through a switch that snoops IGMP and MLD, and against rxe.
+//! Multicast on every link, through a switch that snoops IGMP and MLD.
 
 use std::time::Duration;
 
@@ -6,23 +6,7 @@ use softrnic::*;
 use softrnic_testkit::{Lab, has_programs, run, wait_until};
 
 use crate::assert_legal;
-use crate::fabric::{End, Fabric, OWNING, UDP, WAYS};
-
-/// That of `mckey`.
-const QKEY: Qkey = Qkey(0x0123_4567);
-
-fn member(end: &End, group: Gid, qkey: Qkey) -> QueuePair {
-    let qp = end.qp(QpType::Ud);
-    qp.activate(qkey).and_then(|()| qp.attach(group)).unwrap();
-    qp.post_recv_list(&[RecvRequest::new(end.region.sge(..2000)); 10]).unwrap();
-    qp
-}
-
-fn shout(end: &End, qp: &QueuePair, group: Gid, text: &[u8]) {
-    let handle = end.pd.create_ah(Route::to(group)).unwrap();
-    let request = SendRequest::send(Data::Inline(text)).unsignaled();
-    qp.post_send(&request.to(handle.destination(Qpn::MULTICAST, QKEY))).unwrap();
-}
+use crate::fabric::{End, Fabric, MCKEY_QKEY, OWNING, UDP, WAYS, member, shout};
 
 fn await_snooping(group: Gid, ports: usize) {
     let is_ours = |line: &&str| line.contains(&format!("grp {group} "));
@@ -45,7 +29,8 @@ fn every_link_joins_hears_and_leaves() {
             let attach = |side: usize, qkey| {
                 fabric.at(side, [way, UDP][side].0, || member(&ends[side], group, qkey))
             };
-            let (near, far) = ([attach(0, QKEY), attach(0, QKEY)], attach(1, QKEY));
+            let (near, far) =
+                ([attach(0, MCKEY_QKEY), attach(0, MCKEY_QKEY)], attach(1, MCKEY_QKEY));
             let stranger = attach(0, Qkey(1));
             await_snooping(group, 2);
 
@@ -73,29 +58,6 @@ fn every_link_joins_hears_and_leaves() {
 }
 
 #[test]
-fn mckey_on_rxe_hears_us_and_is_heard() {
-    let Some(lab) = Lab::start() else { return };
-    let (path, group) = (lab.folder().join("wire.pcap"), "239.1.2.3".parse().unwrap());
-    let options = DeviceOptions::default().addr(Lab::HOST.parse::<Gid>().unwrap().ip());
-    let end = End::new(Device::open(&options.pcap(&path)).unwrap());
-    let mckey = format!("mckey -m {group} -b {}", Lab::GUEST);
-    let qp = member(&end, group, QKEY);
-    // It ends without waiting for its sends, so rxe may not get to them all.
-    lab.run(&format!("{mckey} -s -C 100"));
-    assert_eq!(end.complete().length, 140);
-
-    qp.detach(group).unwrap();
-    let receiver = lab.spawn(&format!("{mckey} && touch heard"));
-    wait_until("mckey to hear ten", || {
-        shout(&end, &qp, group, &[7; 100]);
-        std::thread::sleep(Duration::from_millis(50));
-        lab.folder().join("heard").exists().then_some(())
-    });
-    receiver.succeed();
-    assert_legal(&path, false);
-}
-
-#[test]
 fn an_owned_address_answers_queries_of_either_version() {
     for (ipv6, group, version) in [
         (false, "239.1.2.3", 2),
@@ -108,7 +70,7 @@ fn an_owned_address_answers_queries_of_either_version() {
         };
         fabric.ipv6 = ipv6;
         let (end, group) = (fabric.open(0, &fabric.options(0, OWNING[0])), group.parse().unwrap());
-        let _member = member(&end, group, QKEY);
+        let _member = member(&end, group, MCKEY_QKEY);
         // Both of its own reports go by before the switch listens.
         std::thread::sleep(Duration::from_millis(1200));
         let versions = format!("mcast_igmp_version {version} mcast_mld_version {}", version - 1);

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::conform::{BareResponder, agent, report};
+use crate::agents::{BareResponder, agent, report};
 use crate::{captures_in, public_captures, rxe_captures, shell, softrnic};
 
 /// Returns how many recorded answers were compared, and the differences.

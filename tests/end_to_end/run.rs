@@ -6,54 +6,12 @@ use std::time::Duration;
 
 use softrnic_testkit::{Process, enter_namespace, has_programs, run, wait_until};
 
+use crate::stock::{PERFTEST, VALGRIND, await_server, isolated_with, pair, under_softrnic};
 use crate::{Unprivileged, assert_fails, assert_legal, shell};
-
-pub const PERFTEST: [&str; 8] = [
-    "send_bw",
-    "send_lat",
-    "write_bw",
-    "write_lat",
-    "read_bw",
-    "read_lat",
-    "atomic_bw",
-    "atomic_lat",
-];
-
-/// `line` has the options, `--` and the program.
-pub fn under_softrnic(line: &str) -> Process {
-    Process::spawn(
-        Command::new(env!("CARGO_BIN_EXE_softrnic")).arg("run").args(line.split_whitespace()),
-    )
-}
-
-/// Waits until a server can be reached: on TCP, or at a port of the connection manager.
-pub fn await_server(server: &mut Process) {
-    let read =
-        |name: &str| std::fs::read_to_string(format!("/proc/thread-self/net/{name}")).unwrap();
-    let listens =
-        || (read("tcp") + &read("tcp6")).contains(" 0A ") || read("unix").contains("/service/");
-    server.await_condition("the server to listen", listens);
-    // A port is taken when it is bound, just before it listens.
-    std::thread::sleep(Duration::from_millis(50));
-}
-
-/// Returns what the client has printed.
-#[track_caller]
-pub fn pair(options: &str, server: &str, client: &str) -> String {
-    let mut server = under_softrnic(&format!("{options} -- {server}"));
-    await_server(&mut server);
-    let output = under_softrnic(&format!("{options} -- {client}")).succeed();
-    server.succeed();
-    output
-}
-
-fn alone_with(programs: &[&str]) -> bool {
-    has_programs(programs) && enter_namespace()
-}
 
 #[test]
 fn the_pingpongs_and_rdmacm_s_programs_pass_on_one_address() {
-    if !alone_with(&["ibv_devinfo", "rping"]) {
+    if !isolated_with(&["ibv_devinfo", "rping"]) {
         return;
     }
     assert!(under_softrnic("ibv_devinfo -v").succeed().contains("::ffff:127.0.0.1, RoCE v2"));
@@ -68,29 +26,11 @@ fn the_pingpongs_and_rdmacm_s_programs_pass_on_one_address() {
     pair("", "ucmatose -c 4", "ucmatose -c 4 -s 127.0.0.1");
     pair("", "udaddy", "udaddy -s 127.0.0.1");
     pair("", "rdma_server", "rdma_client");
-    pair("", "mckey -m 239.1.1.1 -b 127.0.0.1", "mckey -m 239.1.1.1 -b 127.0.0.1 -s");
-}
-
-#[test]
-fn perftest_and_qperf_pass() {
-    if !alone_with(&["ib_write_bw", "qperf"]) {
-        return;
-    }
-    for (test, cm) in PERFTEST.into_iter().flat_map(|test| [(test, ""), (test, "-R")]) {
-        let program = format!("ib_{test} -F -n 100 {cm}");
-        assert!(
-            pair("", &program, &format!("{program} 127.0.0.1")).contains(" 100  "),
-            "{program}"
-        );
-    }
-    let tests = "rc_bw rc_rdma_read_lat rc_rdma_write_poll_lat ver_rc_fetch_add";
-    let output = pair("", "qperf", &format!("qperf 127.0.0.1 -t 1 -cm1 {tests} quit"));
-    assert_eq!(output.matches('=').count(), 4, "{output}");
 }
 
 #[test]
 fn the_last_ack_leaves_though_a_fault_holds_it_back() {
-    if alone_with(&["ibv_rc_pingpong"]) {
+    if isolated_with(&["ibv_rc_pingpong"]) {
         pair(
             "--fault delay=10ms",
             "ibv_rc_pingpong -g 0 -n 2",
@@ -101,7 +41,7 @@ fn the_last_ack_leaves_though_a_fault_holds_it_back() {
 
 #[test]
 fn children_share_the_device_under_loss_and_each_has_a_capture() {
-    if !alone_with(&["ib_read_bw"]) {
+    if !isolated_with(&["ib_read_bw"]) {
         return;
     }
     let scratch = tempfile::tempdir().unwrap();
@@ -119,74 +59,9 @@ fn children_share_the_device_under_loss_and_each_has_a_capture() {
     }
 }
 
-const VALGRIND: &str = "valgrind -q --fair-sched=yes --error-exitcode=99";
-
-/// It runs twice, since valgrind lets only one thread run at a time.
-fn build_and_run(name: &str) {
-    if alone_with(&["cc", "rping", "valgrind"]) {
-        let build =
-            format!("cc -Wall -Wextra -Werror tests/programs/{name}.c -libverbs -lrdmacm -o $T/a");
-        let script = format!("{build}; softrnic run $T/a; softrnic run {VALGRIND} $T/a");
-        shell(&script, tempfile::tempdir().unwrap().path()).succeed();
-    }
-}
-
-#[test]
-fn stock_programs_are_clean_under_valgrind() {
-    // Not rping, which frees its own state under a thread that it never joins.
-    if alone_with(&["ucmatose", "valgrind"]) {
-        pair("", &format!("{VALGRIND} rdma_server"), &format!("{VALGRIND} rdma_client"));
-        // It only connects, since its messages are memory that it has never written.
-        let ucmatose = format!("{VALGRIND} ucmatose -c 2 -C 0");
-        pair("", &ucmatose, &format!("{ucmatose} -s 127.0.0.1"));
-        for kind in ["srq_pingpong -e", "rc_pingpong -N"] {
-            let program = format!("{VALGRIND} ibv_{kind} -g 1 -n 50");
-            pair("", &program, &format!("{program} 127.0.0.1"));
-        }
-    }
-}
-
-#[test]
-fn nothing_is_used_after_it_is_destroyed() {
-    build_and_run("teardown");
-}
-
-#[test]
-fn event_threads_can_be_cancelled_and_a_child_leaves_its_parent_s_events_alone() {
-    build_and_run("threads_and_fork");
-}
-
-#[test]
-fn listeners_share_ports_and_a_readable_channel_has_an_event() {
-    build_and_run("listeners");
-}
-
-#[test]
-fn a_program_that_fails_is_told_why_and_what_the_faults_did() {
-    if !alone_with(&["cc", "rping"]) {
-        return;
-    }
-    let scratch = tempfile::tempdir().unwrap();
-    let errors = |line: &str| shell(line, scratch.path()).finish().stderr;
-    assert_eq!(errors("cc -Wall -Werror tests/programs/wrong_key.c -libverbs -o $T/a"), "");
-    assert_eq!(errors("softrnic run $T/a 0"), "");
-    for line in ["softrnic run $T/a 1", "softrnic run -v $T/a 0"] {
-        let told = errors(line);
-        assert!(told.contains("with rkey 0x7. No region has its key."), "{told}");
-        assert!(told.contains("work request 42 failed with REM_ACCESS_ERR"), "{told}");
-    }
-    let told = errors("softrnic run --fault loss=100% $T/a 0");
-    assert!(told.contains("lost to --fault: 8, resent: 7, timeouts: 8"), "{told}");
-}
-
-#[test]
-fn many_threads_share_a_context() {
-    build_and_run("many_threads");
-}
-
 #[test]
 fn a_second_run_does_not_overwrite_a_capture_that_is_being_written() {
-    if alone_with(&["ibv_rc_pingpong"]) {
+    if isolated_with(&["ibv_rc_pingpong"]) {
         let scratch = tempfile::tempdir().unwrap();
         let options = format!("--pcap {}/both.pcap", scratch.path().display());
         pair(&options, "ibv_rc_pingpong -g 0 -n 9", "ibv_rc_pingpong -g 0 -n 9 127.0.0.1");
@@ -217,7 +92,7 @@ fn arguments_signals_and_the_exit_status_are_the_program_s() {
 
 #[test]
 fn a_refusal_is_explained_on_request_and_an_idle_process_sleeps() {
-    if !alone_with(&["ibv_rc_pingpong", "rping"]) {
+    if !isolated_with(&["ibv_rc_pingpong", "rping"]) {
         return;
     }
     assert_fails(
@@ -253,7 +128,7 @@ fn a_refusal_is_explained_on_request_and_an_idle_process_sleeps() {
 
 #[test]
 fn a_copy_of_the_command_is_enough_for_anyone_and_shuns_a_place_that_others_can_write() {
-    let Some(nobody) = alone_with(&["ibv_devinfo"]).then(Unprivileged::new).flatten() else {
+    let Some(nobody) = isolated_with(&["ibv_devinfo"]).then(Unprivileged::new).flatten() else {
         return;
     };
     assert!(nobody.run("", "run ibv_devinfo").succeed().contains("softrnic0"));
@@ -273,7 +148,7 @@ fn a_copy_of_the_command_is_enough_for_anyone_and_shuns_a_place_that_others_can_
 
 #[test]
 fn it_exports_every_symbol_of_the_system_s_libraries_under_its_version() {
-    if !alone_with(&["ibv_devinfo", "objdump"]) {
+    if !isolated_with(&["ibv_devinfo", "objdump"]) {
         return;
     }
     let script = r#"symbols() { objdump -T "$@" | awk '/^0/ && !/UND/ && $(NF-1) !~ /^\(/ && $(NF-1) != $NF { print $(NF-1), $NF }' | sort; }

@@ -1,4 +1,4 @@
-//! Many processes on one address, and `stats`.
+//! Processes that share a UDP address, and `stats`.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -9,12 +9,9 @@ use softrnic::*;
 use softrnic_testkit::{Lab, Process, enter_namespace, has_programs, wait_until};
 
 use crate::fabric::{End, connected, exercise_rc, exercise_ud, meet};
-use crate::{Unprivileged, assert_fails, assert_legal, decode, softrnic, tcpdump};
+use crate::{Unprivileged, assert_fails, assert_legal, decode, softrnic, stats, tcpdump};
 
 const ADDRESS: &str = "127.0.0.1";
-/// Sixteen busy processes on two cores can keep one waiting for seconds.
-const ENDLESS: &str = "--verify --cm --depth 4 --timeout 20 --duration 10m --json";
-
 fn end(address: &str) -> End {
     let options = DeviceOptions::default().addr(address.parse::<Gid>().unwrap().ip());
     End::new(Device::open(&options).unwrap())
@@ -24,75 +21,6 @@ fn start_server(operation: &str) -> (Process, String) {
     let mut server = softrnic(&format!("perf {operation} --listen --addr {ADDRESS} --port 0"));
     let listening = server.await_log("listening on ").split(' ').next().unwrap().to_string();
     (server, listening)
-}
-
-/// `operation` may be followed by options.
-fn start_pair(operation: &str) -> [Process; 2] {
-    let (server, at) = start_server(operation);
-    [server, softrnic(&format!("perf {operation} --connect {at} --addr {ADDRESS} {ENDLESS}"))]
-}
-
-fn stats(options: &str) -> Vec<Value> {
-    let report: Value =
-        serde_json::from_str(&softrnic(&format!("stats --json {options}")).succeed()).unwrap();
-    report["devices"].as_array().unwrap().clone()
-}
-
-fn received(devices: &[Value], pid: u32) -> u64 {
-    let device = devices.iter().find(|device| device["pid"] == pid);
-    device.map_or(0, |device| device["counters"]["packets_received"].as_u64().unwrap())
-}
-
-/// Waits until each of `processes` has had more packets.
-fn await_traffic(processes: &mut [Process]) {
-    let before = stats("");
-    for process in processes {
-        let (pid, earlier) = (process.id(), received(&before, process.id()));
-        process.await_condition("traffic", || received(&stats(""), pid) > earlier + 50);
-    }
-}
-
-#[test]
-fn sixteen_processes_exchange_verified_data_while_others_are_killed_and_restarted() {
-    exchange_among_deaths("udp");
-}
-
-#[test]
-fn the_same_in_shared_memory() {
-    exchange_among_deaths("shm");
-}
-
-fn exchange_among_deaths(link: &str) {
-    let start_pair = |operation| start_pair(&format!("{operation} --link {link}"));
-    if !enter_namespace() {
-        return;
-    }
-    // The founder of the address is among the first to die.
-    let mut victims = start_pair("write");
-    let operations = ["send", "write", "read", "atomic"].into_iter().cycle().take(8);
-    let mut steady: Vec<_> = operations.flat_map(start_pair).collect();
-    for _ in 0..4 {
-        await_traffic(&mut victims);
-        await_traffic(&mut steady);
-        drop(victims);
-        victims = start_pair("write");
-    }
-    await_traffic(&mut victims);
-
-    let devices = stats("");
-    assert!(devices.len() == 18 && devices.iter().all(|device| device["address"] == ADDRESS));
-    let blocks = devices.iter().map(|device| device["qps"][0]["qpn"].as_u64().unwrap() >> 16);
-    assert_eq!(blocks.collect::<BTreeSet<_>>().len(), 18);
-
-    let mut steady = steady.into_iter();
-    while let (Some(server), Some(client)) = (steady.next(), steady.next()) {
-        let report: Value = serde_json::from_str(&client.cut_short()).unwrap();
-        assert!(
-            report["verified"] == true && report["client"]["counters"]["timeouts"] == 0,
-            "{report}"
-        );
-        server.succeed();
-    }
 }
 
 #[test]
@@ -214,10 +142,12 @@ fn faults_and_the_capture_meet_each_packet_between_two_devices_on_one_address() 
 }
 
 #[test]
-fn stats_shows_each_queue_pair_under_names_that_rxe_has() {
-    let Some(lab) = Lab::start() else { return };
+fn stats_shows_each_queue_pair_also_under_the_names_of_rxe_and_mlx5() {
+    if !enter_namespace() {
+        return;
+    }
     assert_fails(softrnic("stats --pid 1"), 1, "process 1 has no device");
-    let ends = [(); 2].map(|()| end(Lab::HOST));
+    let ends = [(); 2].map(|()| end(ADDRESS));
     let (qps, _idle) = (connected([&ends[0], &ends[1]], QpType::Rc), ends[0].qp(QpType::Ud));
     qps[0].post_send(&SendRequest::send(ends[0].region.sge(..100))).unwrap();
     wait_until("an RNR NAK", || (ends[0].device.counters().rnr_naks_received > 0).then_some(()));
@@ -232,10 +162,6 @@ fn stats_shows_each_queue_pair_under_names_that_rxe_has() {
     assert_eq!(sender["qps"][1]["counters"]["packets_sent"], 0);
     assert_eq!(sender["rxe"]["rcvd_rnr_err"], counters.rnr_naks_received);
     assert_eq!(sender["mlx5"]["rnr_nak_retry_err"], counters.rnr_naks_received);
-    let theirs = lab.run("ls /sys/class/infiniband/rxe0/ports/1/hw_counters");
-    for name in sender["rxe"].as_object().unwrap().keys() {
-        assert!(theirs.lines().any(|line| line == name), "{name} is not in {theirs}");
-    }
 
     let table = softrnic("stats").succeed();
     let row = table

@@ -6,7 +6,7 @@ use softrnic::*;
 use softrnic_testkit::{Process, enter_namespace, has_programs, wait_until};
 
 use crate::fabric::{End, connected, connected_with_timeout, exercise, exercise_rc};
-use crate::run::pair;
+use crate::stock::pair;
 use crate::{Unprivileged, assert_fails, softrnic};
 
 fn end(address: &str) -> End {
@@ -40,39 +40,20 @@ fn every_service_works_and_no_packet_reaches_the_kernel() {
 }
 
 #[test]
-fn stock_programs_run_on_it() {
-    if !(has_programs(&["ib_write_bw", "rping", "ibv_rc_pingpong"]) && enter_namespace()) {
-        return;
-    }
-    for program in [
-        "ibv_rc_pingpong -g 1 -c -e",
-        "ibv_ud_pingpong -g 1 -c",
-        "ib_write_bw -F -n 100 -R",
-        "ib_read_bw -F -n 100",
-        "ib_write_lat -F -n 100",
-    ] {
-        pair("--link shm", program, &format!("{program} 127.0.0.1"));
-    }
-    pair("--link shm --fault loss=2%", "rping -s -V -C 10", "rping -c -V -C 10 -a 127.0.0.1");
-    pair("--link shm", "udaddy", "udaddy -s 127.0.0.1");
-    pair("--link shm", "mckey -m 239.1.1.1 -b 127.0.0.1", "mckey -m 239.1.1.1 -b 127.0.0.1 -s");
-}
-
-#[test]
 fn a_peer_that_is_killed_falls_silent_and_its_rings_are_given_up() {
     if !(has_programs(&["rping"]) && enter_namespace()) {
         return;
     }
-    let mut server = crate::run::under_softrnic("--link shm -- rping -s -P -V");
-    crate::run::await_server(&mut server);
+    let mut server = crate::stock::under_softrnic("--link shm -- rping -s -P -V");
+    crate::stock::await_server(&mut server);
     for _ in 0..3 {
-        let client = crate::run::under_softrnic("--link shm -- rping -c -V -a 127.0.0.1");
+        let client = crate::stock::under_softrnic("--link shm -- rping -c -V -a 127.0.0.1");
         // One each way, and the one that brought the request.
         server.await_condition("a connection", || rings_of(&client) == 3);
         drop(client);
         wait_until("the rings to go", || (rings_of(&server) == 0).then_some(()));
     }
-    crate::run::under_softrnic("--link shm -- rping -c -V -C 10 -a 127.0.0.1").succeed();
+    crate::stock::under_softrnic("--link shm -- rping -c -V -C 10 -a 127.0.0.1").succeed();
 }
 
 #[test]

@@ -262,3 +262,18 @@ pub fn exercise([one, other]: &[End; 2]) {
         meet(ends);
     }
 }
+
+pub const MCKEY_QKEY: Qkey = Qkey(0x0123_4567);
+
+pub fn member(end: &End, group: Gid, qkey: Qkey) -> QueuePair {
+    let qp = end.qp(QpType::Ud);
+    qp.activate(qkey).and_then(|()| qp.attach(group)).unwrap();
+    qp.post_recv_list(&[RecvRequest::new(end.region.sge(..2000)); 10]).unwrap();
+    qp
+}
+
+pub fn shout(end: &End, qp: &QueuePair, group: Gid, text: &[u8]) {
+    let handle = end.pd.create_ah(Route::to(group)).unwrap();
+    let request = SendRequest::send(Data::Inline(text)).unsignaled();
+    qp.post_send(&request.to(handle.destination(Qpn::MULTICAST, MCKEY_QKEY))).unwrap();
+}
