@@ -53,14 +53,16 @@ fn drain(link: &mut dyn Link) -> Vec<Received> {
     }
 }
 
+/// For the `udp` link, unless `change` names another.
 fn options(change: impl FnOnce(&mut Options)) -> Options {
     let mut options = Options::default();
+    options.kind = Kind::Udp;
     change(&mut options);
     options
 }
 
 fn plain() -> Box<dyn Link> {
-    open(&Options::default()).unwrap()
+    open(&options(|_| ())).unwrap()
 }
 
 #[test]

@@ -32,12 +32,12 @@ fn long_reads_and_many_queue_pairs_fit_stock_linuxs_socket_buffer() {
         "write --qps 2000 --iters 4000",
     ] {
         // With no timeouts from a busy machine, nothing is in flight twice.
-        let report = perf(&format!("{test} --socket-buffer 208K --timeout 20"));
+        let report = perf(&format!("{test} --link udp --socket-buffer 208K --timeout 20"));
         assert_eq!(report["retransmits"], 0, "{report}");
     }
     assert_eq!(
         perf(
-            "read --qps 200 --iters 1000 --socket-buffer 208K --fault loss=1% --timeout 12 --verify"
+            "read --qps 200 --iters 1000 --link udp --socket-buffer 208K --fault loss=1% --timeout 12 --verify"
         )["verified"],
         true
     );
@@ -138,7 +138,7 @@ fn bad_usage_says_what_to_change() {
         ("write --addr 0.0.0.0", "not an address of this machine"),
         ("write --pcap /nonexistent/x.pcap", "choose another file"),
         (
-            &format!("write --listen --addr {taken} --udp-port 14791"),
+            &format!("write --listen --link udp --addr {taken} --udp-port 14791"),
             "choose another address (--addr)",
         ),
         (&format!("write --listen --addr {taken} --port {port}"), "choose another port (--port)"),
@@ -151,8 +151,12 @@ fn bad_usage_says_what_to_change() {
 fn the_interfaces_mtu_bounds_the_path_mtu() {
     if enter_namespace() {
         run("ip link set lo mtu 1500");
-        assert_eq!(perf("write --iters 10 --verify")["mtu"], 1024);
-        assert_fails(softrnic("perf write --mtu 4096"), 2, "run `ip link set lo mtu 4160`");
+        assert_eq!(perf("write --link udp --iters 10 --verify")["mtu"], 1024);
+        assert_fails(
+            softrnic("perf write --link udp --mtu 4096"),
+            2,
+            "run `ip link set lo mtu 4160`",
+        );
     }
 }
 
@@ -160,7 +164,7 @@ fn the_interfaces_mtu_bounds_the_path_mtu() {
 fn both_ends_move_aside_when_port_4791_is_held_as_rxe_holds_it() {
     if enter_namespace() {
         let _rxe = UdpSocket::bind("0.0.0.0:4791").unwrap();
-        assert_eq!(perf("write --iters 10 --verify")["verified"], true);
+        assert_eq!(perf("write --link udp --iters 10 --verify")["verified"], true);
     }
 }
 

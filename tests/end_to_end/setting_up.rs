@@ -241,7 +241,7 @@ fn doctor_and_devices_describe_the_interfaces_and_the_port() {
     fabric.hosts[0].enter(|| {
         run("ip link set eth0 mtu 1500");
         let _as_rxe_does = std::net::UdpSocket::bind("0.0.0.0:4791").unwrap();
-        let report = softrnic("doctor").succeed();
+        let report = softrnic("doctor --link udp").succeed();
         assert!(
             report.contains("holds it on every address: `ss -ulpn` names it")
                 && report.contains("gives a path MTU of 1024"),

@@ -13,12 +13,14 @@ use crate::{Unprivileged, assert_fails, assert_legal, decode, softrnic, stats, t
 
 const ADDRESS: &str = "127.0.0.1";
 fn end(address: &str) -> End {
-    let options = DeviceOptions::default().addr(address.parse::<Gid>().unwrap().ip());
+    let mut options = DeviceOptions::default().addr(address.parse::<Gid>().unwrap().ip());
+    options.link.kind = LinkKind::Udp;
     End::new(Device::open(&options).unwrap())
 }
 
 fn start_server(operation: &str) -> (Process, String) {
-    let mut server = softrnic(&format!("perf {operation} --listen --addr {ADDRESS} --port 0"));
+    let mut server =
+        softrnic(&format!("perf {operation} --link udp --listen --addr {ADDRESS} --port 0"));
     let listening = server.await_log("listening on ").split(' ').next().unwrap().to_string();
     (server, listening)
 }
@@ -78,7 +80,7 @@ fn a_stopped_process_holds_up_nobody_unless_it_is_the_only_one() {
     }
     let (founder, _) = start_server("write");
     founder.pause();
-    assert_fails(softrnic(&format!("perf write --addr {ADDRESS}")), 2, "may be stopped");
+    assert_fails(softrnic(&format!("perf write --link udp --addr {ADDRESS}")), 2, "may be stopped");
     assert!(
         softrnic("stats")
             .finish()
@@ -98,7 +100,7 @@ fn another_user_can_neither_join_nor_look() {
         return;
     };
     let (ours, _) = start_server("write");
-    assert_fails(nobody.run("", &format!("perf write --addr {ADDRESS}")), 2, "is taken");
+    assert_fails(nobody.run("", &format!("perf write --link udp --addr {ADDRESS}")), 2, "is taken");
     assert_eq!(nobody.run("", "stats").succeed(), "No device of yours is running.\n");
 
     // The same without the manners of our own caller: how many bytes each door answers with.
@@ -117,10 +119,12 @@ fn another_user_can_neither_join_nor_look() {
 
     // An ordinary user shares an address among their own, and root sees them.
     drop(ours);
-    let mut server = nobody.run("", "perf write --listen --addr 127.0.0.9");
+    let mut server = nobody.run("", "perf write --link udp --listen --addr 127.0.0.9");
     server.await_log("listening on ");
     assert_eq!(stats(&format!("--pid {}", server.id()))[0]["address"], "127.0.0.9");
-    nobody.run("", "perf write --connect 127.0.0.9 --addr 127.0.0.9 --cm --verify -n 99").succeed();
+    nobody
+        .run("", "perf write --link udp --connect 127.0.0.9 --addr 127.0.0.9 --cm --verify -n 99")
+        .succeed();
     server.succeed();
 }
 
@@ -133,7 +137,8 @@ fn faults_and_the_capture_meet_each_packet_between_two_devices_on_one_address() 
     let (path, (_server, at)) = (folder.path().join("client.pcap"), start_server("read"));
     let options =
         format!("--addr {ADDRESS} --fault loss=2% --pcap {} --timeout 12", path.display());
-    let client = softrnic(&format!("perf read --connect {at} -n 50 --verify --json {options}"));
+    let client =
+        softrnic(&format!("perf read --link udp --connect {at} -n 50 --verify --json {options}"));
     let report: Value = serde_json::from_str(&client.succeed()).unwrap();
     let count = |name: &str| report["client"]["counters"][name].as_u64().unwrap();
     assert!(count("implied_naks") > 0, "{report}");

@@ -84,7 +84,7 @@ fn it_needs_no_privilege_and_keeps_users_and_links_apart() {
         let mut server = if is_other_user {
             nobody.run("", &format!("{listen} --link shm"))
         } else {
-            softrnic(listen)
+            softrnic(&format!("{listen} --link udp"))
         };
         server.await_log("listening on ");
         assert_fails(

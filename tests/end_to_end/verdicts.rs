@@ -187,9 +187,9 @@ fn tcpdump_s_captures_of_trains_are_legal() {
     for test in
         ["write --size 20K --fault loss=1%", "read --size 20K --addr ::1", "send --size 100"]
     {
-        softrnic(&format!("perf {test} --mtu 1024 --iters 50")).succeed();
+        softrnic(&format!("perf {test} --link udp --mtu 1024 --iters 50")).succeed();
     }
-    softrnic("perf atomic --iters 1").succeed();
+    softrnic("perf atomic --link udp --iters 1").succeed();
     for (mut sniffer, path) in sniffers.into_iter().zip(&paths) {
         sniffer.await_condition("the last packet", || {
             decode(path).iter().any(|line| line["opcode_name"] == "RC_ATOMIC_ACK")

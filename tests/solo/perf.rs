@@ -16,9 +16,12 @@ const TESTS: [&str; 7] = [
 fn every_operation_delivers_all_on_a_clean_link() {
     let _alone = alone();
     for test in TESTS {
-        for mode in
-            ["--qps 3", "--cm --qps 3 --mtu 1024", "--latency", "--mtu 256 --socket-buffer 208K"]
-        {
+        for mode in [
+            "--qps 3",
+            "--cm --qps 3 --mtu 1024",
+            "--latency",
+            "--mtu 256 --link udp --socket-buffer 208K",
+        ] {
             let report = perf(&format!("{test} {mode} --iters 1000 --verify"));
             assert!(report["verified"] == true && report["sent"] == 1000, "{report}");
             // A latency test gives up on a UC or UD message that a busy machine holds for too long.

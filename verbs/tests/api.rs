@@ -175,6 +175,7 @@ fn a_datagram_can_be_answered_from_its_header() {
 #[test]
 fn objects_can_be_dropped_in_any_order_and_the_address_comes_free() {
     let mut options = DeviceOptions::default().addr([127, 77, 0, 1]);
+    options.link.kind = LinkKind::Udp;
     options.link.udp_port =
         std::net::UdpSocket::bind("127.77.0.1:0").unwrap().local_addr().unwrap().port();
     let Host { device, pd, cq, qp } = host(QpType::Rc, &options);

@@ -35,9 +35,11 @@ fn cycle(client: &Device, server: &Device, count: usize) {
 
 #[test]
 fn ten_thousand_connections_leave_memory_and_descriptors_flat() {
-    let client = Device::open(&DeviceOptions::default()).unwrap();
+    let mut options = DeviceOptions::default();
+    options.link.kind = LinkKind::Udp;
+    let client = Device::open(&options).unwrap();
     // On one address, so that requests pass through the doors too.
-    let server = Device::open(&DeviceOptions::default().addr(client.port().gid.ip())).unwrap();
+    let server = Device::open(&options.addr(client.port().gid.ip())).unwrap();
     // The table of numbers grows until they have gone round once.
     (0..limits::QUEUE_PAIRS).for_each(|_| drop([&client, &server].map(new_qp)));
     cycle(&client, &server, 10);
