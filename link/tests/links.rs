@@ -1,11 +1,13 @@
 //! Links on loopback, with and without faults.
 
 use std::net::{Ipv6Addr, UdpSocket};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use softrnic_link::{Kind, Link, Options, Report, Waker, open};
 use softrnic_packet::{Envelope, Gid};
 use softrnic_qp::{DropReason, Outbox, Route};
+
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Sends packets of these lengths, each opening with its index.
 fn send(link: &mut dyn Link, route: Route, lengths: &[usize]) {
@@ -28,9 +30,17 @@ struct Received {
     intact: bool,
 }
 
-/// What arrives until the link has been quiet for a while.
-fn drain(link: &mut dyn Link) -> Vec<Received> {
+fn lost(link: &dyn Link) -> usize {
+    let mut report = Report::default();
+    link.report(&mut report);
+    report.drops.get(DropReason::InjectedLoss) as usize
+}
+
+/// What arrives until `expected` packets have come or been lost to the link's faults, it holds
+/// none back, and no surplus has followed for a while.
+fn drain(link: &mut dyn Link, expected: usize) -> Vec<Received> {
     let (mut received, waker) = (Vec::new(), Waker::new().unwrap());
+    let (start, mut was_quiet) = (Instant::now(), false);
     loop {
         let any = link.receive(&mut |packet| {
             let index = packet.datagram.first_chunk().map_or(0, |bytes| u16::from_be_bytes(*bytes));
@@ -42,14 +52,18 @@ fn drain(link: &mut dyn Link) -> Vec<Received> {
             });
         });
         if any {
+            was_quiet = false;
             continue;
         }
-        let (waiting, before) = (link.deadline().is_some(), std::time::Instant::now());
-        let quiet = Duration::from_millis(if waiting { 1 } else { 100 });
-        waker.sleep(&link.descriptors(), Some(quiet));
-        if !waiting && before.elapsed() >= quiet {
+        let is_whole = received.len() + lost(link) >= expected && link.deadline().is_none();
+        if is_whole && was_quiet {
             return received;
         }
+        assert!(start.elapsed() < PATIENCE, "{} of {expected} packets came", received.len());
+        let (quiet, before) =
+            (Duration::from_millis(if is_whole { 100 } else { 1 }), Instant::now());
+        waker.sleep(&link.descriptors(), Some(quiet));
+        was_quiet = is_whole && before.elapsed() >= quiet;
     }
 }
 
@@ -73,7 +87,7 @@ fn packets_of_mixed_lengths_arrive_in_order_as_trains() {
     (route.traffic_class, route.hop_limit) = (0x6a, 9);
     send(&mut *near, route, &lengths);
 
-    let received = drain(&mut *far);
+    let received = drain(&mut *far, lengths.len());
     let seen: Vec<_> =
         received.iter().map(|packet| (packet.index, packet.length - 4, packet.intact)).collect();
     assert_eq!(
@@ -102,7 +116,7 @@ fn ipv6_carries_the_same() {
     let mut route = Route::to(link.port().gid);
     (route.traffic_class, route.hop_limit) = (0x20, 3);
     send(&mut *link, route, &[1024; 5]);
-    let seen: Vec<_> = drain(&mut *link)
+    let seen: Vec<_> = drain(&mut *link, 5)
         .iter()
         .map(|packet| (packet.intact, packet.envelope.traffic_class, packet.envelope.hop_limit))
         .collect();
@@ -117,8 +131,10 @@ fn garbage_of_any_length_arrives_as_not_intact() {
     for length in lengths {
         stranger.send_to(&vec![0x5a; length], (link.port().gid.ip(), 4791)).unwrap();
     }
-    let seen: Vec<_> =
-        drain(&mut *link).iter().map(|packet| (packet.length, packet.intact)).collect();
+    let seen: Vec<_> = drain(&mut *link, lengths.len())
+        .iter()
+        .map(|packet| (packet.length, packet.intact))
+        .collect();
     assert_eq!(seen, lengths.map(|length| (length, false)));
 }
 
@@ -132,8 +148,11 @@ fn through(faults: &str, seed: u64, inbound: bool) -> Vec<Option<u16>> {
     links.rotate_left(inbound.into());
     let [mut near, mut far] = links;
     send(&mut *near, Route::to(far.port().gid), &[64; 1000]);
-    drain(&mut *near);
-    drain(&mut *far).iter().map(|packet| packet.intact.then_some(packet.index)).collect()
+    drain(&mut *near, 0);
+    drain(&mut *far, 1000 - lost(&*near))
+        .iter()
+        .map(|packet| packet.intact.then_some(packet.index))
+        .collect()
 }
 
 #[test]
@@ -211,6 +230,6 @@ fn a_full_ring_is_counted_and_what_fitted_outlives_its_sender() {
     let mut report = Report::default();
     near.report(&mut report);
     drop(near);
-    let intact = drain(&mut *far).iter().filter(|packet| packet.intact).count();
+    let intact = drain(&mut *far, 15).iter().filter(|packet| packet.intact).count();
     assert_eq!((intact, report.drops.get(DropReason::SocketOverflow)), (15, 5));
 }

@@ -1,7 +1,6 @@
 //! Running other people's RDMA programs under `softrnic run`.
 
 use std::process::Command;
-use std::time::Duration;
 
 use softrnic_testkit::{Process, enter_namespace, has_programs};
 
@@ -29,11 +28,13 @@ pub fn under_softrnic(line: &str) -> Process {
 pub fn await_server(server: &mut Process) {
     let read =
         |name: &str| std::fs::read_to_string(format!("/proc/thread-self/net/{name}")).unwrap();
-    let listens =
-        || (read("tcp") + &read("tcp6")).contains(" 0A ") || read("unix").contains("/service/");
-    server.await_condition("the server to listen", listens);
-    // A port is taken when it is bound, just before it listens.
-    std::thread::sleep(Duration::from_millis(50));
+    let listens_on_tcp = || (read("tcp") + &read("tcp6")).contains(" 0A ");
+    let has_a_port = || read("unix").contains("/service/");
+    server.await_condition("the server to listen", || listens_on_tcp() || has_a_port());
+    if !listens_on_tcp() {
+        // A port is taken when it is bound. The server listens before it next blocks.
+        server.await_idleness();
+    }
 }
 
 /// Returns what the client has printed.

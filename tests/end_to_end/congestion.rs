@@ -10,8 +10,9 @@ use crate::agents::{PFC_CASES, agent, names_with, report};
 use crate::fabric::{Fabric, RAW, UDP, connected};
 use crate::{assert_legal, rules, shell, softrnic};
 
-/// 100% of marks cut DCQCN to its least rate, and with a timer of 10 s it stays there.
-const STAYS_SLOW: &str = "dcqcn,line_rate=100Mbps,min_rate=4Mbps,rate_timer=10s,alpha_timer=10s";
+/// 100% of marks cut DCQCN to its least rate, and with timers of an hour it stays there.
+const STAYS_SLOW: &str =
+    "dcqcn,line_rate=100Mbps,min_rate=4Mbps,rate_timer=3600s,alpha_timer=3600s";
 
 /// A rate is a promise not to be faster, so a slow machine cannot fail this.
 #[test]

@@ -27,13 +27,14 @@ fn the_seed_decides_the_packets_and_a_capture_can_be_their_source() {
 #[test]
 fn a_live_device_gets_no_more_than_the_rate() {
     let (_agent, target) = agent("--listen 127.69.0.1:0");
-    let report = fuzz(&format!("{target} --addr 127.69.0.2 --rounds 100 --rate 500 --patience 5s"));
+    let report =
+        fuzz(&format!("{target} --addr 127.69.0.2 --rounds 100 --rate 500 --patience 30s"));
     let [packets, seconds] = ["packets", "seconds"].map(|key| report[key].as_f64().unwrap());
     assert!(packets > 400.0 && packets <= 500.0 * seconds + 3.0, "{report}");
     // The time runs out in the middle of the first round. A probe of three packets is at each end.
     let capture = rxe_captures().join("rc-write.pcap");
     let report = fuzz(&format!(
-        "{target} --addr 127.69.0.2 {} --rate 10 --duration 50ms --patience 5s",
+        "{target} --addr 127.69.0.2 {} --rate 10 --duration 50ms --patience 30s",
         capture.display()
     ));
     assert!(report["packets"].as_u64() <= Some(3 + 1 + 3), "{report}");
@@ -46,8 +47,10 @@ fn a_device_that_dies_leaves_a_script_of_the_last_rounds() {
     }
     let (scratch, (agent, target)) = (tempfile::tempdir().unwrap(), agent("--listen 127.0.0.1:0"));
     let (folder, capture) = (scratch.path().display(), scratch.path().join("tester.pcap"));
-    let fuzzer =
-        softrnic(&format!("fuzz {target} --json --scripts {folder} --pcap {}", capture.display()));
+    let fuzzer = softrnic(&format!(
+        "fuzz {target} --patience 30s --json --scripts {folder} --pcap {}",
+        capture.display()
+    ));
     wait_until("some rounds", || capture.metadata().ok().filter(|file| file.len() > 50_000));
     drop(agent);
     let finished = fuzzer.finish();
@@ -64,7 +67,7 @@ fn a_bare_responder_is_reset_after_each_round() {
     let responder = BareResponder::new(70, 8192);
     let target = responder.options();
     let report = responder
-        .with_reset(|reset| fuzz(&format!("{target} --reset {reset} --rounds 30 --patience 2s")));
+        .with_reset(|reset| fuzz(&format!("{target} --reset {reset} --rounds 30 --patience 30s")));
     assert!(report["rounds"] == 30 && report["cut_short"].as_u64() < Some(8), "{report}");
 }
 
@@ -79,7 +82,7 @@ fn a_dead_agent_is_brought_back_for_shrinking() {
     let (first, target) = agent("--listen 127.0.0.1:7000");
     let recover = "touch $T/dead; until [ -e $T/back ]; do sleep 0.01; done";
     let line = format!(
-        "softrnic fuzz {target} --scripts $T --pcap $T/tester.pcap --patience 5s --recover '{recover}'"
+        "softrnic fuzz {target} --scripts $T --pcap $T/tester.pcap --patience 30s --recover '{recover}'"
     );
     let fuzzer = shell(&line, scratch.path());
     wait_until("some rounds", || capture.metadata().ok().filter(|file| file.len() > 20_000));

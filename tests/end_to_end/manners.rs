@@ -1,5 +1,7 @@
 //! What all commands have in common: help, colour, Ctrl-C and exit statuses.
 
+use std::time::Duration;
+
 use serde_json::Value;
 use softrnic_testkit::{Process, has_programs};
 
@@ -66,7 +68,7 @@ fn interrupt(mut process: Process) -> Value {
         let caught = status.lines().find_map(|line| line.strip_prefix("SigCgt:\t")).unwrap();
         u64::from_str_radix(caught, 16).unwrap() & SIGINT != 0
     });
-    std::thread::sleep(std::time::Duration::from_millis(300));
+    process.await_work(Duration::from_millis(100));
     let report: Value = serde_json::from_str(&process.cut_short()).unwrap();
     assert_eq!(report["interrupted"], true, "{report}");
     report

@@ -5,8 +5,8 @@ use std::time::Duration;
 use softrnic::*;
 use softrnic_testkit::{Lab, has_programs, run, wait_until};
 
-use crate::assert_legal;
 use crate::fabric::{End, Fabric, MCKEY_QKEY, OWNING, UDP, WAYS, member, shout};
+use crate::tcpdump;
 
 fn await_snooping(group: Gid, ports: usize) {
     let is_ours = |line: &&str| line.contains(&format!("grp {group} "));
@@ -65,14 +65,22 @@ fn an_owned_address_answers_queries_of_either_version() {
         (true, "ff15::7", 2),
         (true, "ff15::7", 3),
     ] {
-        let Some(mut fabric) = Fabric::switched().filter(|_| has_programs(&["bridge"])) else {
+        let Some(mut fabric) = Fabric::switched().filter(|_| has_programs(&["bridge", "tcpdump"]))
+        else {
             return;
         };
         fabric.ipv6 = ipv6;
         let (end, group) = (fabric.open(0, &fabric.options(0, OWNING[0])), group.parse().unwrap());
+        let scratch = tempfile::tempdir().unwrap();
+        let path = scratch.path().join("reports");
+        let mut sniffer = tcpdump("-i port0 --immediate-mode", &path);
         let _member = member(&end, group, MCKEY_QKEY);
         // Both of its own reports go by before the switch listens.
-        std::thread::sleep(Duration::from_millis(1200));
+        let name = &group.0[if ipv6 { 0 } else { 12 }..];
+        sniffer.await_condition("two reports", || {
+            let seen = std::fs::read(&path).unwrap();
+            seen.windows(name.len()).filter(|bytes| *bytes == name).count() >= 2
+        });
         let versions = format!("mcast_igmp_version {version} mcast_mld_version {}", version - 1);
         run(&format!("ip link set net0 type bridge mcast_snooping 1 {versions}"));
         run("ip link set net0 type bridge mcast_querier 1");

@@ -37,7 +37,7 @@ fn long_reads_and_many_queue_pairs_fit_stock_linuxs_socket_buffer() {
     }
     assert_eq!(
         perf(
-            "read --qps 200 --iters 1000 --link udp --socket-buffer 208K --fault loss=1% --timeout 12 --verify"
+            "read --qps 200 --iters 1000 --link udp --socket-buffer 208K --fault loss=1% --timeout 15 --verify"
         )["verified"],
         true
     );
@@ -89,7 +89,7 @@ fn ends_that_disagree_both_say_so() {
 /// Starts a long test, and returns once its capture shows that it runs.
 fn running(arguments: &str, capture: &tempfile::NamedTempFile) -> Process {
     let mut process = softrnic(&format!(
-        "perf write --size 3000 --duration 60s --fault delay=1ms {arguments} --pcap {}",
+        "perf write --size 3000 --duration 10m --fault delay=1ms {arguments} --pcap {}",
         capture.path().display()
     ));
     process.await_condition("traffic", || capture.as_file().metadata().unwrap().len() > 2 << 20);
@@ -189,7 +189,7 @@ fn a_disk_that_fills_ends_the_capture_whole_and_not_the_transfer() {
 fn standard_recovery_waits_for_the_whole_timeout() {
     let early = |recovery| {
         let lossy =
-            "write --size 8K --mtu 1024 --depth 1 --iters 300 --fault loss=3% --timeout 8ms";
+            "write --size 8K --mtu 1024 --depth 1 --iters 300 --fault loss=3% --timeout 100ms";
         let report = perf(&format!("{lossy} --recovery {recovery}"));
         report["client"]["counters"]["early_timeouts"].as_u64().unwrap()
     };

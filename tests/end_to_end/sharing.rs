@@ -136,7 +136,7 @@ fn faults_and_the_capture_meet_each_packet_between_two_devices_on_one_address() 
     let folder = tempfile::tempdir().unwrap();
     let (path, (_server, at)) = (folder.path().join("client.pcap"), start_server("read"));
     let options =
-        format!("--addr {ADDRESS} --fault loss=2% --pcap {} --timeout 12", path.display());
+        format!("--addr {ADDRESS} --fault loss=2% --pcap {} --timeout 15", path.display());
     let client =
         softrnic(&format!("perf read --link udp --connect {at} -n 50 --verify --json {options}"));
     let report: Value = serde_json::from_str(&client.succeed()).unwrap();

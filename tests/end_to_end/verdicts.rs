@@ -135,7 +135,7 @@ fn our_own_traffic_under_faults_is_legal_at_both_ends() {
             let operation = test.split(' ').next().unwrap();
             let (server, address) =
                 server(&format!("perf {operation} --listen --pcap {}", far.display()));
-            let client = format!("perf {test} --connect {address} --mtu 1024 --timeout 12 --json");
+            let client = format!("perf {test} --connect {address} --mtu 1024 --timeout 15 --json");
             let result = softrnic(&format!(
                 "{client} --fault {FAULTS}{corruption} --seed {seed} --pcap {}",
                 near.display()

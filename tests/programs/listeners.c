@@ -42,6 +42,18 @@ static struct rdma_cm_id *ask(enum rdma_port_space space)
 	return id;
 }
 
+/* Messages keep their order, so all before it have arrived when a closed port's refusal has. */
+static void await_all_that_was_sent(void)
+{
+	struct rdma_event_channel *usual = channel;
+	channel = rdma_create_event_channel();
+	here.sin_port++;
+	ask(RDMA_PS_TCP);
+	expect(RDMA_CM_EVENT_REJECTED);
+	here.sin_port--;
+	channel = usual;
+}
+
 int main(void)
 {
 	channel = rdma_create_event_channel();
@@ -57,7 +69,7 @@ int main(void)
 	MUST(!rdma_bind_addr(other_family, (struct sockaddr *)&anywhere) && !rdma_listen(other_family, 1));
 
 	rdma_destroy_id(ask(RDMA_PS_TCP));
-	poll(NULL, 0, 100);
+	await_all_that_was_sent();
 	struct rdma_cm_id *withdrawn = expect(RDMA_CM_EVENT_CONNECT_REQUEST);
 	MUST(expect(RDMA_CM_EVENT_REJECTED) == withdrawn);
 

@@ -3,8 +3,10 @@
 #include <assert.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <glob.h>
 #include <pthread.h>
 #include <rdma/rdma_cma.h>
+#include <stdio.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -37,12 +39,37 @@ static void *await_request(void *listener)
 	return NULL;
 }
 
+static int count_running_threads(void)
+{
+	glob_t threads;
+	int running = 0;
+	glob("/proc/self/task/*/stat", 0, NULL, &threads);
+	for (size_t each = 0; each < threads.gl_pathc; each++) {
+		char state;
+		FILE *file = fopen(threads.gl_pathv[each], "r");
+		if (!file)
+			continue;
+		running += fscanf(file, "%*d (%*[^)]) %c", &state) == 1 && state != 'S';
+		fclose(file);
+	}
+	globfree(&threads);
+	return running;
+}
+
+/* It sleeps before it looks, since under valgrind a thread that waits for its turn seems blocked. */
+static void let_the_others_block(void)
+{
+	do
+		usleep(1000);
+	while (count_running_threads() > 1);
+}
+
 static void cancel(void *(*wait_for)(void *), void *argument)
 {
 	pthread_t thread;
 	void *result = NULL;
 	pthread_create(&thread, NULL, wait_for, argument);
-	usleep(20000);
+	let_the_others_block();
 	pthread_cancel(thread);
 	pthread_join(thread, &result);
 	assert(result == PTHREAD_CANCELED);
@@ -55,10 +82,10 @@ static void cancel_the_rivals_for_an_event(struct rdma_event_channel *channel, s
 	struct rdma_cm_id *id;
 	for (int each = 0; each < 4; each++)
 		pthread_create(&threads[each], NULL, await_cm_event, channel);
-	usleep(2000);
+	let_the_others_block();
 	rdma_create_id(channel, &id, NULL, RDMA_PS_TCP);
 	rdma_resolve_addr(id, NULL, peer, 1000);
-	usleep(2000);
+	let_the_others_block();
 	for (int each = 0; each < 4; each++) {
 		pthread_cancel(threads[each]);
 		pthread_join(threads[each], NULL);
@@ -82,7 +109,7 @@ static void cancel_as_an_event_comes(struct rdma_event_channel *channel, struct 
 	for (int each = 0; each < 2; each++)
 		rdma_create_id(channel, &ids[each], NULL, RDMA_PS_TCP);
 	pthread_create(&thread, NULL, take_and_acknowledge, channel);
-	usleep(1000);
+	let_the_others_block();
 	rdma_resolve_addr(ids[0], NULL, peer, 1000);
 	pthread_cancel(thread);
 	pthread_join(thread, NULL);

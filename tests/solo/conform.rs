@@ -10,7 +10,10 @@ use crate::{alone, assert_fails, assert_legal, rules, softrnic};
 #[track_caller]
 fn assert_all_pass(arguments: &str) {
     let scratch = tempfile::tempdir().unwrap();
-    let report = report(&format!("conform {arguments} --captures {}", scratch.path().display()), 0);
+    let report = report(
+        &format!("conform {arguments} --patience 30s --captures {}", scratch.path().display()),
+        0,
+    );
     assert_eq!(names_with(&report, "fail"), [""; 0]);
     // These need a cable of their own, as in `frame_links_obey_pfc`.
     assert_eq!(names_with(&report, "skip"), if arguments.is_empty() { &[] } else { PFC_CASES });
@@ -56,7 +59,7 @@ fn a_bare_responder_is_tested_as_far_as_the_wire_shows_and_the_rest_is_skipped()
     let _alone = alone();
     let (responder, scratch) = (BareResponder::new(64, 8192), tempfile::tempdir().unwrap());
     let arguments = format!(
-        "conform {} --quiet 30ms --captures {}",
+        "conform {} --quiet 30ms --patience 30s --captures {}",
         responder.options(),
         scratch.path().display()
     );
@@ -106,7 +109,7 @@ fn frame_links_obey_pfc() {
         );
         let (_agent, target) = host.enter(|| agent(&device));
         let tester = format!(
-            "conform {target} --token t --link raw --iface port --pfc --only pfc --captures {folder}"
+            "conform {target} --token t --link raw --iface port --pfc --only pfc --patience 30s --captures {folder}"
         );
         assert_eq!(names_with(&report(&tester, 0), "pass"), PFC_CASES);
         assert!(rules(&assert_legal(&capture, false), "warning").contains(&"pause"));

@@ -1,9 +1,11 @@
 //! The API between two devices on loopback.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, ppoll};
+use softrnic_testkit::{is_asleep, this_thread, wait_until};
 use softrnic_verbs::*;
 
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -25,6 +27,16 @@ fn host(qp_type: QpType, options: &DeviceOptions) -> Host {
 fn connected(options: &DeviceOptions) -> (Host, Host) {
     let (near, far) = (host(QpType::Rc, options), host(QpType::Rc, &DeviceOptions::default()));
     connect_pair(&near.qp, &far.qp).unwrap();
+    (near, far)
+}
+
+/// With no ACK timer, so that nothing is sent twice, and what is held back for good never comes.
+fn connected_without_a_timer() -> (Host, Host) {
+    let [near, far] = [(); 2].map(|()| host(QpType::Rc, &DeviceOptions::default()));
+    let mut options = ConnectOptions::default();
+    options.timeout = 0;
+    near.qp.connect_with(&far.qp.endpoint(), &options).unwrap();
+    far.qp.connect_with(&near.qp.endpoint(), &options).unwrap();
     (near, far)
 }
 
@@ -95,18 +107,29 @@ fn a_long_post_finishes_with_nobody_polling() {
 #[test]
 fn two_threads_asleep_on_one_cq_each_get_a_completion() {
     let (near, far) = connected(&DeviceOptions::default());
-    let start = std::time::Instant::now();
-    std::thread::scope(|scope| {
-        let sleepers = [(); 2].map(|()| scope.spawn(|| near.cq.wait_one(PATIENCE).unwrap()));
-        for finished in 1..=2 {
-            std::thread::sleep(Duration::from_millis(50));
-            near.qp.post_send(&SendRequest::write(Data::EMPTY, Remote::default())).unwrap();
-            while sleepers.iter().filter(|sleeper| sleeper.is_finished()).count() < finished {
-                std::thread::yield_now();
-            }
-        }
+    let near = Arc::new(near);
+    let sleepers = [(); 2].map(|()| {
+        let (near, (tell, hear)) = (near.clone(), mpsc::channel());
+        let sleeper = std::thread::spawn(move || {
+            tell.send(this_thread()).unwrap();
+            // One that sleeps through its completion outlasts the test.
+            near.cq.wait_one(Duration::from_secs(3600)).unwrap()
+        });
+        (sleeper, hear.recv().unwrap())
     });
-    assert!(start.elapsed() < PATIENCE, "one slept through its completion");
+    for finished in 1..=2 {
+        wait_until("them to sleep", || {
+            sleepers
+                .iter()
+                .all(|(one, thread)| one.is_finished() || is_asleep(thread))
+                .then_some(())
+        });
+        near.qp.post_send(&SendRequest::write(Data::EMPTY, Remote::default())).unwrap();
+        wait_until("one to wake", || {
+            (sleepers.iter().filter(|(one, _)| one.is_finished()).count() == finished).then_some(())
+        });
+    }
+    sleepers.into_iter().for_each(|(one, _)| _ = one.join().unwrap());
     assert!(!near.cq.wait_notification(Duration::ZERO), "waiting does not arm the queue");
     drop(far);
 }
@@ -337,7 +360,7 @@ fn the_partition_table_and_the_events_that_wait_have_their_limits() {
 
 #[test]
 fn posts_that_wait_for_company_leave_though_the_program_calls_no_more() {
-    let (near, far) = connected(&DeviceOptions::default());
+    let (near, far) = connected_without_a_timer();
     let target = far.pd.register(8, Access::all()).unwrap();
     for last in (10..=200_u64).step_by(10) {
         // From here on the device counts on being polled.
@@ -345,11 +368,7 @@ fn posts_that_wait_for_company_leave_though_the_program_calls_no_more() {
         for word in (last - 9..=last).map(u64::to_ne_bytes) {
             near.qp.post_send(&SendRequest::write(Data::Inline(&word), target.remote())).unwrap();
         }
-        let start = std::time::Instant::now();
-        while target.read_u64(0).unwrap() != last {
-            assert!(start.elapsed() < PATIENCE);
-            std::thread::yield_now();
-        }
+        wait_until("the last word", || (target.read_u64(0).unwrap() == last).then_some(()));
     }
     assert_eq!(near.device.counters().timeouts, 0);
 }
@@ -357,7 +376,7 @@ fn posts_that_wait_for_company_leave_though_the_program_calls_no_more() {
 #[test]
 fn an_ack_that_waits_for_an_answer_leaves_though_none_comes() {
     for is_closed in [false, true].repeat(10) {
-        let (near, far) = connected(&DeviceOptions::default());
+        let (near, far) = connected_without_a_timer();
         let (receive, send) = (RecvRequest::new(Data::EMPTY), SendRequest::send(Data::EMPTY));
         [&near, &far].iter().for_each(|end| end.qp.post_recv_list(&[receive; 11]).unwrap());
         for (from, to) in [(&near, &far), (&far, &near)].repeat(10) {
@@ -374,7 +393,7 @@ fn an_ack_that_waits_for_an_answer_leaves_though_none_comes() {
 #[test]
 fn the_device_goes_on_while_the_program_works_through_a_backlog() {
     const BACKLOG: usize = 60;
-    let (near, far) = connected(&DeviceOptions::default());
+    let (near, far) = connected_without_a_timer();
     let target = far.pd.register(8, Access::all()).unwrap();
     let write = |word: u64| {
         near.qp
@@ -382,12 +401,11 @@ fn the_device_goes_on_while_the_program_works_through_a_backlog() {
             .unwrap()
     };
     (0..BACKLOG).for_each(|_| write(0));
-    while near.qp.status().unwrap().sends > 0 {
-        std::thread::yield_now();
-    }
+    wait_until("the backlog", || (near.qp.status().unwrap().sends == 0).then_some(()));
     let take_one = || near.cq.poll(&mut Vec::new(), 1).unwrap();
     take_one();
     (1..=3).for_each(write);
+    // This is the program at work. Only a shorter time would change the outcome.
     std::thread::sleep(Duration::from_micros(200));
     take_one();
     assert_eq!(near.device.counters().packets_sent, BACKLOG as u64 + 3);

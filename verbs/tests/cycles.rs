@@ -4,6 +4,7 @@
 use std::alloc::System;
 use std::time::Duration;
 
+use softrnic_testkit::wait_until;
 use softrnic_verbs::*;
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 
@@ -11,7 +12,6 @@ use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 const PATIENCE: Duration = Duration::from_secs(20);
-const TIME_WAIT: Duration = Duration::from_secs(5);
 
 fn new_qp(device: &Device) -> QueuePair {
     let cq = device.create_cq(1).unwrap();
@@ -30,7 +30,6 @@ fn cycle(client: &Device, server: &Device, count: usize) {
         scope.spawn(|| (0..count).for_each(|_| serve()));
         (0..count).for_each(|_| new_qp(client).connect_to(address, &options).unwrap().disconnect());
     });
-    std::thread::sleep(TIME_WAIT);
 }
 
 #[test]
@@ -42,13 +41,15 @@ fn ten_thousand_connections_leave_memory_and_descriptors_flat() {
     let server = Device::open(&options.addr(client.port().gid.ip())).unwrap();
     // The table of numbers grows until they have gone round once.
     (0..limits::QUEUE_PAIRS).for_each(|_| drop([&client, &server].map(new_qp)));
-    cycle(&client, &server, 10);
 
     let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
     let (before, counted) = (descriptors(), Region::new(ALLOCATOR));
     cycle(&client, &server, 10_000);
-    let change = counted.change();
-    let growth = change.bytes_allocated as i64 - change.bytes_deallocated as i64;
+    // A connection is remembered for some seconds after its end.
+    let growth = wait_until("the memory and the descriptors to be given back", || {
+        let change = counted.change();
+        let growth = change.bytes_allocated as i64 - change.bytes_deallocated as i64;
+        (growth < 20_000 && descriptors() == before).then_some(growth)
+    });
     println!("{growth} bytes more");
-    assert!(growth < 20_000 && descriptors() == before);
 }

@@ -36,6 +36,9 @@ int main(int argc, char **argv)
 	MUST(rdma_get_send_comp(id, &done) != 1 || done.status || done.opcode != IBV_WC_ATOMIC_WRITE);
 	while (word != value)
 		usleep(1000);
-	usleep(200000);
+	/* The last ACK is the caller's, so it stays until the listener has that and hangs up. */
+	struct rdma_cm_event *event;
+	MUST(argc == 1 && rdma_disconnect(id));
+	MUST(argc > 1 && (rdma_get_cm_event(id->channel, &event) || event->event != RDMA_CM_EVENT_DISCONNECTED));
 	return 0;
 }

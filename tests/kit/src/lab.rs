@@ -133,6 +133,11 @@ impl Lab {
             "until grep -qs ':{port:04X} [0:]* 0A' /proc/net/tcp{{,6}}; do sleep 0.1; done"
         ));
     }
+
+    /// Waits until something in the guest listens at a port of the connection manager.
+    pub fn await_cm_listener(&self) {
+        self.run("until rdma resource show cm_id | grep -q LISTEN; do sleep 0.1; done");
+    }
 }
 
 /// A command that runs in the guest.

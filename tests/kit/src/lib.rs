@@ -4,12 +4,14 @@ mod lab;
 mod namespace;
 mod process;
 mod skip;
+mod tasks;
 pub mod traffic;
 
 pub use lab::{Job, Lab};
 pub use namespace::{Host, enter_namespace};
 pub use process::{Finished, Process, run, wait_until};
 pub use skip::{has_programs, skip};
+pub use tasks::{is_asleep, this_thread};
 
 /// The middle one of a benchmark's rounds.
 pub fn median(values: impl Iterator<Item = f64>) -> f64 {

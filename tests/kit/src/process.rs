@@ -8,7 +8,9 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::NamedTempFile;
 
-/// Generous, since an emulated guest may share two cores with other tests.
+use crate::tasks::{is_idle, processor_time};
+
+/// It only ends a test that hangs, and is far more than any wait takes on a busy machine.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(180);
 
 /// A running child. It is killed when dropped.
@@ -80,6 +82,19 @@ impl Process {
             self.assert_running();
             ready().then_some(())
         });
+    }
+
+    /// Waits until it has done all that it can by itself, and every thread is blocked.
+    pub fn await_idleness(&mut self) {
+        let pid = self.id();
+        self.await_condition("it to block", || is_idle(pid));
+    }
+
+    /// Waits until it has had this much more of a processor, however long that takes.
+    pub fn await_work(&mut self, amount: Duration) {
+        let pid = self.id();
+        let goal = processor_time(pid) + amount;
+        self.await_condition("it to work", || processor_time(pid) >= goal);
     }
 
     fn assert_running(&mut self) {
