@@ -5,10 +5,10 @@ use std::path::Path;
 use std::process::Command;
 
 use serde_json::Value;
-use softrnic::packet::{Ethernet, Gid, Pause};
-use softrnic_testkit::{Process, has_programs};
+use softrnic::packet::Gid;
+use softrnic_testkit::Process;
 
-use crate::{captures_in, decode, public_captures, rxe_captures, shell, softrnic};
+use crate::decode;
 
 /// Our keys, each with tshark's fields for it. `@` stands for `infiniband.`.
 pub const FIELDS: &str = "

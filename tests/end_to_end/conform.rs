@@ -1,16 +1,10 @@
 //! `conform`, `agent` and `interop`, with softrnic's own engine as the device.
 
 use std::path::Path;
-use std::time::Duration;
 
-use serde_json::Value;
-use softrnic::*;
-use softrnic_testkit::{Process, enter_namespace, has_programs};
+use softrnic_testkit::{enter_namespace, has_programs};
 
-use crate::agents::{
-    BareResponder, PFC_CASES, agent, cases, known_failures_of_rxe, names_with, report,
-};
-use crate::fabric::{Fabric, OWNING, RAW};
+use crate::agents::{agent, cases, known_failures_of_rxe, names_with, report};
 use crate::{assert_fails, assert_legal, decode, frames, shell, softrnic};
 
 #[test]

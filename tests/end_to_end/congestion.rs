@@ -4,9 +4,8 @@ use std::time::Duration;
 
 use serde_json::Value;
 use softrnic::*;
-use softrnic_testkit::{Host, enter_namespace, has_programs, run, wait_until};
+use softrnic_testkit::{has_programs, run, wait_until};
 
-use crate::agents::{PFC_CASES, agent, names_with, report};
 use crate::fabric::{Fabric, RAW, UDP, connected};
 use crate::{assert_legal, rules, shell, softrnic};
 

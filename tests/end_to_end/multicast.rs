@@ -1,11 +1,9 @@
 //! Multicast on every link, through a switch that snoops IGMP and MLD.
 
-use std::time::Duration;
-
 use softrnic::*;
-use softrnic_testkit::{Lab, has_programs, run, wait_until};
+use softrnic_testkit::{has_programs, run, wait_until};
 
-use crate::fabric::{End, Fabric, MCKEY_QKEY, OWNING, UDP, WAYS, member, shout};
+use crate::fabric::{Fabric, MCKEY_QKEY, OWNING, UDP, WAYS, member, shout};
 use crate::tcpdump;
 
 fn await_snooping(group: Gid, ports: usize) {

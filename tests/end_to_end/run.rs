@@ -1,12 +1,11 @@
 //! `softrnic run`, with Debian's own RDMA programs.
 
 use std::os::unix::fs::PermissionsExt;
-use std::process::Command;
 use std::time::Duration;
 
-use softrnic_testkit::{Process, enter_namespace, has_programs, run, wait_until};
+use softrnic_testkit::{enter_namespace, run, wait_until};
 
-use crate::stock::{PERFTEST, VALGRIND, await_server, isolated_with, pair, under_softrnic};
+use crate::stock::{await_server, isolated_with, pair, under_softrnic};
 use crate::{Unprivileged, assert_fails, assert_legal, shell};
 
 #[test]

@@ -1,12 +1,11 @@
 //! Processes that share a UDP address, and `stats`.
 
-use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::process::Command;
 
 use serde_json::Value;
 use softrnic::*;
-use softrnic_testkit::{Lab, Process, enter_namespace, has_programs, wait_until};
+use softrnic_testkit::{Process, enter_namespace, has_programs, wait_until};
 
 use crate::fabric::{End, connected, exercise_rc, exercise_ud, meet};
 use crate::{Unprivileged, assert_fails, assert_legal, decode, softrnic, stats, tcpdump};

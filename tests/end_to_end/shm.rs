@@ -6,7 +6,6 @@ use softrnic::*;
 use softrnic_testkit::{Process, enter_namespace, has_programs, wait_until};
 
 use crate::fabric::{End, connected, connected_with_timeout, exercise, exercise_rc};
-use crate::stock::pair;
 use crate::{Unprivileged, assert_fails, softrnic};
 
 fn end(address: &str) -> End {

@@ -1,12 +1,9 @@
 //! tshark reads the same fields from a frame as `softrnic decode` does.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
-use std::process::Command;
+use std::collections::BTreeSet;
 
-use serde_json::Value;
-use softrnic::packet::{Ethernet, Gid, Pause};
-use softrnic_testkit::{Process, has_programs};
+use softrnic::packet::{Ethernet, Pause};
+use softrnic_testkit::has_programs;
 
 use crate::common::tshark::*;
 use crate::{captures_in, decode, public_captures, rxe_captures, shell, softrnic};
