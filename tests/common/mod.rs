@@ -95,10 +95,11 @@ pub fn decode(path: &Path) -> Vec<Value> {
     lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
-/// In immediate mode its ring would hold only 128 packets, and overflow on a busy machine.
+/// It writes once a second. In immediate mode each packet takes a whole snapshot's room in its
+/// ring, so for more than 128 packets `options` have to make that ring larger too.
 pub fn tcpdump(options: &str, path: &Path) -> Process {
     let mut command = Command::new("tcpdump");
-    command.args(options.split(' ')).args(["-Z", "root", "-B", "32768", "-U", "-w"]).arg(path);
+    command.args(["-Z", "root", "-B", "32768", "-U", "-w"]).arg(path).args(options.split(' '));
     let mut tcpdump = Process::spawn(&mut command);
     tcpdump.await_log("tcpdump: listening on ");
     tcpdump

@@ -9,9 +9,8 @@ use softrnic_testkit::{has_programs, run, wait_until};
 use crate::fabric::{Fabric, RAW, UDP, connected};
 use crate::{assert_legal, rules, shell, softrnic};
 
-/// 100% of marks cut DCQCN to its least rate, and with timers of an hour it stays there.
-const STAYS_SLOW: &str =
-    "dcqcn,line_rate=100Mbps,min_rate=4Mbps,rate_timer=3600s,alpha_timer=3600s";
+/// 100% of marks cut DCQCN to its least rate, and with the longest timer, of 10 s, it stays there.
+const STAYS_SLOW: &str = "dcqcn,line_rate=100Mbps,min_rate=4Mbps,rate_timer=10s,alpha_timer=10s";
 
 /// A rate is a promise not to be faster, so a slow machine cannot fail this.
 #[test]

@@ -46,7 +46,9 @@ fn every_pair_of_links_across_a_router() {
 
 /// Runs `traffic`, and returns the RoCE packets that tcpdump saw on an interface of the fabric.
 fn sniffed(interface: &str, path: &Path, traffic: impl FnOnce()) -> Vec<Value> {
-    let mut sniffer = tcpdump(&format!("-i {interface} -s 65535"), path);
+    // The ring has room for 2,000 packets, which is all of them.
+    let options = format!("-i {interface} -s 65535 -B 131072 --immediate-mode");
+    let mut sniffer = tcpdump(&options, path);
     traffic();
     // A last frame shows when tcpdump has written all before it.
     let _ = Process::spawn(
