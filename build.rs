@@ -38,6 +38,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         "--target",
         &target,
     ]);
+    // Of this large crate the library uses only the writer.
+    cargo.args(["--config", "profile.test.package.softrnic-pcap.opt-level=0"]);
     // `link` would strip it.
     cargo.env("CARGO_PROFILE_TEST_DEBUG", "0");
     run(cargo.arg("--target-dir").arg(&folder).env_remove("RUSTC_WORKSPACE_WRAPPER"))?;
