@@ -1,0 +1,132 @@
+//! Peers that live, but read late or not at all.
+
+use std::time::{Duration, Instant};
+
+use softrnic_verbs::*;
+
+use crate::host::{Host, connect, patience};
+use crate::node::{Card, Link, MTU, Node, Op, Plan, Polling, QKEY, Report, Settings};
+use crate::peer::{Order, Peer};
+
+/// Nearly three times as long as seven retries last.
+const STOP: Duration = Duration::from_millis(1500);
+
+/// One SEND on RC. It takes the same way as what was sent before, so when it has arrived the rest
+/// has too, or is lost.
+fn send_marker(host: &Host, node: &mut Node, peer: &mut Peer) {
+    let marker = connect(node, peer, &[Plan::one_way(Op::Send, host.messages(1))]);
+    node.run(marker);
+}
+
+/// Prints the figures of both, and checks every message.
+fn assert_nothing_lost(node: &mut Node, peer: &mut Peer, title: &str) -> Report {
+    let report = node.report().add(peer.ask(&Order::Report));
+    println!("{title}: {report}");
+    assert!(report.failures.is_empty(), "queue pairs have failed");
+    node.verify();
+    peer.ask::<()>(&Order::Verify);
+    report
+}
+
+/// Works until the peer has been stopped for long enough, and lets it go on.
+fn resume_later(node: &mut Node, peer: &Peer, stopped: Instant) {
+    node.work_until(|_| stopped.elapsed() > STOP);
+    peer.resume();
+}
+
+#[test]
+fn ud_loses_nothing_to_a_receiver_that_polls_every_half_millisecond() {
+    let host = Host::new(Link::Default);
+    let polling = Polling::Every(Duration::from_micros(500));
+    let mut node = Node::open(host.settings);
+    let mut peer = Peer::start(Settings { polling, ..host.settings });
+    let flows = connect(&mut node, &mut peer, &[Plan::one_way(Op::UdSend, host.messages(40_000))]);
+    peer.ask::<()>(&Order::Run);
+    node.run(flows);
+    send_marker(&host, &mut node, &mut peer);
+    assert_nothing_lost(&mut node, &mut peer, "UD to a slow receiver");
+}
+
+#[test]
+fn a_stopped_peer_costs_rc_no_retry_and_holds_up_no_other_peer() {
+    let host = Host::new(Link::Default);
+    let settings = Settings { retry_cnt: 0, ..host.settings };
+    let mut node = Node::open(settings);
+    let [mut peer, mut other] = [(); 2].map(|()| Peer::start(settings));
+    let plan = |op| Plan::both_ways(op, host.messages(128), host.messages(128));
+    let held = connect(&mut node, &mut peer, &[Op::Write, Op::Send, Op::Read].map(plan));
+    let free = connect(&mut node, &mut other, &[Plan::one_way(Op::Write, host.messages(128))]);
+
+    peer.tell(&Order::Run);
+    node.start(held.clone());
+    node.await_completion();
+    peer.stop();
+    let stopped = Instant::now();
+    node.run(free);
+    resume_later(&mut node, &peer, stopped);
+    node.finish(held);
+    peer.answer::<()>();
+
+    let report = assert_nothing_lost(&mut node, &mut peer, "RC to a stopped peer");
+    other.ask::<()>(&Order::Verify);
+    for name in ["timeouts", "early_timeouts", "retransmits"] {
+        assert_eq!(report.counters[name], 0, "{name}");
+    }
+}
+
+#[test]
+fn uc_loses_nothing_to_a_stopped_peer() {
+    let host = Host::new(Link::Default);
+    let (mut node, mut peer) = (Node::open(host.settings), Peer::start(host.settings));
+    // 32 MiB is more than a ring or a socket holds.
+    let flows = connect(&mut node, &mut peer, &[Plan::one_way(Op::UcSend, host.messages(512))]);
+    node.start(flows.clone());
+    node.await_completion();
+    peer.stop();
+    resume_later(&mut node, &peer, Instant::now());
+    node.finish(flows);
+    send_marker(&host, &mut node, &mut peer);
+    assert_nothing_lost(&mut node, &mut peer, "UC to a stopped peer");
+}
+
+/// Starts a peer with a UD queue pair that has one receive, and returns its number.
+fn start_receiver(host: &Host) -> (Peer, Qpn) {
+    let mut peer = Peer::start(host.settings);
+    let plan = Plan::one_way(Op::UdSend, host.messages(1)).mirrored();
+    let cards: Vec<Card> = peer.ask(&Order::Create(vec![plan]));
+    let qpn = cards[0].endpoint().qpn;
+    // It sends nothing, so any destination will do.
+    peer.ask::<()>(&Order::Connect(cards));
+    (peer, qpn)
+}
+
+#[test]
+fn ud_gives_up_on_a_stopped_peer_and_reaches_a_running_one() {
+    // 32 MiB is more than a ring holds.
+    const FLOOD: u32 = 8192;
+    let host = Host::new(Link::Default);
+    let node = Node::open(host.settings);
+    let (mut stopped, stopped_qpn) = start_receiver(&host);
+    let (mut running, running_qpn) = start_receiver(&host);
+    let mut capacity = QpCapacity::default();
+    capacity.max_send_wr = FLOOD + 1;
+    let qp = node.domain.create_qp_with(QpType::Ud, &node.cq, &node.cq, capacity).unwrap();
+    qp.activate(QKEY).unwrap();
+    let handle = node.domain.create_ah(Route::to(node.device.port().gid)).unwrap();
+    let payload = node.domain.register(MTU, Access::empty()).unwrap();
+    let datagram = |qpn| SendRequest::send(payload.sge(..)).to(handle.destination(qpn, QKEY));
+
+    // The first datagram sets up the ring, while the peer can still take part in that.
+    qp.post_send(&datagram(stopped_qpn)).unwrap();
+    node.cq.wait_one(patience()).unwrap();
+    stopped.ask::<()>(&Order::AwaitReceives);
+    stopped.stop();
+    (0..FLOOD).for_each(|_| qp.post_send(&datagram(stopped_qpn).unsignaled()).unwrap());
+    qp.post_send(&datagram(running_qpn)).unwrap();
+    node.cq.wait_one(patience()).unwrap();
+    running.ask::<()>(&Order::AwaitReceives);
+
+    println!("UD to a stopped peer: {}", node.report());
+    let dropped = node.device.counters().drops.get(DropReason::SocketOverflow);
+    assert!(dropped > 0, "the sender has counted no drop");
+}
