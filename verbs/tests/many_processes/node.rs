@@ -278,14 +278,14 @@ impl Node {
     }
 
     fn create_one(&mut self, plan: Plan) -> Card {
-        let mut capacity = QpCapacity::default();
-        (capacity.max_send_wr, capacity.max_recv_wr) = (DEPTH as u32, plan.receives() as u32 + 1);
-        let qp = self.domain.create_qp_with(plan.op.qp_type(), &self.cq, &self.cq, capacity);
+        let (max_send_wr, max_recv_wr) = (DEPTH as u32, plan.receives().max(1) as u32);
+        let capacity = QpCapacity { max_send_wr, max_recv_wr, ..QpCapacity::default() };
+        let qp =
+            self.domain.create_qp_with(plan.op.qp_type(), &self.cq, &self.cq, capacity).unwrap();
         let buffers = plan.arrivals().count().min(plan.most_buffers as usize);
         let sink = self.domain.register(buffers * plan.buffer(0).len(), Access::all()).unwrap();
         let Remote { address, rkey } =
             if plan.op == Op::Read { &self.source } else { &sink }.remote();
-        let qp = qp.unwrap();
         let card = Card { endpoint: qp.endpoint().to_string(), address, rkey: rkey.0 };
         self.by_qpn.insert(qp.qpn(), self.flows.len());
         let (remote, destination, posted, completed, received, failure) = Default::default();

@@ -108,8 +108,7 @@ fn ud_gives_up_on_a_stopped_peer_and_reaches_a_running_one() {
     let node = Node::open(host.settings);
     let (mut stopped, stopped_qpn) = start_receiver(&host);
     let (mut running, running_qpn) = start_receiver(&host);
-    let mut capacity = QpCapacity::default();
-    capacity.max_send_wr = FLOOD + 1;
+    let capacity = QpCapacity { max_send_wr: FLOOD + 1, ..QpCapacity::default() };
     let qp = node.domain.create_qp_with(QpType::Ud, &node.cq, &node.cq, capacity).unwrap();
     qp.activate(QKEY).unwrap();
     let handle = node.domain.create_ah(Route::to(node.device.port().gid)).unwrap();
