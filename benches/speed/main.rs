@@ -34,7 +34,7 @@ fn compare(Row { work, baseline, unit, goal, round }: &Row<'_>) -> Option<f64> {
         median(ratios.into_iter()),
         [f64::min, f64::max].map(|pick| ratios.into_iter().fold(f64::NAN, pick)),
     );
-    let is_time = *unit == Unit::Microseconds;
+    let is_time = matches!(unit, Unit::Microseconds | Unit::Seconds);
     let times = goal.map(|goal| if is_time { goal / ratio } else { ratio / goal });
     let verdict = goal.zip(times).map(|(goal, times)| {
         format!(

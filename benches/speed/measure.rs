@@ -1,6 +1,7 @@
-//! One figure from one program: ours, a bare loop, perftest or qperf.
+//! One figure from one program: ours, a bare loop, perftest, qperf or an MPI job.
 
 use std::process::Command;
+use std::time::Instant;
 
 use serde_json::Value;
 use softrnic_testkit::{Host, Lab, Process, run};
@@ -11,26 +12,46 @@ const TOOLS: &str = env!("CARGO_TARGET_TMPDIR");
 const HEADERS: u32 = 58;
 const PERFTEST_PORT: u16 = 18_515;
 const QPERF_PORT: u16 = 19_765;
+const MPI_RANKS: u64 = 8;
+const MPI_OPTIONS: &str = "--allow-run-as-root --oversubscribe --bind-to none --mca rtc ^hwloc \
+    --mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any --mca btl self --mca osc ucx \
+    -x UCX_TLS=rc_verbs,ud_verbs,self";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Unit {
     Gbps,
     Mpps,
     Microseconds,
+    Seconds,
 }
 
 impl Unit {
     pub fn name(self) -> &'static str {
-        ["Gbit/s", "M/s", "us"][self as usize]
+        ["Gbit/s", "M/s", "us", "s"][self as usize]
     }
 }
 
+#[derive(Clone, Copy)]
+pub enum Percentile {
+    Median,
+    P99,
+}
+
+fn build(compiler: &str, folder: &str, name: &str) {
+    let source = format!("{}/{folder}/{name}.c", env!("CARGO_MANIFEST_DIR"));
+    let program = format!("{TOOLS}/{name}");
+    Process::spawn(Command::new(compiler).args(["-O2", "-pthread", &source, "-o", &program]))
+        .succeed();
+}
+
 pub fn build_bare_loops() {
-    for name in ["udp_ceiling", "frame_ceiling"] {
-        let source = format!("{}/benches/speed/{name}.c", env!("CARGO_MANIFEST_DIR"));
-        Process::spawn(Command::new("cc").args(["-O2", &source, "-o", &format!("{TOOLS}/{name}")]))
-            .succeed();
+    for name in ["udp_ceiling", "frame_ceiling", "wake_floor"] {
+        build("cc", "benches/speed", name);
     }
+}
+
+pub fn build_mpi_job() {
+    build("mpicc", "tests/programs", "collectives");
 }
 
 fn start(program: &str, arguments: &str) -> Process {
@@ -70,6 +91,10 @@ pub fn bare_udp(arguments: &str, unit: Unit) -> f64 {
     )
 }
 
+pub fn wake_floor(percentile: Percentile) -> f64 {
+    number(&start(&format!("{TOOLS}/wake_floor"), "").succeed(), [0, 3][percentile as usize])
+}
+
 /// The addresses are owned, so that the kernel's IP code sees neither side's frames.
 pub fn perf_across(far: &Host, link: &str, mtu: u32) -> f64 {
     let test = format!("write --link {link} --mtu {mtu}");
@@ -97,25 +122,64 @@ fn terse(test: &str, unit: Unit) -> String {
     match unit {
         Unit::Gbps => format!("{test} -F -N --output bandwidth --report_gbits"),
         Unit::Mpps => format!("{test} -F -N --output message_rate"),
-        Unit::Microseconds => format!("{test} -F"),
+        Unit::Microseconds | Unit::Seconds => format!("{test} -F"),
     }
 }
 
 /// Of latencies it is the median.
 fn figure(output: &str, unit: Unit) -> f64 {
+    column(output, if unit == Unit::Microseconds { 4 } else { 0 })
+}
+
+/// From the last row of perftest's table.
+fn column(output: &str, index: usize) -> f64 {
     let row = output
         .lines()
         .rfind(|line| line.trim_start().starts_with(|first: char| first.is_ascii_digit()));
-    number(row.expect(output), if unit == Unit::Microseconds { 4 } else { 0 })
+    number(row.expect(output), index)
 }
 
-pub fn perftest(test: &str, unit: Unit) -> f64 {
-    let line = format!("run -- {}", terse(test, unit));
+fn perftest_output(options: &str, test: &str, unit: Unit) -> String {
+    let line = format!("run {options} -- {}", terse(test, unit));
     let mut server = start(SOFTRNIC, &line);
     await_port(&mut server, PERFTEST_PORT);
     let output = start(SOFTRNIC, &format!("{line} 127.0.0.1")).succeed();
     server.succeed();
-    figure(&output, unit)
+    output
+}
+
+/// The `options` are those of `softrnic run`.
+pub fn perftest(options: &str, test: &str, unit: Unit) -> f64 {
+    figure(&perftest_output(options, test, unit), unit)
+}
+
+pub fn perftest_latency(test: &str, percentile: Percentile) -> f64 {
+    column(&perftest_output("", test, Unit::Microseconds), [4, 7][percentile as usize])
+}
+
+/// The seconds that the whole job takes, with its start and end.
+pub fn mpi_job(loss_percent: u32) -> f64 {
+    let mut command = Command::new("mpirun");
+    command.args(["-n", &MPI_RANKS.to_string()]).args(MPI_OPTIONS.split_whitespace());
+    command.args([SOFTRNIC, "run", "--fault", &format!("loss={loss_percent}%"), "--"]);
+    command.args([format!("{TOOLS}/collectives"), format!("'{SOFTRNIC}' stats --json")]);
+    let start = Instant::now();
+    let stats = Process::spawn(&mut command).succeed();
+    let seconds = start.elapsed().as_secs_f64();
+    assert_job_used_softrnic(&serde_json::from_str(&stats).expect(&stats), loss_percent > 0);
+    seconds
+}
+
+/// Open MPI has other ways between ranks, and takes them without a word.
+fn assert_job_used_softrnic(stats: &Value, is_lossy: bool) {
+    let devices = stats["devices"].as_array().unwrap().iter();
+    let ranks = Vec::from_iter(devices.filter(|device| device["program"] == "collectives"));
+    let total = |part: &str, name: &str| -> u64 {
+        ranks.iter().filter_map(|device| device[part][name].as_u64()).sum()
+    };
+    // Each rank has to send at least its own longest contribution.
+    assert!(total("counters", "bytes_sent") > MPI_RANKS * 800_000, "{stats:#}");
+    assert_eq!(total("drops", "injected_loss") > 0, is_lossy, "{stats:#}");
 }
 
 pub fn guest() -> Option<Lab> {

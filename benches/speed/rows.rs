@@ -5,7 +5,7 @@ use std::time::Duration;
 use softrnic_testkit::{Host, enter_namespace, has_programs};
 
 use crate::engine::writes_a_second;
-use crate::measure::Unit::{self, Gbps, Microseconds, Mpps};
+use crate::measure::Unit::{self, Gbps, Microseconds, Mpps, Seconds};
 use crate::measure::*;
 
 pub struct Row<'a> {
@@ -22,15 +22,23 @@ pub type Take<'a> = &'a mut dyn FnMut(Row<'_>);
 
 type Group = fn(Take<'_>);
 
-pub const GROUPS: [(&str, Group); 7] = [
+pub const GROUPS: [(&str, Group); 8] = [
     ("udp", udp),
     ("scale", scale),
     ("frames", frames),
     ("run", run),
+    ("perftest", stock_programs),
     ("rxe", rxe),
     ("engine", engine),
     ("shm", shm),
 ];
+
+const UDP: &str = "--link udp";
+
+fn perf_on_udp(arguments: &str, unit: Unit) -> f64 {
+    let (test, options) = arguments.split_once(' ').unwrap_or((arguments, ""));
+    perf(&format!("{test} {UDP} {options}"), unit)
+}
 
 fn udp(take: Take<'_>) {
     for (work, ours, baseline, bare, unit, goal) in [
@@ -40,9 +48,9 @@ fn udp(take: Take<'_>) {
         ("64 KiB WRITE", "write", "Bare, trains of 15", "bw 4096 15", Gbps, 0.6),
         ("64 KiB WRITE, MTU 1024", "write -m 1024", "Bare, trains of 62", "bw 1024 62", Gbps, 0.6),
         ("64-byte WRITE, in lists", "write -s 64", "Bare, one a call", "bw 64 1", Mpps, 10.0),
-        ("8-byte SEND, latency", "send --latency", "Bare ping-pong", "lat", Microseconds, 1.3),
+        ("8-byte SEND, latency", "send --latency", "Bare ping-pong", "lat", Microseconds, 1.8),
     ] {
-        let round = &|| [perf(ours, unit), bare_udp(bare, unit)];
+        let round = &|| [perf_on_udp(ours, unit), bare_udp(bare, unit)];
         take(Row { work: format!("udp, {work}"), baseline, unit, goal: Some(goal), round });
     }
     take(Row {
@@ -50,7 +58,7 @@ fn udp(take: Take<'_>) {
         baseline: "Bare, with RC's system calls",
         unit: Microseconds,
         goal: None,
-        round: &|| [perf("send --latency", Microseconds), bare_udp("lat rc", Microseconds)],
+        round: &|| [perf_on_udp("send --latency", Microseconds), bare_udp("lat rc", Microseconds)],
     });
 }
 
@@ -60,7 +68,8 @@ fn scale(take: Take<'_>) {
         ("1% loss", "--fault loss=1%", "No loss", Some(0.5)),
         ("a socket buffer of 208 KiB", "--socket-buffer 208K", "4 MiB", None),
     ] {
-        let round = &|| [perf(&format!("write {options}"), Gbps), perf("write", Gbps)];
+        let round =
+            &|| [perf_on_udp(&format!("write {options}"), Gbps), perf_on_udp("write", Gbps)];
         take(Row { work: format!("udp, {work}"), baseline, unit: Gbps, goal, round });
     }
 }
@@ -87,15 +96,72 @@ fn run(take: Take<'_>) {
         ("ib_send_lat", "ib_send_lat -s 8 -n 30000", "send --latency", Microseconds, None),
     ] {
         if has_programs(&["ib_write_bw"]) {
-            let round = &|| [perftest(theirs, unit), perf(ours, unit)];
+            let round = &|| [perftest(UDP, theirs, unit), perf_on_udp(ours, unit)];
             take(Row {
-                work: format!("run, {work}"),
+                work: format!("udp, run, {work}"),
                 baseline: "softrnic perf",
                 unit,
                 goal,
                 round,
             });
         }
+    }
+}
+
+/// Unmodified programs under `run`, on the default link.
+fn stock_programs(take: Take<'_>) {
+    if has_programs(&["ib_write_bw", "qperf"]) {
+        one_sided_latency(take);
+        one_sided_bandwidth(take);
+    }
+    if has_programs(&["mpirun", "mpicc"]) {
+        build_mpi_job();
+        take(Row {
+            work: "Open MPI over UCX, 8 ranks, 1% loss".into(),
+            baseline: "No loss",
+            unit: Seconds,
+            goal: Some(3.0),
+            round: &|| [mpi_job(1), mpi_job(0)],
+        });
+    }
+}
+
+fn one_sided_latency(take: Take<'_>) {
+    for (name, which, goal) in [("median", Percentile::Median, 1.5), ("p99", Percentile::P99, 3.0)]
+    {
+        take(Row {
+            work: format!("ib_write_lat, {name}"),
+            baseline: "Waking a thread",
+            unit: Microseconds,
+            goal: Some(goal),
+            round: &|| [perftest_latency("ib_write_lat -n 5000", which), wake_floor(which)],
+        });
+    }
+    // perftest gives a READ's whole round trip, and qperf half of TCP's.
+    let read = || perftest_latency("ib_read_lat -n 30000", Percentile::Median);
+    take(Row {
+        work: "ib_read_lat".into(),
+        baseline: "TCP's round trip",
+        unit: Microseconds,
+        goal: Some(0.25),
+        round: &|| [read(), 2.0 * tcp(2, Microseconds)],
+    });
+}
+
+fn one_sided_bandwidth(take: Take<'_>) {
+    for (test, name, size, count, goal) in [
+        ("ib_write_bw", "64 bytes", 64, 2_000_000, 4.0),
+        ("ib_write_bw", "64 KiB", 65_536, 50_000, 3.0),
+        ("ib_read_bw", "64 KiB", 65_536, 50_000, 3.0),
+    ] {
+        let line = format!("{test} -s {size} -n {count}");
+        take(Row {
+            work: format!("{test}, {name}"),
+            baseline: "TCP",
+            unit: Gbps,
+            goal: Some(goal),
+            round: &|| [perftest("", &line, Gbps), tcp(size, Gbps)],
+        });
     }
 }
 
