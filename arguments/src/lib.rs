@@ -2,12 +2,13 @@
 
 #![allow(missing_docs, reason = "the command's own, which only its help describes")]
 
+pub mod logging;
 pub mod values;
 
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use clap::builder::{PathBufValueParser, TypedValueParser};
+use clap::builder::{FalseyValueParser, PathBufValueParser, TypedValueParser};
 use clap::value_parser;
 use softrnic_verbs::{BackendKind, Congestion, DeviceOptions, Faults, LinkKind, Mac, Mtu, XdpMode};
 
@@ -21,7 +22,7 @@ pub struct DeviceArguments {
     addr: Option<(IpAddr, Option<u8>)>,
 
     /// How packets reach the wire
-    #[arg(long, env = "SOFTRNIC_LINK", default_value = "udp", ignore_case = true)]
+    #[arg(long, env = "SOFTRNIC_LINK", default_value = "auto", ignore_case = true)]
     link: Link,
 
     /// The network interface; without --addr, its first address is taken
@@ -56,7 +57,7 @@ pub struct DeviceArguments {
     #[arg(long, env = "SOFTRNIC_UDP_PORT", value_name = "PORT", value_parser = value_parser!(u16).range(1..))]
     pub udp_port: Option<u16>,
 
-    /// The socket buffer to ask for, or on shm the size of a ring; the send window follows it
+    /// The socket buffer to ask for, and the shared memory for sending to all local peers; the window follows it
     #[arg(long, env = "SOFTRNIC_SOCKET_BUFFER", value_name = "SIZE", default_value = "4M", value_parser = values::size)]
     socket_buffer: u32,
 
@@ -71,6 +72,10 @@ pub struct DeviceArguments {
     /// The TTL or hop limit of every packet [default: 64]
     #[arg(long, alias = "ttl", env = "SOFTRNIC_HOP_LIMIT", value_name = "N")]
     hop_limit: Option<u8>,
+
+    /// Show state changes, NAKs, timeouts and drops as they happen; under `run`, also why a call fails
+    #[arg(long, short, env = "SOFTRNIC_VERBOSE", value_parser = FalseyValueParser::new())]
+    verbose: bool,
 
     /// Whose device it is
     #[arg(long, env = "SOFTRNIC_BACKEND", default_value = "soft", ignore_case = true)]
@@ -112,6 +117,8 @@ struct FrameArguments {
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Link {
+    /// Shared memory to your own devices on this host, and UDP to all others
+    Auto,
     /// A UDP socket; needs no privilege
     Udp,
     /// Whole frames, through a packet socket
@@ -127,6 +134,7 @@ pub enum Link {
 impl From<Link> for LinkKind {
     fn from(link: Link) -> Self {
         match link {
+            Link::Auto => Self::Auto,
             Link::Udp => Self::Udp,
             Link::Raw => Self::Raw,
             Link::Xdp => Self::Xdp,
@@ -174,8 +182,12 @@ pub fn from_environment() -> Result<DeviceArguments, String> {
 
 /// For a small program with no options of its own: the device that its command line and the
 /// `SOFTRNIC_*` variables describe, as for the `softrnic` command. Bad usage ends the process.
+///
+/// Under `--verbose` or `RUST_LOG` it also installs a `tracing` subscriber, unless there is one.
 pub fn device_options_from_args() -> DeviceOptions {
-    <Program as clap::Parser>::parse().device.options(None)
+    let Program { device } = clap::Parser::parse();
+    logging::start(device.verbose);
+    device.options(None)
 }
 
 impl DeviceArguments {

@@ -15,7 +15,7 @@ use std::{io, ptr};
 use nix::sys::signal::{SigSet, SigmaskHow};
 use parking_lot::Mutex;
 use softrnic_qp::Engine;
-use softrnic_verbs::{DeviceOptions, Faults, Gid, Raw};
+use softrnic_verbs::{Backend, DeviceOptions, Faults, Gid, Soft};
 
 use crate::edge::{Failure, Outcome};
 use crate::remarks::{self, tell};
@@ -25,7 +25,7 @@ use crate::{cm, fork, verbs};
 const FAREWELL: Duration = Duration::from_secs(1);
 
 pub(crate) struct Host {
-    pub(crate) device: Raw,
+    pub(crate) device: Soft,
     pub(crate) objects: Arc<verbs::Registry>,
     pub(crate) connections: Arc<cm::Registry>,
     pub(crate) udp_port: u16,
@@ -98,6 +98,7 @@ impl Host {
             libc::atexit(say_farewell);
             on_exit(explain_failure, ptr::null_mut());
         });
+        remarks::start_logging();
         let mut options = options()?;
         let capture = options.link.pcap.as_deref().map(|path| {
             choose_capture(path)
@@ -116,7 +117,7 @@ impl Host {
                 remarks::note_drops(engine);
             }
         };
-        let device = without_signals(|| Raw::open(&options, hear));
+        let device = without_signals(|| Soft::open(&options, Some(Box::new(hear))));
         let device = device.map_err(|error| error.to_string())?;
         Ok(Self {
             device,
@@ -176,7 +177,7 @@ extern "C" fn say_farewell() {
     // `exit` may have been called by a signal handler, on a thread that has the device locked.
     let (done, wait) = std::sync::mpsc::channel();
     let farewell = move || {
-        host.device.engine(|engine| host.connections.close_all(engine));
+        host.device.with_engine(|engine| host.connections.close_all(engine));
         host.device.flush(FAREWELL);
         host.device.warnings().iter().for_each(tell);
         let counters = host.device.counters();

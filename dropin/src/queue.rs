@@ -1,75 +1,24 @@
-//! Events for the program, behind a descriptor that behaves as the kernel's does.
+//! Waiting for events as on the kernel's descriptors, and counting those not yet acknowledged.
 
 use std::cell::Cell;
-use std::collections::VecDeque;
 use std::ffi::c_int;
-use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::eventfd::EventFd;
 use parking_lot::{Condvar, Mutex};
+use softrnic_link::EventQueue;
 
 use crate::edge::{Outcome, attempt};
 
-/// Taking an event is a `read`. So it blocks, or not, and is interrupted, or restarted, as the
-/// program has set up its descriptor and its signals.
-pub(crate) struct Queue<T> {
-    count: Arc<EventFd>,
-    events: Mutex<VecDeque<T>>,
+/// The queue's descriptor, for this thread's next [`await_event`].
+pub(crate) fn prepare_wait<T>(queue: &EventQueue<T>) -> c_int {
+    let _ = WAIT.try_with(|wait| wait.counter.set(Some(Arc::clone(queue.counter()))));
+    descriptor(queue)
 }
 
-impl<T> Queue<T> {
-    pub(crate) fn new() -> io::Result<Self> {
-        let count = EventFd::from_flags(EfdFlags::EFD_SEMAPHORE | EfdFlags::EFD_CLOEXEC)?;
-        Ok(Self { count: Arc::new(count), events: Mutex::default() })
-    }
-
-    pub(crate) fn fd(&self) -> c_int {
-        self.count.as_raw_fd()
-    }
-
-    /// The descriptor, for this thread's next [`await_event`].
-    pub(crate) fn prepare_wait(&self) -> c_int {
-        let _ = WAIT.try_with(|wait| wait.counter.set(Some(Arc::clone(&self.count))));
-        self.fd()
-    }
-
-    pub(crate) fn len(&self) -> usize {
-        self.events.lock().len()
-    }
-
-    pub(crate) fn put(&self, event: T) {
-        let mut events = self.events.lock();
-        events.push_back(event);
-        // It fails only if the program has closed it.
-        let _ = self.count.write(1);
-    }
-
-    /// Waits for the count of one event, where no thread can be cancelled.
-    pub(crate) fn wait(&self) -> io::Result<()> {
-        Ok(self.count.read().map(drop)?)
-    }
-
-    /// For whoever has read a count. There is none if it has been [removed](Self::remove)
-    /// meanwhile, and `hold` runs before it can be.
-    pub(crate) fn take(&self, hold: impl FnOnce(&T)) -> Option<T> {
-        let mut events = self.events.lock();
-        events.pop_front().inspect(hold)
-    }
-
-    pub(crate) fn remove(&self, is_unwanted: impl Fn(&T) -> bool) -> VecDeque<T> {
-        let mut events = self.events.lock();
-        let (removed, kept): (VecDeque<T>, _) = events.drain(..).partition(is_unwanted);
-        *events = kept;
-        for _ in 0..removed.len() {
-            let mut word = 0u64;
-            let into = libc::iovec { iov_base: (&raw mut word).cast(), iov_len: size_of::<u64>() };
-            // SAFETY: it reads into `word`. If a reader has been quicker, `take` gives it nothing.
-            unsafe { libc::preadv2(self.fd(), &raw const into, 1, -1, libc::RWF_NOWAIT) };
-        }
-        removed
-    }
+pub(crate) fn descriptor<T>(queue: &EventQueue<T>) -> c_int {
+    queue.counter().as_raw_fd()
 }
 
 /// A cancellation can act just after `read` has taken a count. The thread's end then gives it back.
@@ -92,7 +41,7 @@ impl Drop for Wait {
     }
 }
 
-/// Reads counts from a [prepared](Queue::prepare_wait) descriptor, until `take` has an event for
+/// Reads counts from a [prepared](prepare_wait) descriptor, until `take` has an event for
 /// one. Returns 0 or -1.
 ///
 /// This is where a program cancels its event thread, so its callers hold nothing to drop.

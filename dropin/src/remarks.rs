@@ -19,6 +19,10 @@ static IS_VERBOSE: LazyLock<bool> = LazyLock::new(|| {
 static UNTOLD: Mutex<Vec<String>> = Mutex::new(Vec::new());
 const MOST_UNTOLD: usize = 3;
 
+pub(crate) fn start_logging() {
+    softrnic_arguments::logging::start(*IS_VERBOSE);
+}
+
 pub(crate) fn tell(remark: impl Display) {
     // A program may have closed its standard error.
     let _ = io::stderr().write_all(format!("softrnic: {remark}\n").as_bytes());

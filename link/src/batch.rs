@@ -5,11 +5,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use softrnic_packet::{Opcode, icrc};
-use softrnic_qp::{Block, Lender, Loan, MAX_PACKET_LEN, Outbox, Route};
+use softrnic_packet::{Opcode, Operation, Service, icrc};
+use softrnic_qp::{Block, Lender, Loan, MAX_PACKET_LEN, Outbox, Room, Route};
 
 use crate::outer::{Outer, Stamp};
-use crate::recipient;
+use crate::{Transmitted, recipient};
 
 /// Eight full GSO trains: enough to spread a system call's cost, and still in the L2 cache.
 const BYTES: usize = 483 << 10;
@@ -26,7 +26,10 @@ pub struct Batch {
     stamp: Stamp,
     /// The one region that payloads are borrowed from. Any other's are copied.
     lender: Option<Arc<dyn Lender>>,
-    least_hole: usize,
+    /// The packets before this are done with. A link that was blocked goes on from here.
+    pub(crate) sent: usize,
+    /// The packets before this have met the faults.
+    pub(crate) faulted: usize,
 }
 
 /// One packet of a batch.
@@ -49,13 +52,22 @@ impl Slot {
         end - self.lent.len()..end
     }
 
+    /// Whether it is still to go.
+    pub(crate) fn is_due(&self) -> bool {
+        !matches!(self.fate, Fate::Withhold | Fate::Sent)
+    }
+
     /// Keeps it from being sent. Returns whether it was still to go.
     pub(crate) fn withhold(&mut self) -> bool {
-        std::mem::replace(&mut self.fate, Fate::Withhold) != Fate::Withhold
+        let was_due = self.is_due();
+        if was_due {
+            self.fate = Fate::Withhold;
+        }
+        was_due
     }
 }
 
-/// What fault injection has decided for a packet.
+/// What is to become of a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fate {
     Send,
@@ -63,6 +75,8 @@ pub(crate) enum Fate {
     Damage(usize),
     /// It is lost, or a copy goes later.
     Withhold,
+    /// It has gone through shared memory, and is not for UDP.
+    Sent,
 }
 
 impl Batch {
@@ -72,12 +86,9 @@ impl Batch {
             slots: Vec::with_capacity(PACKETS),
             stamp,
             lender: None,
-            least_hole: 0,
+            sent: 0,
+            faulted: 0,
         }
-    }
-
-    pub(crate) fn of_trains(stamp: Stamp) -> Self {
-        Self { least_hole: LEAST_HOLE_IN_A_TRAIN, ..Self::new(stamp) }
     }
 
     /// Whether it holds no packet.
@@ -88,7 +99,43 @@ impl Batch {
     /// Makes it ready for the next packets.
     pub fn clear(&mut self) {
         self.slots.clear();
-        self.lender = None;
+        (self.lender, self.sent, self.faulted) = (None, 0, 0);
+    }
+
+    /// How many packets it holds.
+    pub fn len(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// How many of them a link has yet to take.
+    pub fn unsent(&self) -> usize {
+        self.slots[self.sent..].iter().filter(|slot| slot.is_due()).count()
+    }
+
+    /// Whether an ACK or NAK is among those.
+    pub fn has_unsent_ack(&self) -> bool {
+        let ack = Opcode::new(Service::Rc, Operation::Acknowledge);
+        let is_ack = |slot: &Slot| Opcode(self.bytes[slot.range.start]) == ack;
+        self.slots[self.sent..].iter().any(|slot| slot.is_due() && is_ack(slot))
+    }
+
+    /// What its packets take of a [`Room`].
+    pub fn room_taken(&self) -> usize {
+        self.used() + self.slots.len() * Room::PACKET_OVERHEAD
+    }
+
+    pub(crate) fn finish(&mut self) -> Transmitted {
+        self.sent = self.slots.len();
+        Transmitted::All
+    }
+
+    /// A loan ends with the call, so what is left gets its payloads.
+    pub(crate) fn outcome(&mut self) -> Transmitted {
+        if self.sent == self.slots.len() {
+            return Transmitted::All;
+        }
+        self.fill_holes();
+        Transmitted::Blocked
     }
 
     /// Has the last packet leave with a wrong ICRC.
@@ -107,15 +154,11 @@ impl Batch {
         self.slots.last().map_or(0, |slot| slot.range.end)
     }
 
-    /// Adds a copy of a datagram, if there is room.
-    pub(crate) fn push(&mut self, outer: Outer, datagram: &[u8], fate: Fate) -> bool {
-        if self.room().is_none() {
-            return false;
-        }
+    /// Adds a copy of a datagram, for which there has to be room.
+    pub(crate) fn push(&mut self, outer: Outer, datagram: &[u8], fate: Fate) {
         let range = self.used()..self.used() + datagram.len();
         self.bytes[range.clone()].copy_from_slice(datagram);
         self.add_slot(outer, range, fate);
-        true
     }
 
     #[inline]
@@ -126,23 +169,61 @@ impl Batch {
         self.slots.push(Slot { outer, range, fate, recipient, comes_back, lent: 0..0 });
     }
 
-    /// Calls `act` with the lender's bytes, which stay as they are meanwhile.
+    /// Calls `act` once, with the lender's bytes if they can be kept from changing meanwhile, and
+    /// else with every hole filled.
     pub(crate) fn with_lent(&mut self, mut act: impl FnMut(&mut Self, &[u8])) {
-        match self.lender.clone() {
-            Some(lender) => lender.lend(&mut |lent| act(self, lent)),
-            None => act(self, &[]),
+        let mut has_acted = false;
+        if let Some(lender) = self.lender.clone() {
+            lender.lend(&mut |lent| {
+                has_acted = true;
+                act(self, lent);
+            });
+        }
+        if !has_acted {
+            self.fill_holes();
+            act(self, &[]);
         }
     }
 
     /// Copies in what was lent, for a link that needs each packet in one piece.
     pub(crate) fn fill_holes(&mut self) {
-        let Some(lender) = self.lender.take() else { return };
-        lender.lend(&mut |lent| {
-            for slot in &mut self.slots {
-                self.bytes[slot.hole()].copy_from_slice(&lent[slot.lent.clone()]);
-                slot.lent = 0..0;
+        self.fill_holes_below(usize::MAX);
+        self.lender = None;
+    }
+
+    /// The same, of those that are too short for the kernel to gather at a gain.
+    pub(crate) fn fill_short_holes(&mut self) {
+        self.fill_holes_below(LEAST_HOLE_IN_A_TRAIN);
+    }
+
+    fn fill_holes_below(&mut self, length: usize) {
+        if self.lender.is_some() {
+            for index in self.sent..self.slots.len() {
+                if self.slots[index].lent.len() < length && self.slots[index].fate != Fate::Sent {
+                    self.fill_hole(index);
+                }
             }
-        });
+        }
+    }
+
+    pub(crate) fn fill_hole(&mut self, index: usize) {
+        let slot = &mut self.slots[index];
+        if let Some(lender) = self.lender.as_ref().filter(|_| !slot.lent.is_empty()) {
+            lender.copy(slot.lent.start, &mut self.bytes[slot.hole()]);
+            slot.lent = 0..0;
+        }
+    }
+
+    /// Copies a packet out, with its payload straight from the lender.
+    #[inline]
+    pub(crate) fn copy_packet(&self, index: usize, into: &mut [u8]) {
+        let slot = &self.slots[index];
+        let Some(lender) = self.lender.as_ref().filter(|_| !slot.lent.is_empty()) else {
+            return into.copy_from_slice(&self.bytes[slot.range.clone()]);
+        };
+        let (head, rest) = into.split_at_mut(slot.hole().start - slot.range.start);
+        head.copy_from_slice(&self.bytes[slot.range.start..slot.hole().start]);
+        lender.copy(slot.lent.start, &mut rest[..slot.lent.len()]);
     }
 
     /// Writes the ICRC of a packet whose outer headers are final.
@@ -199,9 +280,7 @@ impl Outbox for Batch {
         self.commit(route, length);
         let Some(slot) = self.slots.last_mut() else { return };
         slot.lent = loan.range.clone();
-        if slot.lent.len() < self.least_hole
-            || !Arc::ptr_eq(self.lender.get_or_insert_with(|| Arc::clone(loan.lender)), loan.lender)
-        {
+        if !Arc::ptr_eq(self.lender.get_or_insert_with(|| Arc::clone(loan.lender)), loan.lender) {
             loan.copy_to(&mut self.bytes[slot.hole()]);
             slot.lent = 0..0;
         }

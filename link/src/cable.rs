@@ -1,17 +1,19 @@
 //! Two links joined in memory, with no system call and no delay, for devices on virtual time.
 
-use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use softrnic_packet::{Envelope, Ethernet, Gid, Mtu, Pause, icrc};
 use softrnic_pcap::made_up_mac;
-use softrnic_qp::Block;
 use softrnic_qp::units::Rate;
+use softrnic_qp::{Block, Time};
 
 use crate::outer::Stamp;
 use crate::pauses::Pauses;
-use crate::{Arrival, Base, Batch, Error, Kind, Link, Options, Outer, PauseFrame, Port, Report};
+use crate::{
+    Arrival, Base, Batch, Error, Kind, Link, Options, Outer, PauseFrame, Poller, Port, Report,
+    Transmitted,
+};
 
 type Lane = Arc<Mutex<OnTheWay>>;
 
@@ -27,12 +29,15 @@ struct End {
     groups: Vec<Gid>,
     incoming: Lane,
     outgoing: Lane,
+    poller: Arc<Poller>,
 }
 
 /// What one end sends to the other's address, or to a group that it is in, the other receives.
-pub fn cable(addresses: [Gid; 2]) -> [Box<dyn Link>; 2] {
+pub fn cable(addresses: [Gid; 2]) -> Result<[Box<dyn Link>; 2], Error> {
+    // Nobody sleeps on virtual time.
+    let poller = Poller::new()?;
     let lanes: [Lane; 2] = Default::default();
-    [0, 1].map(|side| {
+    Ok([0, 1].map(|side| {
         let gid = addresses[side];
         let (source, destination) = (made_up_mac(gid), made_up_mac(addresses[1 - side]));
         let ethernet = Ethernet { source, destination, ..Ethernet::default() };
@@ -47,8 +52,9 @@ pub fn cable(addresses: [Gid; 2]) -> [Box<dyn Link>; 2] {
             groups: Vec::new(),
             incoming: lanes[side].clone(),
             outgoing: lanes[1 - side].clone(),
+            poller: Arc::clone(&poller),
         }) as _
-    })
+    }))
 }
 
 impl Link for End {
@@ -60,7 +66,7 @@ impl Link for End {
         Batch::new(self.stamp)
     }
 
-    fn transmit(&mut self, batch: &mut Batch) {
+    fn transmit(&mut self, _: Time, batch: &mut Batch) -> Transmitted {
         batch.fill_holes();
         for index in 0..batch.slots.len() {
             batch.seal(index, &[]);
@@ -69,18 +75,15 @@ impl Link for End {
             .lock()
             .packets
             .extend(batch.packets().map(|(outer, datagram)| (*outer, datagram.into())));
+        batch.finish()
     }
 
-    fn receive(&mut self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
+    fn receive(&mut self, _: Time, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
         let arrived = std::mem::take(&mut self.incoming.lock().packets);
         for (outer, datagram) in &arrived {
             let to = outer.envelope.destination;
             if to == self.port.gid || self.groups.contains(&to) {
-                deliver(Arrival {
-                    outer,
-                    datagram,
-                    intact: icrc::verify(&outer.network(), datagram),
-                });
+                deliver(Arrival::new(outer, datagram, icrc::verify(&outer.network(), datagram)));
             }
         }
         !arrived.is_empty()
@@ -90,9 +93,15 @@ impl Link for End {
         self.incoming.lock().pauses.take()
     }
 
-    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        Vec::new()
+    fn poller(&self) -> &Arc<Poller> {
+        &self.poller
     }
+
+    fn arm(&mut self) -> bool {
+        self.incoming.lock().packets.is_empty()
+    }
+
+    fn disarm(&mut self) {}
 
     fn base(&mut self) -> &mut dyn Base {
         self

@@ -2,14 +2,17 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
-use std::time::{Instant, SystemTime};
+use std::sync::Arc;
+use std::time::SystemTime;
 
 use softrnic_pcap::Writer;
+use softrnic_qp::{Peer, Room, Time};
 
 use crate::batch::Fate;
-use crate::{Arrival, Base, Batch, Error, Link, Outer, PauseFrame, Port, Report};
+use crate::{
+    Arrival, Base, Batch, Error, Link, Outer, PauseFrame, Poller, Port, Report, Transmitted,
+};
 
 pub(crate) struct Capture {
     inner: Box<dyn Link>,
@@ -42,12 +45,13 @@ impl Link for Capture {
         self.inner.new_batch()
     }
 
-    fn transmit(&mut self, batch: &mut Batch) {
+    fn transmit(&mut self, now: Time, batch: &mut Batch) -> Transmitted {
         // Taken first, so that no answer in a peer's capture is older than its request in ours.
         let time = SystemTime::now();
         batch.fill_holes();
-        self.inner.transmit(batch);
-        for index in 0..batch.slots.len() {
+        let first = batch.sent;
+        let transmitted = self.inner.transmit(now, batch);
+        for index in first..batch.sent {
             if batch.slots[index].comes_back {
                 continue;
             }
@@ -58,10 +62,11 @@ impl Link for Capture {
             self.recorder.record(time, &slot.outer, &batch.bytes[slot.range.clone()]);
         }
         self.recorder.attempt(Writer::flush);
+        transmitted
     }
 
-    fn receive(&mut self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
-        let any = self.inner.receive(&mut |arrival| {
+    fn receive(&mut self, now: Time, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
+        let any = self.inner.receive(now, &mut |arrival| {
             self.recorder.record(SystemTime::now(), arrival.outer, arrival.datagram);
             deliver(arrival);
         });
@@ -76,11 +81,35 @@ impl Link for Capture {
         Some(frame)
     }
 
-    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        self.inner.descriptors()
+    fn room_for(&mut self, now: Time, peer: Peer, is_datagram: bool) -> Room {
+        self.inner.room_for(now, peer, is_datagram)
     }
 
-    fn deadline(&self) -> Option<Instant> {
+    fn mark_answered(&mut self) {
+        self.inner.mark_answered();
+    }
+
+    fn has_unanswered(&self, peer: Peer, sent: Time) -> bool {
+        self.inner.has_unanswered(peer, sent)
+    }
+
+    fn has_unread(&self) -> bool {
+        self.inner.has_unread()
+    }
+
+    fn poller(&self) -> &Arc<Poller> {
+        self.inner.poller()
+    }
+
+    fn arm(&mut self) -> bool {
+        self.inner.arm()
+    }
+
+    fn disarm(&mut self) {
+        self.inner.disarm();
+    }
+
+    fn deadline(&self) -> Option<Time> {
         self.inner.deadline()
     }
 

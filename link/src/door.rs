@@ -49,14 +49,19 @@ impl Door {
         }
     }
 
-    /// The next caller, if it is welcome. It does not block.
+    /// The next caller that is welcome. It does not block.
     pub fn admit(&self, guests: Guests) -> io::Result<Option<Call>> {
-        let caller = match self.0.accept() {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
-            accepted => accepted?.0,
-        };
-        caller.set_nonblocking(true)?;
-        Ok(may_call(user_at(&caller)?, geteuid(), guests).then_some(Call(caller)))
+        // All that can have been waiting, so that strangers hide nobody and cannot keep us here.
+        for _ in 0..=BACKLOG {
+            let caller = match self.0.accept() {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                accepted => accepted?.0,
+            };
+            if may_call(user_at(&caller)?, geteuid(), guests) {
+                return caller.set_nonblocking(true).map(|()| Some(Call(caller)));
+            }
+        }
+        Ok(None)
     }
 }
 

@@ -4,23 +4,25 @@
 //! sniffer at this port would see, with the faults in the network beyond it:
 //!
 //! ```text
-//! engine <-> capture <-> faults <-> udp, shm, or frames on raw, xdp or tap
+//! engine <-> capture <-> faults <-> auto, udp, shm, or frames on raw, xdp or tap
 //! ```
 
+mod auto;
 mod batch;
 mod cable;
 mod capture;
 pub mod door;
 mod error;
+mod event_queue;
 mod fault;
 mod frame;
 mod host;
 mod interface;
-mod mailbox;
 mod neighbour;
 mod options;
 mod outer;
 mod pauses;
+mod poller;
 mod recipient;
 mod shm;
 pub mod survey;
@@ -29,35 +31,60 @@ mod udp;
 mod wake;
 mod worker;
 
-use std::os::fd::BorrowedFd;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use softrnic_packet::cm::ServiceId;
-use softrnic_packet::{Gid, Mac, Mtu, Pause};
+use softrnic_packet::{Gid, Mac, Mtu, Network, Pause};
 use softrnic_qp::units::Rate;
-use softrnic_qp::{Block, Drops, Priorities};
+use softrnic_qp::{Block, Drops, Peer, Priorities, Room, Time};
 
 pub use batch::Batch;
 pub use cable::cable;
 pub use error::Error;
+pub use event_queue::EventQueue;
 pub use fault::{Faults, FaultsError};
 pub use host::{Tcp, TcpListener};
-pub use mailbox::Mailbox;
 pub use neighbour::Neighbours;
 pub use options::{Kind, Options, XdpMode};
 pub use outer::Outer;
+pub use poller::{Poller, Woken};
+pub use sys::ask_for_short_slice;
 pub use wake::Waker;
 pub use worker::{Shift, Worker};
 
-/// A full transmit queue holds the sender back for this long. After that, packets are lost.
-const SEND_PATIENCE: Duration = Duration::from_millis(100);
+/// How soon to offer a batch again after [`Transmitted::Blocked`].
+pub const TRANSMIT_RETRY: Duration = Duration::from_micros(100);
+/// If the kernel takes none of a batch for this long, its sender should give it up.
+pub const TRANSMIT_TIMEOUT: Duration = Duration::from_millis(100);
 /// A GSO train, or a TCP segment from this machine, can be as long as any IP datagram.
 const LONGEST_FRAME: usize = (1 << 16) + 128;
 
 /// A whole PAUSE or PFC frame.
 pub type PauseFrame = [u8; Pause::FRAME_LEN];
 
-/// A way to the wire.
+/// What has become of a batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Transmitted {
+    /// Each packet is sent, or counted as lost.
+    All,
+    /// The kernel's transmit queue is full. The link keeps nothing: offer the same batch again.
+    Blocked,
+}
+
+/// Who uses a link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// An engine, which answers all that it reads.
+    Device,
+    /// A test of a device. It sees every ICRC, and its silence lets the device time out.
+    Tester,
+}
+
+/// A way to the wire. It never blocks, and is told the time.
+///
+/// As with a NIC's interrupts, its driver either polls it, or [arms](Link::arm) it and sleeps.
 pub trait Link: Send {
     /// What the link is attached to.
     fn port(&self) -> &Port;
@@ -65,24 +92,48 @@ pub trait Link: Send {
     /// An empty batch for [`Link::transmit`].
     fn new_batch(&self) -> Batch;
 
-    /// Gives each packet its ICRC and sends it. What cannot be sent is counted and lost.
-    fn transmit(&mut self, batch: &mut Batch);
+    /// What it can take for `peer`. While that is nothing, an armed link wakes its driver when
+    /// there is room again.
+    fn room_for(&mut self, _now: Time, _peer: Peer, _is_datagram: bool) -> Room {
+        Room::UNLIMITED
+    }
 
-    /// Hands over a bounded batch of what has arrived, without blocking.
-    /// Returns whether there was anything.
-    fn receive(&mut self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool;
+    /// Gives each packet its ICRC and sends it.
+    fn transmit(&mut self, now: Time, batch: &mut Batch) -> Transmitted;
+
+    /// Hands over a bounded batch of what has arrived. Returns whether there was anything.
+    fn receive(&mut self, now: Time, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool;
+
+    /// Says that the responses to all that has been received are sent.
+    fn mark_answered(&mut self) {}
+
+    /// Whether `peer` is known to be alive, and yet to answer what was sent to it by `sent`.
+    fn has_unanswered(&self, _peer: Peer, _sent: Time) -> bool {
+        false
+    }
+
+    /// Whether it can see, without reading them, that packets have arrived.
+    fn has_unread(&self) -> bool {
+        false
+    }
 
     /// The oldest PAUSE or PFC frame that [`Link::receive`] has come across.
     fn take_pause(&mut self) -> Option<PauseFrame> {
         None
     }
 
-    /// One of them becomes readable when packets arrive after a call of [`Link::deadline`]. There
-    /// are three at most.
-    fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
+    /// What to sleep on.
+    fn poller(&self) -> &Arc<Poller>;
 
-    /// When to call [`Link::receive`] even if nothing arrives. Ask before each sleep.
-    fn deadline(&self) -> Option<Instant> {
+    /// Has the next packet end a wait on the poller. Returns false if there is work already. Call
+    /// it before each wait.
+    fn arm(&mut self) -> bool;
+
+    /// Spares senders the wake-ups, for as long as the link is polled.
+    fn disarm(&mut self);
+
+    /// When to call [`Link::receive`] even if nothing arrives.
+    fn deadline(&self) -> Option<Time> {
         None
     }
 
@@ -191,6 +242,25 @@ pub struct Arrival<'a> {
     pub datagram: &'a [u8],
     /// Whether it has a right ICRC.
     pub intact: bool,
+    /// It has waited in a receive buffer that is nearly full.
+    is_congested: bool,
+}
+
+impl<'a> Arrival<'a> {
+    pub(crate) const fn new(outer: &'a Outer, datagram: &'a [u8], intact: bool) -> Self {
+        Self { outer, datagram, intact, is_congested: false }
+    }
+
+    /// Its headers for the engine. The receive buffer is the last queue on the way, and marks
+    /// packets as a switch's does.
+    #[inline]
+    pub fn network(&self) -> Network {
+        let mut outer = *self.outer;
+        if self.is_congested {
+            outer.mark();
+        }
+        outer.network()
+    }
 }
 
 /// What has gone wrong on a link.
@@ -204,11 +274,12 @@ pub struct Report {
 }
 
 /// Opens the link that `options` describe.
-pub fn open(options: &Options) -> Result<Box<dyn Link>, Error> {
+pub fn open(options: &Options, role: Role) -> Result<Box<dyn Link>, Error> {
     options.check()?;
     let mut link: Box<dyn Link> = match options.kind {
+        Kind::Auto => auto::open(options, role)?,
         Kind::Udp => Box::new(udp::Udp::open(options)?),
-        Kind::Shm => Box::new(shm::Shm::open(options)?),
+        Kind::Shm => Box::new(shm::Shm::open(options, role)?),
         Kind::System => {
             return Err(Error::Options(
                 "this needs a link of softrnic's own, and so --backend soft".into(),

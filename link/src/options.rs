@@ -13,8 +13,10 @@ use crate::{Error, Faults, interface};
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Kind {
-    /// A UDP socket. The kernel writes the outer headers, and no privilege is needed.
+    /// Shared memory to the same user's devices on this host, and UDP to all others.
     #[default]
+    Auto,
+    /// A UDP socket. The kernel writes the outer headers, and no privilege is needed.
     Udp,
     /// Whole frames, through a packet socket.
     Raw,
@@ -61,7 +63,7 @@ pub enum XdpMode {
 pub struct Options {
     /// Which link.
     pub kind: Kind,
-    /// The local address. On `udp` and `shm`, one user's devices may share it. A frame link with an
+    /// The local address. On `auto`, `udp` and `shm`, one user's devices may share it. A frame link with an
     /// `iface` may own one that the kernel lacks.
     pub addr: Option<IpAddr>,
     /// The network interface. Without an address, its first one is taken, IPv4 before IPv6.
@@ -70,8 +72,8 @@ pub struct Options {
     pub mtu: Option<Mtu>,
     /// The UDP port, here and at every peer. Only softrnic talks on another than 4791.
     pub udp_port: u16,
-    /// The socket buffer to ask the kernel for, or on `shm` the size of a ring, in bytes. The send
-    /// window follows it. The default is 4 MiB.
+    /// The socket buffer to ask the kernel for, and the shared memory that the rings to all
+    /// peers take together, in bytes. The largest window follows it. The default is 4 MiB.
     pub socket_buffer: u32,
     /// Where to write a capture of every packet.
     pub pcap: Option<PathBuf>,
@@ -158,7 +160,7 @@ impl Options {
 impl Default for Options {
     fn default() -> Self {
         Self {
-            kind: Kind::Udp,
+            kind: Kind::default(),
             addr: None,
             iface: None,
             mtu: None,

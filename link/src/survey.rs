@@ -50,7 +50,7 @@ pub struct Interface {
 const NET_ADMIN: u32 = 12;
 
 /// Every link.
-pub const KINDS: [Kind; 5] = [Kind::Udp, Kind::Raw, Kind::Xdp, Kind::Tap, Kind::Shm];
+pub const KINDS: [Kind; 6] = [Kind::Auto, Kind::Udp, Kind::Raw, Kind::Xdp, Kind::Tap, Kind::Shm];
 
 /// Whether this user may open a link of this kind. An error has the remedy.
 pub fn probe(kind: Kind) -> Result<(), Error> {
@@ -58,6 +58,7 @@ pub fn probe(kind: Kind) -> Result<(), Error> {
         Kind::Udp => UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))
             .map(drop)
             .map_err(Error::during("open a UDP socket on loopback (try `ip link set lo up`)")),
+        Kind::Auto => probe(Kind::Udp),
         Kind::Raw => PacketSocket::unbound().map(drop).map_err(PacketSocket::refused(kind)),
         Kind::Xdp => xdp::probe(),
         Kind::Shm => crate::shm::probe(),
@@ -172,7 +173,7 @@ fn describe(interface: &pnet_datalink::NetworkInterface, permitted: &[Kind]) -> 
 impl Interface {
     fn suits(&self, kind: Kind) -> bool {
         let fits = match kind {
-            Kind::Udp | Kind::Shm => !self.addresses.is_empty(),
+            Kind::Auto | Kind::Udp | Kind::Shm => !self.addresses.is_empty(),
             Kind::Raw => self.mac.is_some(),
             Kind::System => false,
             Kind::Xdp => self.mac.is_some() && self.xdp_program.is_none(),

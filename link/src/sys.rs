@@ -1,4 +1,4 @@
-//! Socket options and interface requests that `socket2` and `nix` lack.
+//! Socket options, interface requests and other calls that `socket2` and `nix` lack.
 
 #![expect(unsafe_code, reason = "system calls")]
 
@@ -60,6 +60,32 @@ pub(crate) fn get_option<T: Copy + Default + From<u32> + Into<u64>, const N: usi
         libc::getsockopt(socket.as_fd().as_raw_fd(), level, name, pointer, &raw mut length)
     })?;
     Ok(numbers)
+}
+
+/// Reads from a descriptor that may be in blocking mode, if it has anything.
+pub(crate) fn read_without_blocking(descriptor: impl AsFd, into: &mut [u8]) {
+    let piece = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
+    // SAFETY: the kernel writes only within `into`.
+    unsafe {
+        libc::preadv2(descriptor.as_fd().as_raw_fd(), &raw const piece, 1, -1, libc::RWF_NOWAIT)
+    };
+}
+
+/// Gives this thread the shortest scheduler slice, so that from Linux 6.12 on it preempts a thread
+/// that spins when it wakes. It gets no more of the CPU by that, and needs no privilege.
+pub fn ask_for_short_slice() {
+    const SLICE_NANOSECONDS: u64 = 100_000;
+    // SAFETY: `sched_attr` is plain data, and both calls use one, of the size that they are told.
+    unsafe {
+        let mut attributes: libc::sched_attr = mem::zeroed();
+        let size = size_of_val(&attributes);
+        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) == 0
+            && attributes.sched_policy == libc::SCHED_OTHER as u32
+        {
+            attributes.sched_runtime = SLICE_NANOSECONDS;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
+    }
 }
 
 /// Binds to an address of a family that `socket2` does not know.

@@ -15,8 +15,11 @@ pub struct Waker(EventFd);
 impl Waker {
     /// A waker with no wake-up pending.
     pub fn new() -> Result<Self, Error> {
-        let flags = EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK;
-        EventFd::from_flags(flags).map(Self).map_err(Error::during("create an eventfd"))
+        Self::create().map_err(Error::during("create an eventfd"))
+    }
+
+    pub(crate) fn create() -> std::io::Result<Self> {
+        Ok(Self(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?))
     }
 
     /// Ends the current sleep, or the next.
@@ -57,6 +60,11 @@ impl AsFd for Waker {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
+}
+
+pub(crate) fn is_readable(descriptor: impl AsFd) -> bool {
+    let mut watched = [PollFd::new(descriptor.as_fd(), PollFlags::POLLIN)];
+    ppoll(&mut watched, Some(Duration::ZERO.into()), None).is_ok_and(|ready| ready > 0)
 }
 
 /// One descriptor that is readable when any of these is.

@@ -1,26 +1,40 @@
 //! Links on loopback, with and without faults.
 
 use std::net::{Ipv6Addr, UdpSocket};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use softrnic_link::{Kind, Link, Options, Report, Waker, open};
-use softrnic_packet::{Envelope, Gid};
-use softrnic_qp::{DropReason, Outbox, Route};
+use softrnic_link::{Batch, Kind, Link, Options, Report, Role, Transmitted};
+use softrnic_packet::{Envelope, Gid, icrc};
+use softrnic_qp::{DropReason, Outbox, Peer, Room, Route, Time};
 
 const PATIENCE: Duration = Duration::from_secs(60);
+
+fn open(options: &Options) -> Result<Box<dyn Link>, softrnic_link::Error> {
+    softrnic_link::open(options, Role::Device)
+}
+
+fn now() -> Time {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    Time::ZERO + START.elapsed()
+}
+
+fn transmit(link: &mut dyn Link, batch: &mut Batch) {
+    assert_eq!(link.transmit(now(), batch), Transmitted::All);
+    batch.clear();
+}
 
 /// Sends packets of these lengths, each opening with its index.
 fn send(link: &mut dyn Link, route: Route, lengths: &[usize]) {
     let mut batch = link.new_batch();
     for (index, &length) in (0_u16..).zip(lengths) {
         if batch.room().is_none() {
-            link.transmit(&mut batch);
-            batch.clear();
+            transmit(link, &mut batch);
         }
         batch.room().unwrap()[..2].copy_from_slice(&index.to_be_bytes());
         batch.commit(&route, length);
     }
-    link.transmit(&mut batch);
+    transmit(link, &mut batch);
 }
 
 struct Received {
@@ -39,10 +53,10 @@ fn lost(link: &dyn Link) -> usize {
 /// What arrives until `expected` packets have come or been lost to the link's faults, it holds
 /// none back, and no surplus has followed for a while.
 fn drain(link: &mut dyn Link, expected: usize) -> Vec<Received> {
-    let (mut received, waker) = (Vec::new(), Waker::new().unwrap());
+    let mut received = Vec::new();
     let (start, mut was_quiet) = (Instant::now(), false);
     loop {
-        let any = link.receive(&mut |packet| {
+        let any = link.receive(now(), &mut |packet| {
             let index = packet.datagram.first_chunk().map_or(0, |bytes| u16::from_be_bytes(*bytes));
             received.push(Received {
                 index,
@@ -60,10 +74,8 @@ fn drain(link: &mut dyn Link, expected: usize) -> Vec<Received> {
             return received;
         }
         assert!(start.elapsed() < PATIENCE, "{} of {expected} packets came", received.len());
-        let (quiet, before) =
-            (Duration::from_millis(if is_whole { 100 } else { 1 }), Instant::now());
-        waker.sleep(&link.descriptors(), Some(quiet));
-        was_quiet = is_whole && before.elapsed() >= quiet;
+        link.poller().set_timer(Duration::from_millis(if is_whole { 100 } else { 1 }));
+        was_quiet = link.arm() && !link.poller().wait().by_link && is_whole;
     }
 }
 
@@ -217,19 +229,72 @@ fn what_cannot_be_opened_says_what_to_change() {
     }
 }
 
-#[test]
-fn a_full_ring_is_counted_and_what_fitted_outlives_its_sender() {
-    let small = options(|o| (o.kind, o.socket_buffer) = (Kind::Shm, 64 << 10));
-    let [mut near, mut far] = [(); 2].map(|()| open(&small).unwrap());
-    let mut batch = near.new_batch();
-    for _ in 0..20 {
-        batch.room().unwrap()[5] = far.base().block().0;
-        batch.commit(&Route::to(far.port().gid), 4096);
+/// Sends packets of 4 KiB for as long as the link has room, and returns how many.
+fn fill_ring(link: &mut dyn Link, peer: Peer) -> usize {
+    let (mut batch, mut count) = (link.new_batch(), 0);
+    while link.room_for(now(), peer, false).bytes > 0 {
+        batch.room().unwrap()[5] = peer.block.0;
+        batch.commit(&Route::to(peer.gid), 4096);
+        transmit(link, &mut batch);
+        count += 1;
     }
-    near.transmit(&mut batch);
+    count
+}
+
+fn shm_pair(role: Role) -> (Box<dyn Link>, Box<dyn Link>, Peer) {
+    let small = options(|o| (o.kind, o.socket_buffer) = (Kind::Shm, 64 << 10));
+    let mut far = softrnic_link::open(&small, role).unwrap();
+    let peer = Peer { gid: far.port().gid, block: far.base().block() };
+    (open(&small).unwrap(), far, peer)
+}
+
+#[test]
+fn a_full_ring_blocks_its_sender_and_wakes_it_and_what_is_in_it_outlives_it() {
+    let (mut near, mut far, peer) = shm_pair(Role::Device);
+    let count = fill_ring(&mut *near, peer);
+    assert!(count >= 12 && near.arm());
+    assert_eq!(drain(&mut *far, count).len(), count);
+    near.poller().set_timer(PATIENCE);
+    assert!(near.poller().wait().by_link);
+
+    let count = fill_ring(&mut *near, peer);
     let mut report = Report::default();
     near.report(&mut report);
     drop(near);
-    let intact = drain(&mut *far, 15).iter().filter(|packet| packet.intact).count();
-    assert_eq!((intact, report.drops.get(DropReason::SocketOverflow)), (15, 5));
+    let intact = drain(&mut *far, count).iter().filter(|packet| packet.intact).count();
+    assert_eq!((intact, report.drops.iter().count()), (count, 0));
+}
+
+#[test]
+fn a_full_ring_holds_up_datagrams_for_a_second_and_connections_for_as_long_as_its_reader_lives() {
+    let (mut near, far, peer) = shm_pair(Role::Device);
+    fill_ring(&mut *near, peer);
+    let (end, tick) = (near.deadline().unwrap(), Duration::from_nanos(1));
+    assert!(end <= now() + Duration::from_secs(1) && near.has_unanswered(peer, now()));
+    assert_eq!(near.room_for(end - tick, peer, true).bytes, 0);
+    assert_eq!([true, false].map(|is_ud| near.room_for(end, peer, is_ud).bytes > 0), [true, false]);
+
+    drop(far);
+    near.poller().set_timer(PATIENCE);
+    assert!(near.poller().wait().by_link);
+    near.receive(end, &mut |_| ());
+    assert_eq!(near.room_for(end, peer, false), Room::UNLIMITED);
+    assert!(!near.has_unanswered(peer, end));
+}
+
+#[test]
+fn only_a_device_that_needs_no_icrc_goes_without() {
+    for (role, expected) in [(Role::Device, false), (Role::Tester, true)] {
+        let (mut near, mut far, peer) = shm_pair(role);
+        // Until the reader has had its say, every packet has one.
+        let count = fill_ring(&mut *near, peer);
+        drain(&mut *far, count);
+        fill_ring(&mut *near, peer);
+        let mut has_icrc = Vec::new();
+        far.receive(now(), &mut |packet| {
+            assert!(packet.intact);
+            has_icrc.push(icrc::verify(&packet.network(), packet.datagram));
+        });
+        assert!(has_icrc.len() > 1 && has_icrc.iter().all(|&has| has == expected));
+    }
 }

@@ -13,7 +13,8 @@ impl Block {
         Self(fastrand::Rng::with_seed(seed).u8(1..u8::MAX))
     }
 
-    pub(crate) const fn of(qpn: Qpn) -> Self {
+    /// The block that a queue pair number is in.
+    pub const fn of(qpn: Qpn) -> Self {
         Self((qpn.get() >> 16) as u8)
     }
 

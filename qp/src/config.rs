@@ -17,15 +17,19 @@ pub struct Config {
     pub mtu: Mtu,
     /// The partition table, which a queue pair's `pkey_index` points into.
     pub pkeys: Vec<Pkey>,
-    /// How many bytes may be in flight to one peer. Its RC queue pairs share them. `u32::MAX` is no
-    /// limit.
+    /// The largest window of a path, which all RC queue pairs to one peer share. It also bounds
+    /// the READ responses from all peers together. With `u32::MAX` there are no paths.
     pub window_bytes: u32,
+    /// The window that a path starts with, if that is less.
+    pub initial_window_bytes: u32,
     /// The most packets that one queue pair has in flight. Going back costs them all.
     pub window_packets: u32,
     /// The most packets from one that asks for an ACK to the next. The window may ask for fewer.
     pub ack_interval: u32,
-    /// Whether a lossy path gets a smaller window, and resends before the ACK timeout.
+    /// Whether loss shrinks the window and brings early timeouts, and ACK timeouts back off.
     pub adapts_to_loss: bool,
+    /// The link is known to lose packets, so early timeouts need not wait for the first losses.
+    pub expects_loss: bool,
     /// How queue pairs answer congestion.
     pub congestion: Congestion,
     /// The rate that a queue pair starts from, and that a pause is counted in.
@@ -50,9 +54,11 @@ impl Config {
             mtu: Mtu::B4096,
             pkeys: vec![Pkey::DEFAULT],
             window_bytes: 1 << 20,
+            initial_window_bytes: u32::MAX,
             window_packets: 512,
             ack_interval: u32::MAX,
             adapts_to_loss: true,
+            expects_loss: false,
             congestion: Congestion::default(),
             line_rate: Rate::gbps(40.0),
             pacing_slack: Duration::from_micros(500),

@@ -2,13 +2,18 @@
 
 use softrnic_packet::{Headers, pad_count};
 
-use crate::{DropReason, Loan, Route};
+use crate::{DropReason, Loan, Peer, Route};
 
 /// The longest packet that the engine writes: BTH, RETH, ImmDt and a full payload.
 pub const MAX_PACKET_LEN: usize = 12 + 16 + 4 + 4096;
 
 /// A link's buffer. The engine builds each packet in place, from the BTH to the end of the pad.
 pub trait Outbox {
+    /// What the link can take for `peer`. A link that would hold up a UD queue pair for too long
+    /// may offer room for its datagrams, and drop them.
+    fn room_for(&mut self, _peer: Peer, _is_datagram: bool) -> Room {
+        Room::UNLIMITED
+    }
     /// Room for the next packet, unless the buffer is full.
     fn room(&mut self) -> Option<&mut [u8; MAX_PACKET_LEN]>;
     /// The first `length` bytes of that room are now a packet.
@@ -23,12 +28,29 @@ pub trait Outbox {
     }
 }
 
+/// What a link can take for one peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Room {
+    /// A packet may be started while any is left. At 0 the peer's queue pairs are blocked.
+    pub bytes: usize,
+    /// Set by a link that never drops packets for this peer: the window that suits its buffer.
+    pub lossless_window: Option<u32>,
+}
+
+impl Room {
+    /// That of a link which cannot see the peer's buffer.
+    pub const UNLIMITED: Self = Self { bytes: usize::MAX, lossless_window: None };
+    /// What a packet takes of `bytes` beyond its own length.
+    pub const PACKET_OVERHEAD: usize = 128;
+}
+
 /// One queue pair's turn at the outbox.
 pub(crate) struct Turn<'a> {
     outbox: &'a mut dyn Outbox,
     sent: u32,
     bytes: usize,
     latest: usize,
+    room: usize,
 }
 
 impl<'a> Turn<'a> {
@@ -36,7 +58,11 @@ impl<'a> Turn<'a> {
     pub(crate) const PACKETS: u32 = 64;
 
     pub(crate) fn new(outbox: &'a mut dyn Outbox) -> Self {
-        Self { outbox, sent: 0, bytes: 0, latest: 0 }
+        Self::within(outbox, Room::UNLIMITED)
+    }
+
+    pub(crate) fn within(outbox: &'a mut dyn Outbox, room: Room) -> Self {
+        Self { outbox, sent: 0, bytes: 0, latest: 0, room: room.bytes }
     }
 
     pub(crate) fn sent(&self) -> u32 {
@@ -53,7 +79,9 @@ impl<'a> Turn<'a> {
     }
 
     pub(crate) fn has_room(&mut self) -> bool {
-        self.sent < Self::PACKETS && self.outbox.room().is_some()
+        self.sent < Self::PACKETS
+            && self.bytes + self.sent as usize * Room::PACKET_OVERHEAD < self.room
+            && self.outbox.room().is_some()
     }
 
     /// Sends a packet whose payload `fill` provides. If that fails, nothing is sent.

@@ -26,7 +26,7 @@ Example:
 )]
 pub struct Arguments {
     /// The link that has to work
-    #[arg(long, env = "SOFTRNIC_LINK", default_value = "udp", ignore_case = true)]
+    #[arg(long, env = "SOFTRNIC_LINK", default_value = "auto", ignore_case = true)]
     link: Link,
 
     /// Look only at this interface
@@ -131,7 +131,8 @@ fn port() -> Check {
         name,
         Verdict::Warn,
         format!(
-            "{holder}. Or let a frame link own an address, or give both ends another --udp-port"
+            "{holder}. Or let a frame link own an address, or give both ends another --udp-port. \
+             On loopback the default link needs no port"
         ),
     )
 }

@@ -29,7 +29,7 @@ mod terminal;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use softrnic_arguments::values;
 
 const EXAMPLES: &str = "\
@@ -79,9 +79,14 @@ fn keep_mlx5_from_copying() {
 }
 
 fn main() -> ExitCode {
-    let command = Arguments::parse().command;
+    let matches = Arguments::command().get_matches();
+    let Arguments { command } =
+        Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    // Only the commands that open a device have the option.
+    let verbose = matches.subcommand().and_then(|(_, given)| given.try_get_one("verbose").ok()?);
     if !matches!(command, Command::Run(_)) {
         keep_mlx5_from_copying();
+        softrnic_arguments::logging::start(verbose == Some(&true));
     }
     let outcome = match command {
         Command::Run(arguments) => run::run(&arguments),

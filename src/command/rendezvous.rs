@@ -79,7 +79,7 @@ fn open_towards(arguments: &DeviceArguments, server: SocketAddr) -> Outcome<Devi
     let options = options_towards(arguments, server)?;
     if options.link.addr == Some(server.ip()) && options.link.kind.has_frames() {
         return Err(Failure::Usage(format!(
-            "only the udp and shm links can share {} with the server: give this end another address (--addr)",
+            "only the auto, udp and shm links can share {} with the server: give this end another address (--addr)",
             server.ip()
         )));
     }

@@ -170,7 +170,10 @@ impl TargetArguments {
     }
 
     fn wire(&self, peer: IpAddr, roce_v1: bool) -> Outcome<Wire> {
-        let link = softrnic_link::open(&options_towards(&self.device, peer, roce_v1)?.link);
+        let link = softrnic_link::open(
+            &options_towards(&self.device, peer, roce_v1)?.link,
+            softrnic_link::Role::Tester,
+        );
         Ok(link.and_then(|link| Wire::new(link, peer)).map_err(softrnic::Error::from)?)
     }
 

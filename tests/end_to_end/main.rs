@@ -1,5 +1,6 @@
 //! The command and the library as users meet them, checked against what we did not write.
 
+mod auto;
 mod capture_commands;
 mod captures;
 #[path = "../common/mod.rs"]
@@ -9,6 +10,7 @@ mod congestion;
 mod fuzz;
 mod licences;
 mod links;
+mod logging;
 mod manners;
 mod multicast;
 mod page;

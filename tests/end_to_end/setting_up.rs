@@ -187,7 +187,7 @@ fn the_capabilities_that_are_asked_for_are_enough() {
     fabric.hosts[0].enter(|| {
         let devices: Value =
             serde_json::from_str(&nobody.run("", "devices --json").succeed()).unwrap();
-        assert_eq!(devices["devices"][1]["links"], serde_json::json!(["udp", "shm"]));
+        assert_eq!(devices["devices"][1]["links"], serde_json::json!(["auto", "udp", "shm"]));
         assert_fails(
             nobody.run("", "perf write --listen --link tap --iface new0 --addr 10.9.0.1"),
             2,

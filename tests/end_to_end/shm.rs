@@ -89,7 +89,7 @@ fn it_needs_no_privilege_and_keeps_users_and_links_apart() {
         assert_fails(
             softrnic("perf write --link shm --connect 127.0.0.9 --timeout 8"),
             1,
-            "it has to have --link shm too",
+            "it has to have --link shm or auto",
         );
     }
 }

@@ -24,8 +24,10 @@ fn assert_all_pass(arguments: &str) {
 fn our_engine_passes_the_suite_on_virtual_time_and_through_its_agent() {
     let _alone = alone();
     assert_all_pass("");
-    let (_agent, target) = agent("--listen 127.61.0.1:0");
-    assert_all_pass(&format!("{target} --addr 127.61.0.2"));
+    for link in ["auto", "udp"] {
+        let (_agent, target) = agent(&format!("--listen 127.61.0.1:0 --link {link}"));
+        assert_all_pass(&format!("{target} --addr 127.61.0.2 --link {link}"));
+    }
 }
 
 #[test]

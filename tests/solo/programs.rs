@@ -52,6 +52,6 @@ fn a_program_that_fails_is_told_why_and_what_the_faults_did() {
         assert!(told.contains("with rkey 0x7. No region has its key."), "{told}");
         assert!(told.contains("work request 42 failed with REM_ACCESS_ERR"), "{told}");
     }
-    let told = errors("softrnic run --fault loss=100% $T/a 0");
+    let told = errors("softrnic run --fault loss=100% --recovery standard $T/a 0");
     assert!(told.contains("lost to --fault: 8, resent: 7, timeouts: 8"), "{told}");
 }

@@ -75,7 +75,7 @@ pub trait Backend: Manager + Send + Sync {
     fn await_completions(&self, cq: CqId, timeout: Duration);
     fn arm_cq(&self, cq: CqId, notify: Notify) -> Result<(), Error>;
     /// The program is about to sleep until a notification.
-    fn hand_back(&self) {}
+    fn stop_polling(&self) {}
 
     fn create_qp(&self, init: QpInit) -> Result<Qpn, Error>;
     /// It is detached from any groups.

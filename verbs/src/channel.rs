@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use softrnic_link::Mailbox;
+use softrnic_link::EventQueue;
 
 use crate::CqId;
 
@@ -33,7 +33,7 @@ use crate::CqId;
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone)]
-pub struct CompletionChannel(pub(crate) Arc<Mailbox<CqId>>);
+pub struct CompletionChannel(pub(crate) Arc<EventQueue<CqId>>);
 
 impl CompletionChannel {
     /// `ibv_get_cq_event`: the [`id`](crate::CompletionQueue::id) of a queue that has notified.

@@ -10,8 +10,8 @@ use crate::{Completion, CompletionChannel, CqId, Error, Notify};
 /// microseconds, which would double a round trip.
 const SPIN: Duration = Duration::from_micros(200);
 
-/// About a round trip's worth. Until then a wait neither yields nor reads the clock.
-pub(crate) const POLLS_BEFORE_YIELDING: u32 = 32;
+/// A wait reads the clock once in this many polls that find nothing.
+const POLLS_PER_CLOCK: u32 = 16;
 
 /// A completion queue: `ibv_cq`. It can notify without a [`CompletionChannel`] too.
 ///
@@ -82,8 +82,8 @@ impl CompletionQueue {
             if polled.completions > 0 || most == 0 {
                 return Ok(polled.completions);
             }
-            idle_polls = if polled.moved_packets { 0 } else { idle_polls.saturating_add(1) };
-            if (1..POLLS_BEFORE_YIELDING).contains(&idle_polls) && !timeout.is_zero() {
+            idle_polls = if polled.moved_packets { 0 } else { idle_polls.wrapping_add(1) };
+            if !idle_polls.is_multiple_of(POLLS_PER_CLOCK) && !timeout.is_zero() {
                 continue;
             }
             let now = Instant::now();
@@ -92,10 +92,7 @@ impl CompletionQueue {
                 return Ok(0);
             } else if polled.moved_packets {
                 last_busy = Some(now);
-            } else if now - *last_busy.get_or_insert(now) < SPIN {
-                // With too few cores, the peer that we wait for may need this one.
-                std::thread::yield_now();
-            } else {
+            } else if now - *last_busy.get_or_insert(now) >= SPIN {
                 self.0.backend.await_completions(self.0.id, left);
             }
         }
@@ -116,7 +113,7 @@ impl CompletionQueue {
 
     /// `ibv_get_cq_event`: sleeps until a notification, and returns whether one came in time.
     pub fn wait_notification(&self, timeout: Duration) -> bool {
-        self.0.backend.hand_back();
+        self.0.backend.stop_polling();
         self.0.backend.notices().wait_for_cq(self.0.id, timeout)
     }
 }

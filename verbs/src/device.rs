@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use softrnic_link::Mailbox;
+use softrnic_link::EventQueue;
 
 use crate::backend::Backend;
 use crate::soft::Soft;
@@ -31,7 +31,7 @@ impl Device {
     /// `ibv_open_device`. It stays open until the last object made from it is dropped.
     pub fn open(options: &DeviceOptions) -> Result<Self, Error> {
         Ok(Self(match options.backend {
-            BackendKind::Soft => Arc::new(Soft::open(options)?),
+            BackendKind::Soft => Arc::new(Soft::open(options, None)?),
             BackendKind::System => Arc::new(System::open(options)?),
         }))
     }
@@ -69,7 +69,7 @@ impl Device {
 
     /// `ibv_create_comp_channel`.
     pub fn create_channel(&self) -> Result<CompletionChannel, Error> {
-        Ok(CompletionChannel(Arc::new(Mailbox::new()?)))
+        Ok(CompletionChannel(Arc::new(EventQueue::new()?)))
     }
 
     /// `ibv_create_cq`, for a queue that notifies on `channel`.

@@ -67,7 +67,7 @@ pub use window::MemoryWindow;
 #[doc(hidden)]
 pub use {
     backend::{Backend, Manager},
-    soft::{Raw, Simulated},
+    soft::{Simulated, Soft},
     softrnic_qp::CmState,
     system::{SystemGid, SystemPort, system_ports},
 };

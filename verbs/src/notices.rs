@@ -6,7 +6,7 @@ use std::time::Duration;
 use crossbeam_channel::{Receiver, Sender, bounded};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use softrnic_link::Mailbox;
+use softrnic_link::EventQueue;
 
 use crate::{CompletionChannel, CqId, Event, LinkError};
 
@@ -14,7 +14,7 @@ const WAITING_EVENTS: usize = 4096;
 
 pub(crate) struct Notices {
     bells: Mutex<FxHashMap<CqId, Bell>>,
-    events: Mailbox<Event>,
+    events: EventQueue<Event>,
 }
 
 /// One notification that nobody has taken stands for any that follow it.
@@ -26,7 +26,7 @@ struct Bell {
 
 impl Notices {
     pub(crate) fn new() -> Result<Self, LinkError> {
-        Ok(Self { bells: Mutex::default(), events: Mailbox::new()? })
+        Ok(Self { bells: Mutex::default(), events: EventQueue::new()? })
     }
 
     pub(crate) fn add_cq(&self, cq: CqId, channel: Option<&CompletionChannel>) {
@@ -36,7 +36,7 @@ impl Notices {
 
     pub(crate) fn remove_cq(&self, cq: CqId) {
         if let Some(channel) = self.bells.lock().remove(&cq).and_then(|bell| bell.channel) {
-            channel.0.retain(|&waiting| waiting != cq);
+            channel.0.remove(|&waiting| waiting == cq);
         }
     }
 

@@ -48,9 +48,7 @@ struct Station {
 impl Station {
     /// Faults act in both directions, so only the hub has them.
     fn new(faults: &str, seed: u64) -> Self {
-        let mut options = DeviceOptions::default().faults(faults.parse().unwrap(), seed);
-        // Ten peers at full speed would overflow the hub's socket, and lose far more than 1%.
-        options.congestion = "dcqcn,limit=500kbps".parse().unwrap();
+        let options = DeviceOptions::default().faults(faults.parse().unwrap(), seed);
         let device = Device::open(&options).unwrap();
         let (domain, cq) = (device.alloc_pd().unwrap(), device.create_cq(1 << 14).unwrap());
         Self {
@@ -75,10 +73,7 @@ impl Station {
         let Remote { address, rkey } = region.remote();
         let card =
             [address, rkey.0.into(), std::process::id().into()].map(u64::to_be_bytes).concat();
-        let mut options = CmOptions::with_private_data(&card);
-        // Eleven processes may share a core.
-        options.timeout = 16;
-        if let Ok(connection) = connect(&qp, &options) {
+        if let Ok(connection) = connect(&qp, &CmOptions::with_private_data(&card)) {
             let lane =
                 Lane { connection, qp, region, peer: None, sent: vec![0; PART], exchanges: 0 };
             self.lanes.insert(lane.qp.qpn().get(), lane);

@@ -19,7 +19,7 @@ pub struct Virtual {
 impl Virtual {
     pub fn new(seed: u64, resumed_read: ResumedRead) -> Result<Self, Error> {
         let [tester, device] = [1, 2].map(|host| IpAddr::from([192, 0, 2, host]));
-        let [ours, theirs] = softrnic_link::cable([tester.into(), device.into()]);
+        let [ours, theirs] = softrnic_link::cable([tester.into(), device.into()])?;
         let mut options = DeviceOptions::default();
         options.resumed_read = resumed_read;
         let mut wire = Wire::new(ours, device)?;

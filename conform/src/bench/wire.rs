@@ -3,11 +3,11 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::{Duration, Instant, SystemTime};
 
-use softrnic_link::{Batch, Link, Outer, Waker};
+use softrnic_link::{Batch, Link, Outer, TRANSMIT_RETRY, TRANSMIT_TIMEOUT, Transmitted};
 use softrnic_packet::cm::ServiceId;
 use softrnic_packet::{Mtu, Pause, ROCE_V2_PORT, icrc};
 use softrnic_pcap::{Content, LinkType, Record, dissect};
-use softrnic_qp::{EPHEMERAL_PORTS, Outbox};
+use softrnic_qp::{EPHEMERAL_PORTS, Outbox, Time};
 use softrnic_verbs::LinkError;
 
 use super::{About, Heard, Outgoing};
@@ -18,7 +18,7 @@ const USUAL_MTU: Mtu = Mtu::B1024;
 pub struct Wire {
     link: Box<dyn Link>,
     batch: Batch,
-    waker: Waker,
+    opened: Instant,
     device: IpAddr,
     /// As the latest packet had it.
     udp_port: u16,
@@ -66,11 +66,16 @@ impl Wire {
         Ok(Self {
             batch: link.new_batch(),
             link,
-            waker: Waker::new()?,
+            opened: Instant::now(),
             device,
             udp_port: ROCE_V2_PORT,
             capture: Capture::default(),
         })
+    }
+
+    /// On the link's clock.
+    fn now(&self) -> Time {
+        Time::ZERO + self.opened.elapsed()
     }
 
     /// Takes a port of the connection manager too. `most_mtu` is the device's.
@@ -127,7 +132,13 @@ impl Wire {
         if packet.has_bad_icrc {
             self.batch.spoil_last();
         }
-        self.link.transmit(&mut self.batch);
+        let give_up = self.now() + TRANSMIT_TIMEOUT;
+        while self.link.transmit(self.now(), &mut self.batch) == Transmitted::Blocked {
+            if self.now() > give_up {
+                return;
+            }
+            std::thread::sleep(TRANSMIT_RETRY);
+        }
         for (outer, datagram) in self.batch.packets() {
             self.capture.record(time, outer, datagram);
         }
@@ -142,7 +153,7 @@ impl Wire {
     /// What has come from the device, without waiting.
     pub(super) fn receive(&mut self, time: Duration) -> Vec<Heard> {
         let mut heard = Vec::new();
-        self.link.receive(&mut |arrival| {
+        self.link.receive(self.now(), &mut |arrival| {
             if arrival.outer.envelope.source.ip() == self.device {
                 self.udp_port = arrival.outer.envelope.destination_port;
                 self.capture.record(time, arrival.outer, arrival.datagram);
@@ -163,8 +174,12 @@ impl Wire {
         if !heard.is_empty() || within.is_zero() {
             return heard;
         }
-        let due = self.link.deadline().map(|due| due.saturating_duration_since(Instant::now()));
-        self.waker.sleep(&self.link.descriptors(), Some(due.map_or(within, |due| due.min(within))));
+        if self.link.arm() {
+            let due = self.link.deadline().map_or(within, |due| due.since(self.now()));
+            self.link.poller().set_timer(due.min(within));
+            self.link.poller().wait();
+        }
+        self.link.disarm();
         self.receive(wall_clock())
     }
 

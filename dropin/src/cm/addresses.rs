@@ -7,8 +7,8 @@ use libc::{EADDRINUSE, EADDRNOTAVAIL, sockaddr};
 use nix::sys::socket::{SockaddrIn, SockaddrIn6, SockaddrLike, SockaddrStorage};
 use softrnic_packet::cm::ServiceId;
 use softrnic_qp::{EPHEMERAL_PORTS, service};
-use softrnic_verbs::Gid;
 use softrnic_verbs::abi::*;
+use softrnic_verbs::{Backend, Gid};
 
 use super::events::{News, complete};
 use super::id::{Id, State};

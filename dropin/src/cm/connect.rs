@@ -35,7 +35,7 @@ impl Id {
             Self::create(host, channel, get!(self, context), get!(self, ps), get!(self, qp_type))?;
         // SAFETY: it has just been made.
         let child = unsafe { &*new };
-        let found = host.device.engine(|engine| {
+        let found = host.device.with_engine(|engine| {
             let id = engine.next_request_by_hand(self.qp_type(), port)?;
             let (state, peer) = engine.query_connection(id).ok()?;
             // The end that answers on UD hears no more.
@@ -71,7 +71,7 @@ impl Id {
         let mut state = self.state.lock();
         let Some(id) = state.connection else { return Ok(false) };
 
-        let (mut peer, moves) = self.host.device.engine(|engine| {
+        let (mut peer, moves) = self.host.device.with_engine(|engine| {
             Outcome::Ok((engine.query_connection(id)?.1.clone(), engine.terms(id)?.moves))
         })?;
         let is_datagram = peer.qp_type == QpType::Ud;
@@ -96,7 +96,9 @@ impl Id {
             _ => (RDMA_CM_EVENT_DISCONNECTED, 0),
         };
         match event.c.event {
-            RDMA_CM_EVENT_ESTABLISHED => self.host.device.engine(|engine| engine.report_ready(id)),
+            RDMA_CM_EVENT_ESTABLISHED => {
+                self.host.device.with_engine(|engine| engine.report_ready(id))
+            }
             RDMA_CM_EVENT_REJECTED => self.stop_qp()?,
             _ => {}
         }
@@ -204,7 +206,7 @@ extern "C" fn rdma_listen(id: Option<&Id>, backlog: c_int) -> c_int {
         if !state.is_listening
             && let Some(service) = id.claim_to_listen(&mut state)?
         {
-            id.host.device.engine(|engine| {
+            id.host.device.with_engine(|engine| {
                 engine
                     .listen(id.qp_type(), service.0 as u16, backlog)
                     .map(|()| id.host.connections.add(Key::Listener(service), &id.mailing))
@@ -227,7 +229,7 @@ unsafe extern "C" fn rdma_connect(id: Option<&Id>, asked: Option<&rdma_conn_para
         let (Some(peer), Some(_)) = (state.destination, &state.path) else {
             return Err(invalid("resolve the route first"));
         };
-        let name = id.host.device.engine(|engine| {
+        let name = id.host.device.with_engine(|engine| {
             engine
                 .connect_by_hand(own, peer, &options)
                 .inspect(|&name| id.host.connections.add(Key::Connection(name), &id.mailing))
@@ -248,7 +250,7 @@ unsafe extern "C" fn rdma_accept(id: Option<&Id>, asked: Option<&rdma_conn_param
         let name = id.connection()?;
         id.host.device.resolve(given(id.state.lock().destination)?.ip().into())?;
         // In one go, so that the queue pair is ready before the REP leaves.
-        id.host.device.engine(|engine| {
+        id.host.device.with_engine(|engine| {
             engine.accept_by_hand(name, own, &options)?;
             let moves = engine.terms(name)?.moves.filter(|_| id.qp().is_some());
             moves.iter().flatten().try_for_each(|step| engine.modify_qp(own.qpn, step))
@@ -268,7 +270,7 @@ unsafe extern "C" fn rdma_reject(id: Option<&Id>, data: *const u8, length: u8) -
         let data = unsafe { private_data(data, length)? };
         let name = id.connection()?;
         // Its own refusal is no news to the program.
-        Ok(id.host.device.engine(|engine| {
+        Ok(id.host.device.with_engine(|engine| {
             engine.reject(name, data).map(|()| id.host.connections.remove(Key::Connection(name)))
         })?)
     })
@@ -282,7 +284,7 @@ extern "C" fn rdma_disconnect(id: Option<&Id>) -> c_int {
         let name = id.connection()?;
         require(id.qp_type() != QpType::Ud, invalid("UD has no connection to end"))?;
         id.stop_qp()?;
-        let was_over = id.host.device.engine(|engine| {
+        let was_over = id.host.device.with_engine(|engine| {
             let was_over = matches!(engine.query_connection(name), Ok((CmState::Ended(_), _)));
             engine.disconnect(name);
             was_over
@@ -296,7 +298,7 @@ extern "C" fn rdma_establish(id: Option<&Id>) -> c_int {
     or_minus_one(|| {
         let id = Id::live(id)?;
         let name = id.connection()?;
-        id.host.device.engine(|engine| engine.report_ready(name));
+        id.host.device.with_engine(|engine| engine.report_ready(name));
         Ok(())
     })
 }
@@ -307,7 +309,7 @@ extern "C" fn rdma_notify(id: Option<&Id>, event: u32) -> c_int {
         require(event == IBV_EVENT_COMM_EST, invalid("only COMM_EST concerns a connection"))?;
         let id = Id::live(id)?;
         let name = id.connection()?;
-        id.host.device.engine(|engine| engine.report_traffic(name));
+        id.host.device.with_engine(|engine| engine.report_traffic(name));
         Ok(())
     })
 }

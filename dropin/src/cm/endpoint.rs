@@ -12,7 +12,7 @@ use super::id::{Id, rdma_destroy_id, usual_qp_type};
 use super::queues::{rdma_destroy_qp, rdma_destroy_srq};
 use crate::edge::{Failure, Outcome, attempt, given, invalid, or_minus_one, set};
 use crate::host::Host;
-use crate::queue::await_event;
+use crate::queue::{await_event, prepare_wait};
 
 /// With the addresses that it points to.
 #[repr(C)]
@@ -180,7 +180,7 @@ unsafe extern "C-unwind" fn rdma_get_request(
 ) -> c_int {
     let prepare = || {
         let listener = Id::live(listener)?;
-        Ok((listener, requests_of(listener)?.prepare_wait(), given(into)?))
+        Ok((listener, prepare_wait(&*requests_of(listener)?), given(into)?))
     };
     let Ok((listener, fd, into)) = attempt(prepare) else { return -1 };
     await_event(fd, || {

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use softrnic_link::EventQueue;
 use softrnic_qp::CmState;
 use softrnic_verbs::Gid;
 use softrnic_verbs::abi::*;
@@ -16,17 +17,17 @@ use super::id::Id;
 use crate::edge::{
     Failure, Outcome, attempt, get, given, invalid, or_minus_one, or_null, require, set,
 };
-use crate::queue::{Queue, Unacknowledged, await_event};
+use crate::queue::{Unacknowledged, await_event, descriptor, prepare_wait};
 use crate::remarks::note_trouble;
 use crate::verbs::name;
 
 type Letter = (Arc<Mailing>, News);
-pub(super) type Letters = Arc<Queue<Letter>>;
+pub(super) type Letters = Arc<EventQueue<Letter>>;
 
 #[repr(C)]
 pub(super) struct Channel {
     c: rdma_event_channel,
-    letters: Weak<Queue<Letter>>,
+    letters: Weak<EventQueue<Letter>>,
     /// Only destroying the channel touches it, so there is no lock for a `fork` to leave shut.
     keeper: Cell<Option<Letters>>,
     /// A child shares the descriptor, and must not take its parent's events.
@@ -128,14 +129,14 @@ impl Channel {
             return Ok(letters);
         }
         note_trouble("rdma_get_cm_event: that channel has been destroyed, so no event will come");
-        Ok(Arc::new(Queue::new()?))
+        Ok(Arc::new(EventQueue::for_reading()?))
     }
 }
 
 pub(super) fn create_channel() -> Outcome<Box<Channel>> {
-    let queue = Arc::new(Queue::new()?);
+    let queue = Arc::new(EventQueue::for_reading()?);
     Ok(Box::new(Channel {
-        c: rdma_event_channel { fd: queue.fd() },
+        c: rdma_event_channel { fd: descriptor(&queue) },
         letters: Arc::downgrade(&queue),
         keeper: Cell::new(Some(queue)),
         process: std::process::id(),
@@ -144,7 +145,8 @@ pub(super) fn create_channel() -> Outcome<Box<Channel>> {
 
 /// For whoever has read a count from the queue. What it stood for may be no news any more.
 pub(super) fn take_event(letters: &Letters) -> Outcome<Option<Box<Event>>> {
-    let Some((mailing, news)) = letters.take(|(mailing, _)| mailing.unacknowledged.add()) else {
+    let Some((mailing, news)) = letters.take_counted(|(mailing, _)| mailing.unacknowledged.add())
+    else {
         return Ok(None);
     };
     let id = ptr::with_exposed_provenance_mut::<Id>(mailing.id);
@@ -172,7 +174,7 @@ pub(super) fn take_event(letters: &Letters) -> Outcome<Option<Box<Event>>> {
 
 fn next_event(letters: &Letters) -> Outcome<Box<Event>> {
     loop {
-        letters.wait()?;
+        letters.counter().read().map_err(std::io::Error::from)?;
         if let Some(event) = take_event(letters)? {
             return Ok(event);
         }
@@ -260,7 +262,7 @@ unsafe extern "C-unwind" fn rdma_get_cm_event(
     let hold = || {
         // SAFETY: the caller's word, for the start of the call.
         let letters = given(unsafe { channel.as_ref() })?.queue_to_await()?;
-        let fd = letters.prepare_wait();
+        let fd = prepare_wait(&letters);
         awaited.replace(Some(letters));
         Ok((fd, given(into)?))
     };

@@ -86,7 +86,7 @@ impl Id {
         forget_last_event(self);
         let state = std::mem::take(&mut *self.state.lock());
         let host = self.host;
-        host.device.engine(|engine| {
+        host.device.with_engine(|engine| {
             if let Some(id) = state.connection {
                 host.connections.remove(Key::Connection(id));
                 engine.close(id);

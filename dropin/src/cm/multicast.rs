@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use libc::sockaddr;
 use softrnic_verbs::abi::*;
-use softrnic_verbs::{Gid, QpType, Qpn, Route};
+use softrnic_verbs::{Backend, Gid, QpType, Qpn, Route};
 
 use super::addresses::read_address;
 use super::events::{News, complete};

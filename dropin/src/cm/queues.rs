@@ -226,7 +226,7 @@ extern "C" fn rdma_init_qp_attr(
         let agreed = id
             .connection()
             .ok()
-            .and_then(|name| id.host.device.engine(|engine| engine.terms(name)).ok()?.moves);
+            .and_then(|name| id.host.device.with_engine(|engine| engine.terms(name)).ok()?.moves);
         let mut moves = id.first_moves().into_iter().chain(agreed.into_iter().flatten());
         let step = moves
             .find(|step| step.state == convert::state(asked.qp_state))

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use softrnic_qp::AhId;
 use softrnic_verbs::abi::*;
-use softrnic_verbs::{GRH_LEN, Gid, Route};
+use softrnic_verbs::{Backend, GRH_LEN, Gid, Route};
 
 use super::device::Context;
 use super::domain::Pd;

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use softrnic_verbs::abi::*;
-use softrnic_verbs::{Access, Psn, Qkey, QpAttributes, QpState, Qpn};
+use softrnic_verbs::{Access, Backend, Psn, Qkey, QpAttributes, QpState, Qpn};
 
 use super::address::read_route;
 use super::qp::Qp;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use softrnic_verbs::abi::*;
-use softrnic_verbs::{Completion, CqId, Notify};
+use softrnic_verbs::{Backend, Completion, CqId, Notify};
 
 use super::cursor;
 use super::device::Context;
@@ -147,7 +147,7 @@ pub(super) fn take(
     let mut taken = TAKEN.try_with(RefCell::take).unwrap_or_default();
     let is_ipv4 = cq.host.gid().is_ipv4();
     taken.clear();
-    let count = cq.host.device.poll(cq.id, &mut taken, most)?;
+    let count = cq.host.device.poll_cq(cq.id, &mut taken, most)?.completions;
     for (index, done) in taken.iter().enumerate() {
         crate::remarks::note_completion(done);
         store(index, describe(done, is_ipv4), done);

@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::time::{Duration, SystemTime};
 
+use softrnic_verbs::Backend;
 use softrnic_verbs::abi::*;
 
 use super::cq::{Cq, take};

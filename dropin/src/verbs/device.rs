@@ -11,6 +11,7 @@ use super::events::AsyncQueue;
 use super::{cq, device_memory, domain, post, qp, query, srq, window};
 use crate::edge::{Handle, Outcome, attempt, given, or_minus_one, or_null};
 use crate::host::{self, Host};
+use crate::queue::descriptor;
 
 pub(crate) type Context = Handle<ibv_context, Arc<AsyncQueue>>;
 
@@ -86,13 +87,13 @@ extern "C" fn ibv_open_device(device: Option<&ibv_device>) -> *mut Context {
 }
 
 pub(crate) fn open_context(host: &'static Host) -> Outcome<*mut Context> {
-    let events = Arc::new(AsyncQueue::new()?);
+    let events = Arc::new(AsyncQueue::for_reading()?);
     let context = ibv_context {
         device: (&raw const DEVICE.0).cast_mut().cast(),
         ops: plain_calls(),
         // Programs copy it, though there is nothing that they can do with it.
-        cmd_fd: events.fd(),
-        async_fd: events.fd(),
+        cmd_fd: descriptor(&events),
+        async_fd: descriptor(&events),
         num_comp_vectors: 1,
         // All ones says that the extended calls are there.
         abi_compat: ptr::without_provenance_mut(usize::MAX),

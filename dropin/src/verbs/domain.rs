@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Weak};
 
 use softrnic_qp::DomainId;
+use softrnic_verbs::Backend;
 use softrnic_verbs::abi::*;
 
 use super::device::Context;

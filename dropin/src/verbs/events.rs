@@ -5,22 +5,23 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+use softrnic_link::EventQueue;
 use softrnic_qp::{DomainId, Engine};
 use softrnic_verbs::abi::*;
-use softrnic_verbs::{CqId, Event, Lkey, Qpn, SrqId};
+use softrnic_verbs::{Backend, CqId, Event, Lkey, Qpn, SrqId};
 
 use super::cq::Cq;
 use super::device::Context;
 use super::qp::Qp;
 use super::srq::Srq;
 use crate::edge::{Failure, Handle, Outcome, attempt, get, given, or_errno, or_null, require, set};
-use crate::queue::{Queue, Unacknowledged, await_event};
+use crate::queue::{Unacknowledged, await_event, descriptor, prepare_wait};
 
 /// Later ones are dropped, since most programs never take any.
 const MOST_WAITING: usize = 4096;
 
-pub(crate) type AsyncQueue = Queue<(Subject, u32)>;
-pub(crate) type Channel = Handle<ibv_comp_channel, Arc<Queue<Subject>>>;
+pub(crate) type AsyncQueue = EventQueue<(Subject, u32)>;
+pub(crate) type Channel = Handle<ibv_comp_channel, Arc<EventQueue<Subject>>>;
 
 /// The object that an event is about.
 #[derive(Clone)]
@@ -42,7 +43,7 @@ pub(super) enum Key {
 struct Entry {
     subject: Subject,
     context: Arc<AsyncQueue>,
-    channel: Option<Arc<Queue<Subject>>>,
+    channel: Option<Arc<EventQueue<Subject>>>,
 }
 
 /// Its lock is taken after the device's, never before.
@@ -62,8 +63,8 @@ impl Registry {
             let Some((key, code)) = translate(event) else { continue };
             let entries = self.0.lock();
             match (entries.by_key.get(&key), code) {
-                (Some(entry), Some(code)) if entry.context.len() < MOST_WAITING => {
-                    entry.context.put((entry.subject.clone(), code))
+                (Some(Entry { subject, context, .. }), Some(code)) => {
+                    context.put_if((subject.clone(), code), |waiting| waiting.len() < MOST_WAITING);
                 }
                 (Some(Entry { subject, channel: Some(channel), .. }), None) => {
                     channel.put(subject.clone())
@@ -162,8 +163,8 @@ extern "C-unwind" fn ibv_get_async_event(
     let Ok((context, into)) = attempt(|| Ok((Context::live(context)?, given(into)?))) else {
         return -1;
     };
-    await_event(context.prepare_wait(), || {
-        let event = context.take(|(subject, _)| subject.unacknowledged.add());
+    await_event(prepare_wait(context), || {
+        let event = context.take_counted(|(subject, _)| subject.unacknowledged.add());
         Ok(event.map(|(subject, event_type)| {
             let element = std::ptr::with_exposed_provenance_mut(subject.address);
             *into = ibv_async_event { element, event_type };
@@ -200,8 +201,9 @@ pub(super) fn count_users(channel: &Channel) {
 }
 
 pub(crate) fn create_channel(context: &Context) -> Outcome<*mut Channel> {
-    let queue = Queue::new()?;
-    let channel = ibv_comp_channel { context: context.pointer(), fd: queue.fd(), refcnt: 0 };
+    let queue = EventQueue::for_reading()?;
+    let channel =
+        ibv_comp_channel { context: context.pointer(), fd: descriptor(&queue), refcnt: 0 };
     Ok(Handle::new(context.host, channel, Arc::new(queue)).share())
 }
 
@@ -222,12 +224,12 @@ extern "C-unwind" fn ibv_get_cq_event(
 ) -> c_int {
     let prepare = || {
         let channel = Channel::live(channel)?;
-        channel.host.device.hand_back();
+        channel.host.device.stop_polling();
         Ok((channel, given(cq)?, given(cq_context)?))
     };
     let Ok((channel, cq, cq_context)) = attempt(prepare) else { return -1 };
-    await_event(channel.prepare_wait(), || {
-        let Some(subject) = channel.take(|subject| subject.unacknowledged.add()) else {
+    await_event(prepare_wait(channel), || {
+        let Some(subject) = channel.take_counted(|subject| subject.unacknowledged.add()) else {
             return Ok(None);
         };
         *cq = std::ptr::with_exposed_provenance_mut(subject.address);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use softrnic_qp::QpInit;
 use softrnic_verbs::abi::*;
-use softrnic_verbs::{CqId, Gid, QpCapacity, QpType, Qpn};
+use softrnic_verbs::{Backend, CqId, Gid, QpCapacity, QpType, Qpn};
 
 use super::builder::{self, Batch};
 use super::cq::Cq;
@@ -39,7 +39,7 @@ pub(crate) struct Pair {
 impl Qp {
     /// mlx5 does so when a queue pair is reset or destroyed, and programs have come to rely on it.
     pub(super) fn discard_completions(&self) {
-        self.host.device.engine(|engine| {
+        self.host.device.with_engine(|engine| {
             for cq in self.cqs {
                 engine.discard_completions(cq, self.qpn);
             }
@@ -184,7 +184,7 @@ extern "C" fn ibv_qp_to_qp_ex(qp: Option<&Qp>) -> Option<&Qp> {
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ibv_destroy_qp(qp: *mut Qp) -> c_int {
     let end = |qp: &Qp| {
-        let groups = qp.host.device.engine(|engine| engine.groups_of(qp.qpn));
+        let groups = qp.host.device.with_engine(|engine| engine.groups_of(qp.qpn));
         require(
             groups.is_empty(),
             Failure::Plain(libc::EBUSY, "the queue pair is attached to a multicast group"),

@@ -6,7 +6,7 @@ use std::mem::offset_of;
 use softrnic_link::survey;
 use softrnic_verbs::abi::convert::mtu_code;
 use softrnic_verbs::abi::*;
-use softrnic_verbs::{Gid, Mtu, limits};
+use softrnic_verbs::{Backend, Gid, Mtu, limits};
 
 use super::device::{Context, guid, text};
 use super::device_memory::LARGEST;

@@ -33,8 +33,8 @@ struct Terms {
     domain: DomainId,
 }
 
-/// The program and its peers change it at any time, as under a NIC. So it is copied, but for the
-/// first sending of a long request, during which the program has promised to leave it alone.
+/// The program and its peers change it at any time, as under a NIC. So it is only ever copied
+/// through pointers, and no reference to it is made.
 #[derive(Clone, Copy)]
 pub(super) struct Foreign {
     pub(super) start: *mut u8,
@@ -48,15 +48,11 @@ unsafe impl Send for Foreign {}
 unsafe impl Sync for Foreign {}
 
 impl Lender for Foreign {
-    fn lend(&self, borrower: &mut dyn FnMut(&[u8])) {
-        // SAFETY: it stays mapped while it is registered, and a loan ends before the device's lock
-        // is let go. Only a request's own bytes are read, and they are the device's until it
-        // completes.
-        borrower(unsafe { std::slice::from_raw_parts(self.start, self.length) });
-    }
-
-    fn is_steady(&self) -> bool {
-        false
+    fn copy(&self, offset: usize, into: &mut [u8]) {
+        assert!(offset <= self.length && into.len() <= self.length - offset);
+        // SAFETY: the range is within the region, which the program keeps mapped while it is
+        // registered. A loan ends before the device's lock is let go.
+        unsafe { self.start.add(offset).copy_to(into.as_mut_ptr(), into.len()) };
     }
 }
 
@@ -76,15 +72,14 @@ impl Memory for Registered {
     }
 
     fn read(&self, offset: usize, into: &mut [u8]) {
-        // SAFETY: the gate has checked the range, and the program keeps it mapped while it is
-        // registered.
-        unsafe { self.memory.start.add(offset).copy_to(into.as_mut_ptr(), into.len()) };
+        self.memory.copy(offset, into);
     }
 
     /// Programs spin on a message's last byte, so that comes last.
     fn write(&self, offset: usize, bytes: &[u8]) {
         let Some((&last, rest)) = bytes.split_last() else { return };
-        // SAFETY: as for `read`.
+        // SAFETY: the gate has checked the range, and the program keeps it mapped while it is
+        // registered.
         unsafe {
             self.memory.start.add(offset).copy_from(rest.as_ptr(), rest.len());
             AtomicU8::from_ptr(self.memory.start.add(offset + rest.len()))
@@ -94,7 +89,7 @@ impl Memory for Registered {
 
     fn update(&self, offset: usize, change: &dyn Fn(u64) -> u64) -> u64 {
         let word = self.memory.start.wrapping_add(offset).cast::<u64>();
-        // SAFETY: as for `read`. A word that is aligned only by its IOVA has the device's lock
+        // SAFETY: as for `write`. A word that is aligned only by its IOVA has the device's lock
         // alone.
         unsafe {
             if word.is_aligned() {
@@ -160,7 +155,8 @@ pub(super) fn register(
     let iova = if flags & IBV_ACCESS_ZERO_BASED == 0 { iova } else { 0 };
     let checked = memory.check(access)?.into_memory();
     let events = pd.events()?;
-    let keys = pd.host.device.engine(|engine| engine.register(pd.id(), iova, checked, access))?;
+    let keys =
+        pd.host.device.with_engine(|engine| engine.register(pd.id(), iova, checked, access))?;
     let region = ibv_mr {
         context: get!(pd, context),
         pd: pd.pointer(),
@@ -238,7 +234,7 @@ extern "C" fn ibv_rereg_mr(
             (domain, owner) = Pd::live(pd).map(|pd| (pd.id(), pd.pointer()))?;
         }
         let checked = memory.check(access)?.into_memory();
-        mr.host.device.engine(|engine| {
+        mr.host.device.with_engine(|engine| {
             engine.reregister(Lkey(get!(mr, lkey)), domain, iova, Some(checked), access)
         })?;
         *terms = Terms { iova, access, domain };
@@ -256,7 +252,7 @@ unsafe extern "C" fn ibv_dereg_mr(mr: *mut Mr) -> c_int {
         let lkey = Lkey(get!(mr, handle));
         mr.host
             .device
-            .engine(|engine| engine.deregister(lkey))
+            .with_engine(|engine| engine.deregister(lkey))
             .map_err(|_| Failure::Plain(libc::EBUSY, "a memory window is bound to the region"))?;
         mr.host.objects.remove(Key::Region(lkey), mr);
         Ok(())

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use softrnic_verbs::abi::*;
-use softrnic_verbs::{SrqAttributes, SrqId};
+use softrnic_verbs::{Backend, SrqAttributes, SrqId};
 
 use super::device::Context;
 use super::domain::Pd;
@@ -74,7 +74,7 @@ pub(super) unsafe extern "C" fn create_srq_ex(
 extern "C" fn ibv_modify_srq(srq: Option<&Srq>, asked: Option<&ibv_srq_attr>, mask: u32) -> c_int {
     or_errno(|| {
         let (srq, asked) = (Srq::live(srq)?, given(asked)?);
-        Ok(srq.host.device.engine(|engine| {
+        Ok(srq.host.device.with_engine(|engine| {
             let mut now = engine.query_srq(srq.id)?;
             if mask & IBV_SRQ_MAX_WR != 0 {
                 now.max_wr = asked.max_wr;

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use softrnic_verbs::abi::*;
-use softrnic_verbs::{Access, Bind, Lkey, Rkey, SendOp, WindowType};
+use softrnic_verbs::{Access, Backend, Bind, Lkey, Rkey, SendOp, WindowType};
 
 use super::domain::Pd;
 use super::post;

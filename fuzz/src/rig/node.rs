@@ -2,7 +2,7 @@
 
 use softrnic_packet::{Gid, Kind, Mtu, Network, Packet, Psn, Qkey, Qpn, Rkey};
 use softrnic_qp::{
-    Access, AhId, Completion, CompletionKind, Config, CqId, DomainId, Engine, Error, Loan,
+    Access, AhId, Completion, CompletionKind, Config, CqId, DomainId, Engine, Error,
     MAX_PACKET_LEN, Outbox, QpAttributes, QpInit, QpState, QpType, RecvRequest, Route, SendOp,
     SendRequest, Sge, SrqAttributes, SrqId, Status, Time, WindowType,
 };
@@ -281,8 +281,7 @@ impl Node {
     }
 
     pub(super) fn transmit(&mut self, now: Time, most: usize) -> Vec<(Route, Vec<u8>)> {
-        let mut outbox =
-            Collector { room: [0xdd; _], packets: Vec::new(), most, warden: &self.warden };
+        let mut outbox = Collector { room: [0xdd; _], packets: Vec::new(), most };
         self.engine.poll_transmit(now, &mut outbox);
         let sent = outbox.packets;
         for packet in
@@ -381,25 +380,18 @@ fn is_read_response(packet: &Packet<'_>) -> bool {
         .is_some_and(|(_, operation)| operation.kind() == Kind::ReadResponse)
 }
 
-struct Collector<'a> {
-    warden: &'a Warden,
+struct Collector {
     room: [u8; MAX_PACKET_LEN],
     packets: Vec<(Route, Vec<u8>)>,
     most: usize,
 }
 
-impl Outbox for Collector<'_> {
+impl Outbox for Collector {
     fn room(&mut self) -> Option<&mut [u8; MAX_PACKET_LEN]> {
         (self.packets.len() < self.most).then_some(&mut self.room)
     }
 
     fn commit(&mut self, route: &Route, length: usize) {
         self.packets.push((*route, self.room[..length].into()));
-    }
-
-    fn commit_lent(&mut self, route: &Route, length: usize, loan: Loan<'_>) {
-        loan.copy_to(&mut self.room[length - loan.range.len()..length]);
-        self.warden.note_loan(&loan.range);
-        self.commit(route, length);
     }
 }

@@ -74,9 +74,8 @@ impl Memory for Ram {
 }
 
 impl Lender for Ram {
-    /// Which part is taken, [`Warden::note_loan`] hears next.
-    fn lend(&self, borrower: &mut dyn FnMut(&[u8])) {
-        self.touch(0, self.size(), false, |bytes| borrower(bytes));
+    fn copy(&self, offset: usize, into: &mut [u8]) {
+        self.read(offset, into);
     }
 }
 
@@ -167,11 +166,6 @@ impl Warden {
             lender: None,
         };
         Ram { lender: Some(Arc::new(ram.clone())), ..ram }
-    }
-
-    pub(super) fn note_loan(&self, range: &Range<usize>) {
-        self.touches.lock().unwrap().last_mut().unwrap().range =
-            range.start as u64..range.end as u64;
     }
 
     fn grant(

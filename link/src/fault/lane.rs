@@ -1,9 +1,10 @@
 //! One direction of a faulty link: the dice, and the packets that are being held.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use softrnic_qp::{DropReason, Drops};
+use softrnic_packet::{Bth, Headers};
+use softrnic_qp::{DropReason, Drops, Time};
 
 use super::Faults;
 use crate::Outer;
@@ -22,7 +23,7 @@ pub(super) struct Lane {
 }
 
 pub(super) struct Held {
-    due: Instant,
+    due: Time,
     pub(super) outer: Outer,
     pub(super) datagram: Vec<u8>,
     /// The bit to flip.
@@ -47,14 +48,14 @@ impl Lane {
     }
 
     /// Whether the packet goes on as it is. If not, it is lost, or held to come out later.
-    pub(super) fn passes(&mut self, now: Instant, outer: &Outer, datagram: &[u8]) -> bool {
+    pub(super) fn passes(&mut self, now: Time, outer: &Outer, datagram: &[u8]) -> bool {
         // Every packet costs the same throws, so that the seed alone decides the nth one's fate.
         let Faults { loss, dup, reorder, corrupt, delay, .. } = self.faults;
         let [lost, repeated, late, corrupted] =
             [loss, dup, reorder, corrupt].map(|chance| self.random.f64() < chance);
         let bit = self.random.u32(..) as usize % (8 * datagram.len()).max(1);
         if lost {
-            self.drops.add(DropReason::InjectedLoss, 1);
+            self.drop_packet(DropReason::InjectedLoss, datagram);
             return false;
         }
         let due = now + delay + if late { REORDER_DELAY } else { Duration::ZERO };
@@ -68,21 +69,31 @@ impl Lane {
         untouched
     }
 
-    fn hold(&mut self, due: Instant, outer: &Outer, datagram: &[u8], damage: Option<usize>) {
+    fn drop_packet(&mut self, reason: DropReason, datagram: &[u8]) {
+        match Headers::parse(datagram) {
+            Ok(Headers { bth: Bth { dest_qp, opcode, psn, .. }, .. }) => {
+                tracing::debug!(qp = %dest_qp, %opcode, %psn, %reason, "packet dropped");
+            }
+            Err(_) => tracing::debug!(%reason, "packet dropped"),
+        }
+        self.drops.add(reason, 1);
+    }
+
+    fn hold(&mut self, due: Time, outer: &Outer, datagram: &[u8], damage: Option<usize>) {
         if self.held.len() == MAX_HELD_PACKETS || self.held_bytes + datagram.len() > MAX_HELD_BYTES
         {
-            return self.drops.add(DropReason::DelayOverflow, 1);
+            return self.drop_packet(DropReason::DelayOverflow, datagram);
         }
         self.held_bytes += datagram.len();
         let place = self.held.partition_point(|held| held.due <= due);
         self.held.insert(place, Held { due, outer: *outer, datagram: datagram.into(), damage });
     }
 
-    pub(super) fn deadline(&self) -> Option<Instant> {
+    pub(super) fn deadline(&self) -> Option<Time> {
         self.held.front().map(|held| held.due)
     }
 
-    pub(super) fn pop_due(&mut self, now: Instant) -> Option<Held> {
+    pub(super) fn pop_due(&mut self, now: Time) -> Option<Held> {
         let held = self.held.pop_front_if(|held| held.due <= now)?;
         self.held_bytes -= held.datagram.len();
         Some(held)

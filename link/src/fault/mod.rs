@@ -3,21 +3,25 @@
 mod lane;
 mod spec;
 
-use std::os::fd::BorrowedFd;
-use std::time::Instant;
+use std::sync::Arc;
 
 use softrnic_packet::icrc;
+use softrnic_qp::{Outbox, Peer, Room, Time};
 
 use self::lane::Lane;
 pub use self::spec::{Faults, FaultsError};
 use crate::batch::{Fate, flip};
-use crate::{Arrival, Base, Batch, Link, PauseFrame, Port, Report};
+use crate::{
+    Arrival, Base, Batch, Link, PauseFrame, Poller, Port, Report, TRANSMIT_RETRY, Transmitted,
+};
 
 pub(crate) struct Faulty {
     inner: Box<dyn Link>,
     outbound: Lane,
     inbound: Lane,
     released: Batch,
+    /// When to offer those again, if the link has not taken them all.
+    retry: Option<Time>,
     /// The traffic classes of a batch before any mark, which is how the capture shows them.
     unmarked: Vec<u8>,
 }
@@ -27,22 +31,36 @@ impl Faulty {
         let mut random = fastrand::Rng::with_seed(seed);
         let outbound = Lane::new(faults, random.fork());
         let inbound = Lane::new(faults, random.fork());
-        Self { released: inner.new_batch(), inner, outbound, inbound, unmarked: Vec::new() }
+        Self {
+            released: inner.new_batch(),
+            inner,
+            outbound,
+            inbound,
+            retry: None,
+            unmarked: Vec::new(),
+        }
     }
 
-    fn release_outbound(&mut self, now: Instant) {
-        while let Some(held) = self.outbound.pop_due(now) {
-            let fate = held.damage.map_or(Fate::Send, Fate::Damage);
-            while !self.released.push(held.outer, &held.datagram, fate) {
-                self.send_released();
+    fn release_outbound(&mut self, now: Time) {
+        while self.send_released(now) && self.outbound.deadline().is_some_and(|due| due <= now) {
+            while self.released.room().is_some()
+                && let Some(held) = self.outbound.pop_due(now)
+            {
+                let fate = held.damage.map_or(Fate::Send, Fate::Damage);
+                self.released.push(held.outer, &held.datagram, fate);
             }
         }
-        self.send_released();
     }
 
-    fn send_released(&mut self) {
-        self.inner.transmit(&mut self.released);
-        self.released.clear();
+    /// Returns whether the link has taken them all.
+    fn send_released(&mut self, now: Time) -> bool {
+        let is_sent = self.released.is_empty()
+            || self.inner.transmit(now, &mut self.released) == Transmitted::All;
+        if is_sent {
+            self.released.clear();
+        }
+        self.retry = (!is_sent).then(|| now + TRANSMIT_RETRY);
+        is_sent
     }
 }
 
@@ -55,30 +73,30 @@ impl Link for Faulty {
         self.inner.new_batch()
     }
 
-    fn transmit(&mut self, batch: &mut Batch) {
-        let now = Instant::now();
+    fn transmit(&mut self, now: Time, batch: &mut Batch) -> Transmitted {
         if self.outbound.may_hold() {
             batch.fill_holes();
         }
         self.unmarked.extend(batch.slots.iter().map(|slot| slot.outer.envelope.traffic_class));
-        for slot in batch.slots.iter_mut().filter(|slot| !slot.comes_back) {
+        let first = std::mem::replace(&mut batch.faulted, batch.slots.len());
+        for slot in batch.slots[first..].iter_mut().filter(|slot| !slot.comes_back) {
             self.outbound.mark(&mut slot.outer);
             if !self.outbound.passes(now, &slot.outer, &batch.bytes[slot.range.clone()]) {
                 slot.fate = Fate::Withhold;
             }
         }
-        self.inner.transmit(batch);
+        let transmitted = self.inner.transmit(now, batch);
         for (slot, class) in batch.slots.iter_mut().zip(self.unmarked.drain(..)) {
             slot.outer.envelope.traffic_class = class;
         }
         self.release_outbound(now);
+        transmitted
     }
 
-    fn receive(&mut self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
-        let now = Instant::now();
+    fn receive(&mut self, now: Time, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
         self.release_outbound(now);
         let released = release_inbound(&mut self.inbound, now, deliver);
-        let arrived = self.inner.receive(&mut |arrival| {
+        let arrived = self.inner.receive(now, &mut |arrival| {
             let mut outer = *arrival.outer;
             self.inbound.mark(&mut outer);
             if self.inbound.passes(now, &outer, arrival.datagram) {
@@ -93,12 +111,36 @@ impl Link for Faulty {
         self.inner.take_pause()
     }
 
-    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        self.inner.descriptors()
+    fn room_for(&mut self, now: Time, peer: Peer, is_datagram: bool) -> Room {
+        self.inner.room_for(now, peer, is_datagram)
     }
 
-    fn deadline(&self) -> Option<Instant> {
-        [self.inner.deadline(), self.outbound.deadline(), self.inbound.deadline()]
+    fn mark_answered(&mut self) {
+        self.inner.mark_answered();
+    }
+
+    fn has_unanswered(&self, peer: Peer, sent: Time) -> bool {
+        self.inner.has_unanswered(peer, sent)
+    }
+
+    fn has_unread(&self) -> bool {
+        self.inner.has_unread()
+    }
+
+    fn poller(&self) -> &Arc<Poller> {
+        self.inner.poller()
+    }
+
+    fn arm(&mut self) -> bool {
+        self.inner.arm()
+    }
+
+    fn disarm(&mut self) {
+        self.inner.disarm();
+    }
+
+    fn deadline(&self) -> Option<Time> {
+        [self.inner.deadline(), self.retry.or(self.outbound.deadline()), self.inbound.deadline()]
             .into_iter()
             .flatten()
             .min()
@@ -116,14 +158,14 @@ impl Link for Faulty {
 }
 
 /// Returns whether anything was due.
-fn release_inbound(lane: &mut Lane, now: Instant, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
+fn release_inbound(lane: &mut Lane, now: Time, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
     let mut any = false;
     while let Some(mut held) = lane.pop_due(now) {
         if let Some(bit) = held.damage {
             flip(&mut held.datagram, bit);
         }
         let intact = icrc::verify(&held.outer.network(), &held.datagram);
-        deliver(Arrival { outer: &held.outer, datagram: &held.datagram, intact });
+        deliver(Arrival::new(&held.outer, &held.datagram, intact));
         any = true;
     }
     any

@@ -38,6 +38,12 @@ pub struct Faults {
 }
 
 impl Faults {
+    /// Whether some packets will not be accepted when they are due.
+    #[doc(hidden)]
+    pub const fn loses_packets(&self) -> bool {
+        self.loss > 0.0 || self.corrupt > 0.0 || self.reorder > 0.0
+    }
+
     /// How long every packet is held, in each direction.
     #[doc(hidden)]
     pub const fn delay(&self) -> Duration {

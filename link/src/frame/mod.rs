@@ -20,23 +20,26 @@ pub(crate) mod xdp;
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::BorrowedFd;
-use std::time::Instant;
+use std::sync::Arc;
 
 use softrnic_packet::{Gid, Mac, Pause, Vlan};
 use softrnic_qp::units::Rate;
-use softrnic_qp::{Block, DropReason, Drops, Priorities};
+use softrnic_qp::{Block, DropReason, Drops, Priorities, Time};
 
 use self::groups::Groups;
 pub(crate) use self::identity::Identity;
 pub(crate) use self::packet_socket::PacketSocket;
 pub(crate) use self::tap::open_tun;
 use self::unframe::{Refusal, unframe};
-use crate::batch::{Fate, Slot};
+use crate::batch::Slot;
 use crate::host::Forwarder;
 use crate::neighbour::Keeper;
 use crate::outer::Stamp;
 use crate::pauses::Pauses;
-use crate::{Arrival, Base, Batch, Error, Link, Neighbours, PauseFrame, Port, Report, Tcp, sys};
+use crate::{
+    Arrival, Base, Batch, Error, Link, Neighbours, PauseFrame, Poller, Port, Report,
+    TRANSMIT_RETRY, Tcp, Transmitted, sys,
+};
 
 /// Ethernet with a tag, IPv6 and UDP.
 const LONGEST_HEADERS: usize = 18 + 48;
@@ -52,8 +55,12 @@ type Deliver<'a> = dyn FnMut(&[u8], Option<Vlan>) + 'a;
 
 /// Something that carries Ethernet frames.
 trait Medium: Send {
-    /// Sends up to [`BURST`] frames. Returns how many went, or why the first did not.
+    /// Sends up to [`BURST`] frames without blocking. Returns how many went, or why the first did not.
     fn send(&mut self, frames: &[Pieces<'_>]) -> io::Result<usize>;
+    /// Passes on what it has taken and the kernel has not. Returns whether any is left.
+    fn flush(&mut self) -> bool {
+        false
+    }
     /// Hands over a bounded batch without blocking, and returns whether there was anything.
     fn receive(&mut self, deliver: &mut Deliver<'_>) -> bool;
     fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
@@ -81,6 +88,10 @@ pub(crate) struct FrameLink {
     pauses: Pauses,
     drops: Drops,
     last_failure: Option<io::Error>,
+    poller: Arc<Poller>,
+    is_armed: bool,
+    /// When to flush the medium, if it has frames left.
+    next_flush: Option<Time>,
     _claim: claim::Claim,
 }
 
@@ -124,36 +135,26 @@ impl FrameLink {
         }
     }
 
-    fn send_burst(&mut self, batch: &Batch, slots: &[Slot], lent: &[u8]) {
+    /// Returns how many of `slots` are done with.
+    fn send_burst(&mut self, batch: &Batch, slots: &[Slot], lent: &[u8]) -> usize {
         let mut rooms = [[0; LONGEST_HEADERS]; BURST];
-        let mut frames = [Pieces::default(); BURST];
-        let mut count = 0;
-        for (slot, room) in slots.iter().filter(|slot| slot.fate != Fate::Withhold).zip(&mut rooms)
-        {
-            let ethernet = slot.outer.ethernet.unwrap_or_default();
-            let hole = slot.hole();
-            let length = slot
-                .outer
-                .network()
-                .emit(&ethernet, slot.range.len(), room)
-                .expect("the room holds any headers");
-            let frame = [
-                &room[..length],
-                &batch.bytes[slot.range.start..hole.start],
-                &lent[slot.lent.clone()],
-                &batch.bytes[hole.end..slot.range.end],
-            ];
-            let to = slot.outer.envelope.destination;
-            let is_to_us = to == self.identity.gid;
-            if !self.identity.is_on_loopback && (is_to_us || self.groups.has(to)) {
-                self.loop_back(&frame);
-            }
-            if self.identity.is_on_loopback || !is_to_us {
-                frames[count] = frame;
+        let (mut frames, mut indexes, mut count) = ([Pieces::default(); BURST], [0; BURST], 0);
+        for (index, (slot, room)) in slots.iter().zip(&mut rooms).enumerate() {
+            let is_to_us = slot.outer.envelope.destination == self.identity.gid;
+            if slot.is_due() && (self.identity.is_on_loopback || !is_to_us) {
+                (frames[count], indexes[count]) = (frame(batch, slot, lent, room), index);
                 count += 1;
             }
         }
-        self.send_frames(&frames[..count]);
+        let sent = self.send_frames(&frames[..count]);
+        let done = if sent < count { indexes[sent] } else { slots.len() };
+        for slot in slots[..done].iter().filter(|slot| slot.is_due()) {
+            let to = slot.outer.envelope.destination;
+            if !self.identity.is_on_loopback && (to == self.identity.gid || self.groups.has(to)) {
+                self.loop_back(&frame(batch, slot, lent, &mut [0; LONGEST_HEADERS]));
+            }
+        }
+        done
     }
 
     fn loop_back(&mut self, frame: &Pieces<'_>) {
@@ -164,18 +165,47 @@ impl FrameLink {
         }
     }
 
-    fn send_frames(&mut self, mut frames: &[Pieces<'_>]) {
-        while !frames.is_empty() {
-            let done = self.medium.send(frames).unwrap_or_else(|error| {
-                // After a wait that was in vain, waiting again for each frame would hang us.
-                let lost = if error.kind() == io::ErrorKind::WouldBlock { frames.len() } else { 1 };
-                self.drops.add(DropReason::SendFailed, lost as u64);
-                self.last_failure = Some(error);
-                lost
-            });
-            frames = &frames[done..];
+    /// Returns how many are sent or lost, before the transmit queue is full.
+    fn send_frames(&mut self, frames: &[Pieces<'_>]) -> usize {
+        let mut done = 0;
+        while done < frames.len() {
+            match self.medium.send(&frames[done..]) {
+                Ok(sent) => done += sent,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                Err(error) => {
+                    tracing::debug!(reason = %DropReason::SendFailed, %error, "packet dropped");
+                    self.drops.add(DropReason::SendFailed, 1);
+                    self.last_failure = Some(error);
+                    done += 1;
+                }
+            }
+        }
+        done
+    }
+
+    fn flush(&mut self, now: Time) {
+        self.next_flush = self.medium.flush().then(|| now + TRANSMIT_RETRY);
+    }
+
+    fn set_armed(&mut self, is_armed: bool) {
+        if std::mem::replace(&mut self.is_armed, is_armed) != is_armed {
+            for descriptor in self.medium.descriptors() {
+                self.poller.set_watched(descriptor, is_armed);
+            }
         }
     }
+}
+
+/// Writes the outer headers into `room`.
+fn frame<'a>(batch: &'a Batch, slot: &Slot, lent: &'a [u8], room: &'a mut [u8]) -> Pieces<'a> {
+    let (ethernet, hole) = (slot.outer.ethernet.unwrap_or_default(), slot.hole());
+    let length = slot.outer.network().emit(&ethernet, slot.range.len(), room);
+    [
+        &room[..length.expect("the room holds any headers")],
+        &batch.bytes[slot.range.start..hole.start],
+        &lent[slot.lent.clone()],
+        &batch.bytes[hole.end..slot.range.end],
+    ]
 }
 
 impl Link for FrameLink {
@@ -187,23 +217,29 @@ impl Link for FrameLink {
         Batch::new(self.stamp)
     }
 
-    fn transmit(&mut self, batch: &mut Batch) {
-        self.address(&mut batch.slots);
+    fn transmit(&mut self, now: Time, batch: &mut Batch) -> Transmitted {
+        self.address(&mut batch.slots[batch.sent..]);
         batch.with_lent(|batch, lent| {
             // A burst at a time, so that the medium copies what the ICRC has brought into cache.
-            for start in (0..batch.slots.len()).step_by(BURST) {
-                let burst = start..batch.slots.len().min(start + BURST);
+            while batch.sent < batch.slots.len() {
+                let burst = batch.sent..batch.slots.len().min(batch.sent + BURST);
                 for index in burst.clone() {
-                    if batch.slots[index].fate != Fate::Withhold {
+                    if batch.slots[index].is_due() {
                         batch.seal(index, lent);
                     }
                 }
-                self.send_burst(batch, &batch.slots[burst], lent);
+                batch.sent += self.send_burst(batch, &batch.slots[burst.clone()], lent);
+                if batch.sent < burst.end {
+                    break;
+                }
             }
         });
+        self.flush(now);
+        batch.outcome()
     }
 
-    fn receive(&mut self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
+    fn receive(&mut self, now: Time, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
+        self.flush(now);
         let refused = self.drops.get(DropReason::BadFrame);
         let mut take = |frame: &[u8], stripped| {
             let unframed = unframe(&self.identity, &self.groups, frame, stripped, deliver);
@@ -233,12 +269,21 @@ impl Link for FrameLink {
         self.pauses.take()
     }
 
-    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        self.medium.descriptors()
+    fn poller(&self) -> &Arc<Poller> {
+        &self.poller
     }
 
-    fn deadline(&self) -> Option<Instant> {
-        (!self.looped.is_empty()).then(Instant::now)
+    fn arm(&mut self) -> bool {
+        self.set_armed(true);
+        self.looped.is_empty()
+    }
+
+    fn disarm(&mut self) {
+        self.set_armed(false);
+    }
+
+    fn deadline(&self) -> Option<Time> {
+        if self.looped.is_empty() { self.next_flush } else { Some(Time::ZERO) }
     }
 
     fn base(&mut self) -> &mut dyn Base {
@@ -274,8 +319,7 @@ impl Base for FrameLink {
 
     fn send_pause(&mut self, pause: Pause) -> Option<PauseFrame> {
         let frame = pause.to_frame(self.identity.mac);
-        self.send_frames(&[[&frame, &[], &[], &[]]]);
-        Some(frame)
+        (self.send_frames(&[[&frame, &[], &[], &[]]]) == 1).then_some(frame)
     }
 
     fn join(&mut self, group: Gid) -> Result<(), Error> {
@@ -304,7 +348,7 @@ impl Drop for FrameLink {
     fn drop(&mut self) {
         self.keeper.neighbours.close();
         while self.forwarder.is_some() && !self.keeper.has_ended() {
-            self.receive(&mut |_| ());
+            self.receive(Time::ZERO, &mut |_| ());
             std::thread::sleep(std::time::Duration::from_millis(1));
         }
     }

@@ -14,7 +14,7 @@ use crate::interface::{self, Attachment};
 use crate::neighbour::{self, Keeper};
 use crate::outer::Stamp;
 use crate::pauses::Pauses;
-use crate::{Error, Kind, Options, Port, sys};
+use crate::{Error, Kind, Options, Poller, Port, sys};
 
 pub(super) struct Opened {
     medium: Box<dyn Medium>,
@@ -75,6 +75,9 @@ impl FrameLink {
             pauses: Pauses::default(),
             drops: Drops::default(),
             last_failure: None,
+            poller: Poller::new()?,
+            is_armed: false,
+            next_flush: None,
             _claim: claim,
         })
     }

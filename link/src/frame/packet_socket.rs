@@ -13,7 +13,7 @@ use softrnic_packet::{EtherType, Mac, Vlan};
 use super::identity::Test;
 use super::{BURST, Deliver, Pieces, filter};
 use crate::sys::{self, EMPTY_HEADER, check};
-use crate::{Error, Kind, LONGEST_FRAME, SEND_PATIENCE};
+use crate::{Error, Kind, LONGEST_FRAME, TRANSMIT_TIMEOUT};
 
 const RECEIVE_BATCH: usize = 32;
 
@@ -44,7 +44,8 @@ impl PacketSocket {
         socket.attach_filter(&filter::any_of(wanted))?;
         sys::set_option(&socket, SOL_PACKET, libc::PACKET_IGNORE_OUTGOING, &1_i32)?;
         sys::set_option(&socket, SOL_PACKET, libc::PACKET_AUXDATA, &1_i32)?;
-        socket.set_write_timeout(Some(SEND_PATIENCE))?;
+        // Only `send_one` waits, and no engine calls that.
+        socket.set_write_timeout(Some(TRANSMIT_TIMEOUT))?;
         // Only a socket for all protocols gets a frame before the kernel forgets its tag.
         sys::bind(&socket, &address(index, EtherType(libc::ETH_P_ALL as u16)))?;
         Ok(Self { socket, index, rooms: vec![0; RECEIVE_BATCH * LONGEST_FRAME].into() })
@@ -96,10 +97,12 @@ impl PacketSocket {
             *pieces = frame.map(IoSlice::new);
             (header.msg_hdr.msg_iov, header.msg_hdr.msg_iovlen) = (pieces.as_mut_ptr().cast(), 4);
         }
-        let count = frames.len().min(BURST) as _;
+        let (count, flags) = (frames.len().min(BURST) as _, libc::MSG_DONTWAIT as _);
         // SAFETY: `count` headers point to pieces and an address that outlive the call, and that
         // the kernel only reads. `IoSlice` has the layout of `iovec`.
-        check(unsafe { libc::sendmmsg(self.socket.as_raw_fd(), headers.as_mut_ptr(), count, 0) })
+        check(unsafe {
+            libc::sendmmsg(self.socket.as_raw_fd(), headers.as_mut_ptr(), count, flags)
+        })
     }
 
     /// Returns whether there was anything.

@@ -34,6 +34,7 @@ pub(super) fn unframe(
     }
     let mut deliver = |packet: FrameView<'_>, intact| {
         deliver(Arrival {
+            is_congested: false,
             outer: &Outer::of_frame(ethernet, packet.network),
             datagram: packet.datagram,
             intact,

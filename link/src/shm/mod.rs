@@ -1,150 +1,192 @@
 //! RoCEv2 packets through shared memory, between one user's processes on one host.
 //!
 //! A device holds a [door](crate::door) that is named after its address and block. Whoever has a
-//! packet for it calls there and hands over a ring, which carries all that follows with no system
-//! call. The call stays open: it wakes a reader that sleeps, and ends when either process does.
+//! packet for it connects there and hands over a ring, which carries all that follows with no system
+//! call, and an eventfd as the ring's doorbell. The connection stays open: it wakes a writer that
+//! waits for room, and ends when either process does.
 
-mod inlets;
 mod names;
-mod outlets;
+mod receive;
 mod record;
 mod ring;
+mod transmit;
+mod tx_ring;
 
-use std::cell::Cell;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd, RawFd};
-use std::time::{Duration, Instant};
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::Duration;
 
 use nix::sys::epoll::{Epoll, EpollEvent, EpollTimeout};
 use softrnic_packet::cm::ServiceId;
 use softrnic_packet::{Gid, Mtu};
 use softrnic_qp::units::Rate;
-use softrnic_qp::{Block, DropReason};
+use softrnic_qp::{Block, DropReason, Peer, Room, Time};
 
-use self::inlets::Inlets;
 use self::names::{Addressee, Names};
-use self::outlets::Outlets;
-use self::ring::CAPACITIES;
+use self::receive::RxRings;
+use self::ring::{CAPACITIES, Mapping};
+use self::transmit::TxRings;
 use crate::door::Door;
 use crate::outer::Stamp;
-use crate::{Arrival, Base, Batch, Error, Kind, Link, Options, Port, Report, interface, udp, wake};
+use crate::poller::Source;
+use crate::{
+    Arrival, Base, Batch, Error, Faults, Kind, Link, Options, Poller, Port, Report, Role,
+    Transmitted, interface, udp, wake,
+};
 
 const BLOCKS: u8 = 254;
-/// How often a link that is polled without a pause looks at its doors and calls.
-const ROUNDS: Duration = Duration::from_micros(200);
-const BUSY_CALLS: u8 = 16;
-/// With no descriptor to spare, a door stays readable.
-const BREATHER: Duration = Duration::from_millis(1);
+/// How often the connections are looked at, when no wait on the poller reports them.
+const CONTROL_INTERVAL: Duration = Duration::from_micros(500);
+/// With no descriptor to spare, accepting is tried again after this.
+const ACCEPT_RETRY: Duration = Duration::from_millis(10);
+
+/// What a device asks of its rings.
+#[derive(Clone, Copy)]
+struct Conduct {
+    /// Memory does not corrupt packets, so only a capture, a fault or a tester needs the ICRC.
+    needs_icrc: bool,
+    /// What it has not read and answered does not time out at the sender.
+    pauses_senders: bool,
+    /// What no ring takes is left in the batch for UDP.
+    has_udp: bool,
+}
 
 pub(crate) struct Shm {
     port: Port,
     stamp: Stamp,
     names: Names,
-    inlets: Inlets,
-    outlets: Outlets,
-    /// Of all doors and calls.
-    epoll: Epoll,
-    next_round: Instant,
-    busy_calls: u8,
-    /// Whether the driver may have slept since the last round, and so been woken by a call.
-    has_slept: Cell<bool>,
+    rx: RxRings,
+    tx: TxRings,
+    poller: Arc<Poller>,
+    /// Of all doors and connections.
+    control: Epoll,
+    next_control: Time,
+    retry_accept: Option<Time>,
+    is_armed: bool,
     groups: Vec<(Gid, Door)>,
     _address: Option<Door>,
 }
 
+/// An address, and unless another device has it too, the door that says that it is taken.
+pub(crate) type Address = (IpAddr, Option<Door>);
+
 impl Shm {
-    pub(crate) fn open(options: &Options) -> Result<Self, Error> {
+    pub(crate) fn open(options: &Options, role: Role) -> Result<Self, Error> {
         let attachment = interface::find(options)?;
-        let names = Names::new(options.udp_port);
-        let (ip, address) = take_address(&attachment.addresses, &names)
-            .map_err(Error::during("open a Unix socket"))?;
-        let local = udp::socket::envelope(SocketAddr::new(ip, options.udp_port));
-        let epoll = wake::watch([])?;
-        let mut inlets = Inlets::new(local);
-        let crowded = Error::Options(format!(
+        let mut free = free_addresses(&attachment.addresses, options);
+        let address = free.next().transpose()?.unwrap_or((attachment.addresses[0], None));
+        let (ip, mtu) = (address.0, options.mtu.unwrap_or(Mtu::B4096));
+        let port = Port::new(Kind::Shm, ip.into(), attachment.name.clone(), mtu);
+        let mut shm = Self::new(port, address.1, Poller::new()?, options, role)?;
+        // Any that is free, so that a process seldom gets the numbers of one that has just ended.
+        let first = fastrand::u8(1..=BLOCKS);
+        let mut blocks = Vec::from_iter((first..=BLOCKS).chain(1..first).map(Block));
+        blocks.sort_by_key(|&block| udp::is_for_first_member(block));
+        for block in blocks {
+            if shm.take_block(block)? {
+                return Ok(shm);
+            }
+        }
+        Err(Error::Options(format!(
             "{BLOCKS} devices have {ip} already: choose another address (--addr)"
-        ));
-        let block = take_block(&mut inlets, local.source, &names, &epoll)
-            .map_err(Error::during("open a Unix socket"))?
-            .ok_or(crowded)?;
-        let capacity = (options.socket_buffer as usize)
-            .clamp(*CAPACITIES.start(), *CAPACITIES.end())
-            .next_power_of_two();
-        let mtu = options.mtu.unwrap_or(Mtu::B4096);
+        )))
+    }
+
+    /// It still has to [take a block](Self::take_block). On any other port than its own kind's, it
+    /// is beside UDP.
+    pub(crate) fn new(
+        port: Port,
+        address: Option<Door>,
+        poller: Arc<Poller>,
+        options: &Options,
+        role: Role,
+    ) -> Result<Self, Error> {
+        let conduct = Conduct {
+            needs_icrc: role == Role::Tester
+                || options.pcap.is_some()
+                || options.faults != Faults::default(),
+            pauses_senders: role == Role::Device,
+            has_udp: port.kind != Kind::Shm,
+        };
+        let local = udp::socket::envelope(SocketAddr::new(port.gid.ip(), options.udp_port));
+        let (names, control) = (Names::new(options.udp_port), wake::watch([])?);
+        poller.watch(&control.0, Source::Control).map_err(Error::during("watch a descriptor"))?;
+        let tx = TxRings::new(names.clone(), port.gid, conduct, options.socket_buffer as usize);
         Ok(Self {
             port: Port {
-                // A ring also carries the answers to its reader's own READs.
-                window_bytes: (capacity / 2) as u32,
+                window_bytes: (tx.share(1) / 2) as u32,
                 mode: "shared memory".into(),
-                ..Port::new(Kind::Shm, local.source, attachment.name, mtu)
+                ..port
             },
-            stamp: Stamp::of_socket(local, block, options),
-            outlets: Outlets::new(names.clone(), local.source, capacity),
-            next_round: Instant::now(),
-            busy_calls: 0,
-            has_slept: Cell::new(false),
+            stamp: Stamp::of_socket(local, Block(0), options),
+            rx: RxRings::new(local, conduct, Arc::clone(&poller)),
+            next_control: Time::ZERO,
+            retry_accept: None,
+            is_armed: false,
             groups: Vec::new(),
             _address: address,
             names,
-            inlets,
-            epoll,
+            tx,
+            poller,
+            control,
         })
     }
 
-    fn read_rings(&mut self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
-        self.inlets.receive(&self.epoll, |arrival| {
-            let to = arrival.outer.envelope.destination;
-            if to == self.port.gid || self.groups.iter().any(|(group, _)| *group == to) {
-                deliver(arrival);
-            }
-        })
+    /// Returns whether the block was free.
+    pub(crate) fn take_block(&mut self, block: Block) -> Result<bool, Error> {
+        self.stamp.block = block;
+        let device = Addressee::Device(self.port.gid, block);
+        let opened = self.rx.open_door(device, &self.names.of(device), &self.control);
+        opened.map_err(Error::during("open a Unix socket"))
     }
 
-    /// Lets callers in, takes their bells, and forgets those that have gone.
-    fn make_round(&mut self) {
-        self.has_slept.set(false);
-        self.next_round = Instant::now() + ROUNDS;
+    /// Nothing, if no ring leads to the peer.
+    #[inline]
+    pub(crate) fn ring_room(&mut self, now: Time, peer: Peer, is_datagram: bool) -> Option<Room> {
+        self.tx.room_for(now, peer, is_datagram, &self.control)
+    }
+
+    /// Returns whether any packets are left for UDP.
+    #[inline]
+    pub(crate) fn transmit_to_rings(&mut self, now: Time, batch: &mut Batch) -> bool {
+        self.tx.transmit(now, batch, &self.control)
+    }
+
+    /// Accepts senders, and forgets the peers that have gone.
+    fn serve_control(&mut self, now: Time) {
+        self.next_control = now + CONTROL_INTERVAL;
         let mut events = [EpollEvent::empty(); 64];
-        let count = self.epoll.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
+        let count = self.control.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
+        let mut has_callers = self.retry_accept.take().is_some();
         for ready in events[..count].iter().map(|event| event.data() as RawFd) {
-            self.outlets.attend(ready, &self.epoll);
-            if self.inlets.attend(ready, &self.epoll).is_err() {
-                std::thread::sleep(BREATHER);
-            }
+            has_callers |= self.rx.is_door(ready);
+            self.tx.on_readable(ready, &self.control);
+            self.rx.on_readable(ready, &self.control);
         }
+        if has_callers && let Err(error) = self.rx.accept(&self.control) {
+            tracing::warn!(%error, "cannot accept a peer's ring");
+            self.retry_accept = Some(now + ACCEPT_RETRY);
+        }
+        self.tx.trim();
     }
 }
 
 pub(crate) fn probe() -> Result<(), Error> {
-    ring::Writer::create(*CAPACITIES.start()).map(drop).map_err(Error::during("make shared memory"))
+    Mapping::create(*CAPACITIES.start()).map(drop).map_err(Error::during("make shared memory"))
 }
 
-/// The first that has no device, or else the first of all.
-fn take_address(choices: &[IpAddr], names: &Names) -> io::Result<(IpAddr, Option<Door>)> {
-    for &ip in choices {
-        if let Some(door) = Door::open(&names.of_address(ip.into()))? {
-            return Ok((ip, Some(door)));
-        }
-    }
-    Ok((choices[0], None))
-}
-
-/// Any that is free, so that a process seldom gets the numbers of one that has just ended.
-fn take_block(
-    inlets: &mut Inlets,
-    gid: Gid,
-    names: &Names,
-    epoll: &Epoll,
-) -> io::Result<Option<Block>> {
-    let first = fastrand::u8(1..=BLOCKS);
-    for block in (first..=BLOCKS).chain(1..first).map(Block) {
-        let device = Addressee::Device(gid, block);
-        if inlets.open_door(device, &names.of(device), epoll)? {
-            return Ok(Some(block));
-        }
-    }
-    Ok(None)
+/// Those of `choices` that no device has on shared memory.
+pub(crate) fn free_addresses(
+    choices: &[IpAddr],
+    options: &Options,
+) -> impl Iterator<Item = Result<Address, Error>> {
+    let names = Names::new(options.udp_port);
+    choices.iter().filter_map(move |&ip| {
+        let door = Door::open(&names.of_address(ip.into())).transpose()?;
+        Some(door.map(|door| (ip, Some(door))).map_err(Error::during("open a Unix socket")))
+    })
 }
 
 impl Link for Shm {
@@ -156,28 +198,60 @@ impl Link for Shm {
         Batch::new(self.stamp)
     }
 
-    fn transmit(&mut self, batch: &mut Batch) {
-        batch.with_lent(|batch, lent| self.outlets.transmit(batch, lent, &self.epoll));
+    fn room_for(&mut self, now: Time, peer: Peer, is_datagram: bool) -> Room {
+        self.ring_room(now, peer, is_datagram).unwrap_or(Room::UNLIMITED)
     }
 
-    fn receive(&mut self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
-        let any = self.read_rings(deliver);
-        // Packets do not wait for the clock to be read, unless they never stop coming.
-        self.busy_calls = if any { (self.busy_calls + 1) % BUSY_CALLS } else { 0 };
-        if self.busy_calls == 0 && (self.has_slept.get() || Instant::now() >= self.next_round) {
-            self.make_round();
-            return any || self.read_rings(deliver);
+    fn transmit(&mut self, now: Time, batch: &mut Batch) -> Transmitted {
+        self.transmit_to_rings(now, batch);
+        batch.finish()
+    }
+
+    fn receive(&mut self, now: Time, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
+        // A link that is armed has a driver that waits on the poller, which reports connections.
+        let is_due = now >= self.next_control && (!self.is_armed || self.retry_accept.is_some());
+        if self.poller.take(Source::Control) || is_due {
+            self.serve_control(now);
         }
-        any
+        self.tx.check_full(now);
+        self.rx.receive(&self.control, |arrival| {
+            let to = arrival.outer.envelope.destination;
+            if to == self.port.gid || self.groups.iter().any(|(group, _)| *group == to) {
+                deliver(arrival);
+            }
+        })
     }
 
-    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        vec![self.epoll.0.as_fd()]
+    fn mark_answered(&mut self) {
+        self.rx.mark_answered();
     }
 
-    fn deadline(&self) -> Option<Instant> {
-        self.has_slept.set(true);
-        (!self.inlets.ask_for_bells()).then(Instant::now)
+    fn has_unanswered(&self, peer: Peer, sent: Time) -> bool {
+        self.tx.has_unanswered(peer, sent)
+    }
+
+    /// A new connection may bring a ring.
+    fn has_unread(&self) -> bool {
+        self.rx.has_unread() || self.retry_accept.is_none() && wake::is_readable(&self.control.0)
+    }
+
+    fn poller(&self) -> &Arc<Poller> {
+        &self.poller
+    }
+
+    fn arm(&mut self) -> bool {
+        self.is_armed = true;
+        self.rx.arm() && self.tx.arm()
+    }
+
+    fn disarm(&mut self) {
+        if std::mem::take(&mut self.is_armed) {
+            self.rx.disarm();
+        }
+    }
+
+    fn deadline(&self) -> Option<Time> {
+        self.tx.deadline().into_iter().chain(self.retry_accept).min()
     }
 
     fn base(&mut self) -> &mut dyn Base {
@@ -185,8 +259,8 @@ impl Link for Shm {
     }
 
     fn report(&self, report: &mut Report) {
-        report.drops.add(DropReason::BadFrame, self.inlets.garbled);
-        self.outlets.report(report);
+        report.drops.add(DropReason::BadFrame, self.rx.garbled);
+        self.tx.report(report);
     }
 }
 
@@ -212,11 +286,11 @@ impl Base for Shm {
 
     fn claim(&mut self, service: ServiceId) -> Result<bool, Error> {
         let listener = Addressee::Listener(self.port.gid, service);
-        let opened = self.inlets.open_door(listener, &self.names.of(listener), &self.epoll);
+        let opened = self.rx.open_door(listener, &self.names.of(listener), &self.control);
         opened.map_err(Error::during("hold a port of the connection manager"))
     }
 
     fn release(&mut self, service: ServiceId) {
-        self.inlets.close_door(Addressee::Listener(self.port.gid, service), &self.epoll);
+        self.rx.close_door(Addressee::Listener(self.port.gid, service), &self.control);
     }
 }

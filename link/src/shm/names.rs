@@ -13,13 +13,20 @@ pub(super) enum Addressee {
     Listener(Gid, ServiceId),
 }
 
+impl Addressee {
+    pub(super) fn gid(self) -> Gid {
+        let (Self::Device(gid, _) | Self::Listener(gid, _)) = self;
+        gid
+    }
+}
+
 /// Those of one user and UDP port. The number is the version of rings and records.
 #[derive(Clone)]
 pub(super) struct Names(String);
 
 impl Names {
     pub(super) fn new(udp_port: u16) -> Self {
-        Self(format!("softrnic/shm1/{}/{udp_port}/", nix::unistd::geteuid()))
+        Self(format!("softrnic/shm2/{}/{udp_port}/", nix::unistd::geteuid()))
     }
 
     pub(super) fn of(&self, addressee: Addressee) -> String {

@@ -1,46 +1,51 @@
-//! A packet in a ring: the fields of its outer headers that differ from packet to packet, round
-//! its bytes from BTH to ICRC.
+//! A packet in a ring: its destination, its bytes from BTH to ICRC, and a trailer.
 
 use softrnic_packet::{Envelope, Gid, icrc};
 
 use crate::batch::Slot;
 use crate::{Arrival, Batch, Outer};
 
-/// The destination. With the length before it and a BTH after it, the payload is aligned.
-const HEAD: usize = size_of::<Gid>();
-/// The traffic class and the hop limit.
-const TAIL: usize = 2;
+/// With the length before it and a BTH after it, the payload is aligned.
+const DESTINATION: usize = size_of::<Gid>();
+/// The sender's timestamp, the traffic class, the hop limit, and whether the ICRC is filled in.
+const TRAILER: usize = size_of::<u64>() + 3;
 
 pub(super) fn length(slot: &Slot) -> usize {
-    HEAD + slot.range.len() + TAIL
+    DESTINATION + slot.range.len() + TRAILER
 }
 
+/// `room` has the record's [`length`].
 #[inline]
-pub(super) fn write(batch: &Batch, index: usize, lent: &[u8], mut room: &mut [u8]) {
-    let envelope = &batch.slots[index].outer.envelope;
-    let mut put = |piece: &[u8]| {
-        room.split_off_mut(..piece.len()).expect("the room is of its length").copy_from_slice(piece)
-    };
-    put(&envelope.destination.0);
-    batch.pieces(index..index + 1, lent, &mut put);
-    put(&[envelope.traffic_class, envelope.hop_limit]);
+pub(super) fn write(batch: &Batch, index: usize, time: u64, has_icrc: bool, room: &mut [u8]) {
+    let Envelope { destination, traffic_class, hop_limit, .. } = batch.slots[index].outer.envelope;
+    let (head, rest) = room.split_at_mut(DESTINATION);
+    let (datagram, trailer) = rest.split_at_mut(rest.len() - TRAILER);
+    head.copy_from_slice(&destination.0);
+    batch.copy_packet(index, datagram);
+    trailer[..size_of::<u64>()].copy_from_slice(&time.to_ne_bytes());
+    trailer[size_of::<u64>()..].copy_from_slice(&[traffic_class, hop_limit, has_icrc.into()]);
 }
 
-/// `envelope` is that of the ring. It is for the caller to check the destination.
+/// `envelope` is that of the ring. It is for the caller to check the destination. Returns the
+/// timestamp, or nothing if this is no record.
 #[inline]
-pub(super) fn read<T>(
+pub(super) fn read(
     record: &[u8],
     mut envelope: Envelope,
-    take: impl FnOnce(Arrival<'_>) -> T,
-) -> Option<T> {
+    needs_icrc: bool,
+    take: impl FnOnce(Arrival<'_>),
+) -> Option<u64> {
     let (&destination, rest) = record.split_first_chunk()?;
-    let (datagram, &[traffic_class, hop_limit]) = rest.split_last_chunk()?;
+    let (rest, &[traffic_class, hop_limit, has_icrc]) = rest.split_last_chunk()?;
+    let (datagram, &time) = rest.split_last_chunk()?;
+    if datagram.len() > softrnic_qp::MAX_PACKET_LEN + icrc::LEN {
+        return None;
+    }
     envelope.destination = Gid(destination);
     envelope.traffic_class = traffic_class;
     envelope.hop_limit = hop_limit;
     let outer = &Outer::of_socket(envelope);
-    let is_packet = datagram.len() <= softrnic_qp::MAX_PACKET_LEN + icrc::LEN;
-    is_packet.then(|| {
-        take(Arrival { outer, datagram, intact: icrc::verify(&outer.network(), datagram) })
-    })
+    let intact = has_icrc == 0 && !needs_icrc || icrc::verify(&outer.network(), datagram);
+    take(Arrival::new(outer, datagram, intact));
+    Some(u64::from_ne_bytes(time))
 }

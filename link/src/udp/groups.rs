@@ -65,6 +65,10 @@ impl Groups {
         ready.fold(false, |any, (local, socket)| receiver.receive(socket, local, deliver) | any)
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.joined.is_empty()
+    }
+
     pub(super) fn sockets(&self) -> impl Iterator<Item = &Socket> {
         self.joined.iter().map(|(_, socket)| socket)
     }

@@ -12,22 +12,27 @@ mod sys;
 mod train;
 mod transmit;
 
-use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
 use socket2::Socket;
 use softrnic_packet::cm::ServiceId;
 use softrnic_packet::{Envelope, Gid};
 use softrnic_qp::units::Rate;
-use softrnic_qp::{Block, DropReason};
+use softrnic_qp::{Block, DropReason, Time};
 
 use self::groups::Groups;
 use self::receive::Receiver;
-use self::share::Member;
+pub(crate) use self::share::is_for_first_member;
+use self::share::{Member, Seat};
 use self::socket::socket_address;
 use self::transmit::Transmitter;
+use crate::interface::Attachment;
 use crate::outer::Stamp;
-use crate::{Arrival, Base, Batch, Error, Kind, Link, Options, Port, Report, interface};
+use crate::poller::Source;
+use crate::{
+    Arrival, Base, Batch, Error, Kind, Link, Options, Poller, Port, Report, Transmitted, interface,
+};
 
 pub(crate) struct Udp {
     socket: Socket,
@@ -42,22 +47,54 @@ pub(crate) struct Udp {
     /// The socket may have had other holders, and counts on from theirs.
     dropped_before: u32,
     not_passed_on: u64,
+    poller: Arc<Poller>,
+    /// Whether the poller has the sockets that carry data.
+    is_watched: bool,
 }
 
 impl Udp {
     pub(crate) fn open(options: &Options) -> Result<Self, Error> {
+        Self::open_at(options, &interface::find(options)?.addresses, Poller::new()?)
+    }
+
+    /// At the first of `choices` that is free. If there is only one, it may be shared.
+    pub(crate) fn open_at(
+        options: &Options,
+        choices: &[IpAddr],
+        poller: Arc<Poller>,
+    ) -> Result<Self, Error> {
         let attachment = interface::find(options)?;
         let at = |&ip| socket_address(ip, options.udp_port, attachment.index);
-        let addresses: Vec<_> = attachment.addresses.iter().map(at).collect();
+        let seat = share::take_seat(&Vec::from_iter(choices.iter().map(at)))?;
+        Self::new(seat, attachment, options, poller)
+    }
+
+    /// At an address that nobody else has.
+    pub(crate) fn open_alone(
+        options: &Options,
+        ip: IpAddr,
+        poller: Arc<Poller>,
+    ) -> Result<Option<Self>, Error> {
+        // Addresses to choose among are on loopback, and have no scope.
+        let seat = share::found(SocketAddr::new(ip, options.udp_port))?;
+        seat.map(|seat| Self::new(seat, interface::find(options)?, options, poller)).transpose()
+    }
+
+    fn new(
+        seat: Seat,
+        attachment: Attachment,
+        options: &Options,
+        poller: Arc<Poller>,
+    ) -> Result<Self, Error> {
         let carried = crate::sys::mtu(&attachment.name)
             .map_err(Error::during(format!("read the MTU of {}", attachment.name)))?;
-        let headers = socket::envelope(addresses[0]).wire_len();
+        let headers = socket::envelope(seat.address).wire_len();
         let mtu = interface::path_mtu(options.mtu, headers, &attachment.name, carried)?;
 
-        let seat = share::take_seat(&addresses)?;
         let address = seat.address;
         let local = socket::envelope(seat.address);
         let (member, socket) = Member::start(seat)?;
+        poller.watch(&member, Source::Socket).map_err(Error::during("watch a descriptor"))?;
         let buffer = socket::set_buffers(&socket, options.socket_buffer)
             .and_then(|()| socket::send_multicast_from(&socket, address, attachment.index))
             .and_then(|()| socket.recv_buffer_size())
@@ -77,9 +114,33 @@ impl Udp {
             receiver: Receiver::new(),
             dropped_before: sys::dropped(&socket).unwrap_or(0),
             not_passed_on: 0,
+            is_watched: false,
+            poller,
             member,
             socket,
         })
+    }
+
+    #[inline]
+    pub(crate) fn set_watched(&mut self, is_watched: bool) {
+        if std::mem::replace(&mut self.is_watched, is_watched) == is_watched {
+            return;
+        }
+        if self.member.reads_socket {
+            self.poller.set_watched(&self.socket, is_watched);
+        }
+        if !self.groups.is_empty() {
+            self.poller.set_watched(&self.groups, is_watched);
+        }
+    }
+
+    /// What is watched depends on whether there are any groups.
+    fn change_groups<T>(&mut self, change: impl FnOnce(&mut Groups) -> T) -> T {
+        let was_watched = self.is_watched;
+        self.set_watched(false);
+        let result = change(&mut self.groups);
+        self.set_watched(was_watched);
+        result
     }
 
     fn at_our_port(&self, gid: Gid) -> SocketAddr {
@@ -87,6 +148,9 @@ impl Udp {
     }
 
     fn receive_unicast(&mut self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
+        if !self.member.reads_socket {
+            return false;
+        }
         let Some(mut courier) = self.member.courier() else {
             return self.receiver.receive(&self.socket, &self.local, deliver);
         };
@@ -100,27 +164,46 @@ impl Udp {
     }
 }
 
+impl Drop for Udp {
+    /// Other members keep the socket open, and the poller may outlive this.
+    fn drop(&mut self) {
+        self.set_watched(false);
+    }
+}
+
 impl Link for Udp {
     fn port(&self) -> &Port {
         &self.port
     }
 
     fn new_batch(&self) -> Batch {
-        Batch::of_trains(self.stamp)
+        Batch::new(self.stamp)
     }
 
-    fn transmit(&mut self, batch: &mut Batch) {
-        self.transmitter.transmit(&self.socket, batch);
+    fn transmit(&mut self, _: Time, batch: &mut Batch) -> Transmitted {
+        if self.member.shares_socket() {
+            self.transmitter.forget_class();
+        }
+        self.transmitter.transmit(&self.socket, batch)
     }
 
-    fn receive(&mut self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
+    fn receive(&mut self, _: Time, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
         self.receive_unicast(deliver)
             | self.member.receive(deliver)
             | self.groups.receive(&mut self.receiver, deliver)
     }
 
-    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        vec![self.socket.as_fd(), self.member.as_fd(), self.groups.as_fd()]
+    fn poller(&self) -> &Arc<Poller> {
+        &self.poller
+    }
+
+    fn arm(&mut self) -> bool {
+        self.set_watched(true);
+        true
+    }
+
+    fn disarm(&mut self) {
+        self.set_watched(false);
     }
 
     fn base(&mut self) -> &mut dyn Base {
@@ -146,11 +229,14 @@ impl Base for Udp {
     }
 
     fn join(&mut self, group: Gid) -> Result<(), Error> {
-        self.groups.join(self.at_our_port(group)).map_err(Error::during(format!("join {group}")))
+        let address = self.at_our_port(group);
+        self.change_groups(|groups| groups.join(address))
+            .map_err(Error::during(format!("join {group}")))
     }
 
     fn leave(&mut self, group: Gid) {
-        self.groups.leave(self.at_our_port(group));
+        let address = self.at_our_port(group);
+        self.change_groups(|groups| groups.leave(address));
     }
 
     fn claim(&mut self, service: ServiceId) -> Result<bool, Error> {
@@ -168,6 +254,16 @@ mod tests {
 
     use super::*;
 
+    fn await_packets<T>(link: &mut Udp, count: usize, see: fn(Arrival<'_>) -> T) -> Vec<T> {
+        let mut arrived = Vec::new();
+        link.poller.set_timer(std::time::Duration::from_secs(60));
+        while arrived.len() < count {
+            assert!(link.arm() && link.poller.wait().by_link, "only {} have come", arrived.len());
+            link.receive(Time::ZERO, &mut |packet| arrived.push(see(packet)));
+        }
+        arrived
+    }
+
     /// With UDP checksums off, the kernel refuses every train, as it does on some interfaces.
     #[test]
     fn a_train_that_the_kernel_refuses_is_sent_singly_with_new_icrcs() {
@@ -175,16 +271,11 @@ mod tests {
         crate::sys::set_option(&near.socket, libc::SOL_SOCKET, libc::SO_NO_CHECK, &1_i32).unwrap();
         let mut batch = near.new_batch();
         (0..5).for_each(|_| batch.commit(&Route::to(far.port.gid), 64));
-        near.transmit(&mut batch);
+        assert_eq!(near.transmit(Time::ZERO, &mut batch), Transmitted::All);
 
-        let mut arrived = Vec::new();
-        let waker = crate::Waker::new().unwrap();
-        for _ in 0..5 {
-            waker.sleep(&far.descriptors(), Some(std::time::Duration::from_millis(100)));
-            far.receive(&mut |packet| {
-                arrived.push((packet.intact, packet.outer.envelope.identification))
-            });
-        }
+        let arrived = await_packets(&mut far, 5, |packet| {
+            (packet.intact, packet.outer.envelope.identification)
+        });
         assert_eq!(arrived, [(true, 0); 5]);
         let mut report = Report::default();
         near.report(&mut report);
@@ -204,18 +295,11 @@ mod tests {
             batch.commit(&Route::to(members[0].port.gid), 64);
         }
         batch.slots.iter_mut().for_each(|slot| slot.recipient = Block(1));
-        near.transmit(&mut batch);
+        assert_eq!(near.transmit(Time::ZERO, &mut batch), Transmitted::All);
 
-        let (mut arrived, waker) = ([Vec::new(), Vec::new()], crate::Waker::new().unwrap());
-        for (member, arrived) in members.iter_mut().zip(&mut arrived) {
-            waker.sleep(&member.descriptors(), Some(std::time::Duration::from_secs(20)));
-            for _ in 0..100 {
-                member.receive(&mut |packet| arrived.push((packet.datagram[0], packet.intact)));
-                if arrived.len() < 3 {
-                    std::thread::sleep(std::time::Duration::from_millis(50));
-                }
-            }
-        }
+        let arrived = members
+            .each_mut()
+            .map(|member| await_packets(member, 3, |packet| (packet.datagram[0], packet.intact)));
         assert_eq!(
             arrived,
             [[0, 2, 4], [1, 3, 5]].map(|indexes| indexes.map(|index| (index, true)))

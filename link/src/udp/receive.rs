@@ -8,18 +8,27 @@ use super::sys::{self, RECEIVE_BATCH, RECEIVE_BUFFER};
 use super::train::Train;
 use crate::{Arrival, Outer};
 
+const SMALL_MESSAGE: usize = 256;
+
 pub(super) struct Receiver {
     buffers: Box<[u8]>,
     identifications: Identifications,
     /// After a silence only one train is asked for, so that a lone packet need not wait for a
     /// search for more.
     is_busy: bool,
+    /// The last call brought more than one small message, so the buffer may be filling.
+    may_be_congested: bool,
 }
 
 impl Receiver {
     pub(super) fn new() -> Self {
         let buffers = vec![0; RECEIVE_BATCH * RECEIVE_BUFFER].into();
-        Self { buffers, identifications: Identifications::new(), is_busy: false }
+        Self {
+            buffers,
+            identifications: Identifications::new(),
+            is_busy: false,
+            may_be_congested: false,
+        }
     }
 
     pub(super) fn receive(
@@ -28,7 +37,10 @@ impl Receiver {
         local: &Envelope,
         deliver: &mut dyn FnMut(Arrival<'_>),
     ) -> bool {
+        let is_congested = self.may_be_congested && sys::is_congested(socket);
+        let mut length = 0;
         let visit = |train: Train, bytes: &[u8]| {
+            length += bytes.len();
             let mut envelope = *local;
             envelope.source = train.peer.ip().into();
             envelope.source_port = train.peer.port();
@@ -39,13 +51,19 @@ impl Receiver {
             let empty = bytes.is_empty().then_some(bytes);
             for (index, datagram) in bytes.chunks(train.segment.max(1)).chain(empty).enumerate() {
                 let intact = self.identifications.check(&mut envelope, datagram, index == 0);
-                deliver(Arrival { outer: &Outer::of_socket(envelope), datagram, intact });
+                deliver(Arrival {
+                    outer: &Outer::of_socket(envelope),
+                    datagram,
+                    intact,
+                    is_congested,
+                });
             }
         };
         let trains = match self.is_busy {
             true => sys::receive::<RECEIVE_BATCH>(socket, &mut self.buffers, visit),
             false => sys::receive::<1>(socket, &mut self.buffers, visit),
         };
+        self.may_be_congested = trains > 1 || length > SMALL_MESSAGE;
         self.is_busy = trains > 0;
         self.is_busy
     }

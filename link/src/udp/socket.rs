@@ -9,7 +9,7 @@ use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
 use softrnic_packet::Envelope;
 
 use super::train::DEFAULT_HOP_LIMIT;
-use crate::{SEND_PATIENCE, sys};
+use crate::sys;
 
 const IPV4_OPTIONS: &[(c_int, c_int, c_int)] = &[
     // On a socket that is never connected, this gives DF and ID 0, and 0, 1, 2, ... in a train.
@@ -46,7 +46,6 @@ pub(crate) fn create(address: SocketAddr) -> io::Result<Socket> {
     for &(level, name, value) in OPTIONAL {
         let _ = sys::set_option(&socket, level, name, &value);
     }
-    socket.set_write_timeout(Some(SEND_PATIENCE))?;
     Ok(socket)
 }
 

@@ -35,8 +35,14 @@ pub(super) fn send<'a, const MOST: usize>(
     // kernel only reads the pieces, and `IoSlice` has the layout of `iovec`.
     let sent = unsafe {
         match count {
-            1 => libc::sendmsg(socket.as_raw_fd(), &headers[0].msg_hdr, 0).min(1) as _,
-            _ => libc::sendmmsg(socket.as_raw_fd(), headers.as_mut_ptr(), count, 0),
+            1 => libc::sendmsg(socket.as_raw_fd(), &headers[0].msg_hdr, libc::MSG_DONTWAIT).min(1)
+                as _,
+            _ => libc::sendmmsg(
+                socket.as_raw_fd(),
+                headers.as_mut_ptr(),
+                count,
+                libc::MSG_DONTWAIT as _,
+            ),
         }
     };
     match check(sent)? {
@@ -99,6 +105,12 @@ pub(super) fn dropped(socket: &Socket) -> io::Result<u32> {
     let figures: [u32; libc::SK_MEMINFO_DROPS as usize + 1] =
         get_option(socket, libc::SOL_SOCKET, libc::SO_MEMINFO)?;
     Ok(figures[libc::SK_MEMINFO_DROPS as usize])
+}
+
+/// Whether the receive buffer is more than five eighths full. One sender's window fills half.
+pub(super) fn is_congested(socket: &Socket) -> bool {
+    get_option::<u32, 2>(socket, libc::SOL_SOCKET, libc::SO_MEMINFO)
+        .is_ok_and(|[used, size]| used > size / 8 * 5)
 }
 
 /// What one message header points to, besides its data.

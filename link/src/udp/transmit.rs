@@ -13,9 +13,9 @@ use softrnic_qp::DropReason;
 use super::socket::socket_address;
 use super::sys::{self, SEND_BATCH};
 use super::train::Train;
-use crate::batch::{Fate, MAX_HOLES, Slot};
+use crate::batch::{MAX_HOLES, Slot};
 use crate::sys::set_option;
-use crate::{Batch, Outer, Report};
+use crate::{Batch, Outer, Report, Transmitted};
 
 pub(super) const MAX_TRAIN_PACKETS: usize = 64;
 /// A train has to fit one IPv4 datagram.
@@ -46,13 +46,22 @@ impl Transmitter {
         Self { gso, interface, class: None, trains, gso_failure: None, last_failure: None, lost: 0 }
     }
 
-    pub(super) fn transmit(&mut self, socket: &Socket, batch: &mut Batch) {
+    pub(super) fn transmit(&mut self, socket: &Socket, batch: &mut Batch) -> Transmitted {
         let longest = if self.gso { MAX_TRAIN_PACKETS } else { 1 };
+        batch.fill_short_holes();
         batch.with_lent(|batch, lent| {
-            self.send_slots(socket, batch, lent, 0..batch.slots.len(), longest)
+            batch.sent =
+                self.send_slots(socket, batch, lent, batch.sent..batch.slots.len(), longest)
         });
+        batch.outcome()
     }
 
+    /// For a socket on which other processes set their own.
+    pub(super) fn forget_class(&mut self) {
+        self.class = None;
+    }
+
+    /// Returns the first slot that the kernel had no room for, or else the end of `slots`.
     fn send_slots(
         &mut self,
         socket: &Socket,
@@ -60,19 +69,21 @@ impl Transmitter {
         lent: &[u8],
         mut slots: Range<usize>,
         longest: usize,
-    ) {
+    ) -> usize {
         while self.form_trains(batch, lent, slots.clone(), longest) {
-            self.set_class(socket, &batch.slots[self.trains[0].start].outer);
+            let first = self.trains[0].clone();
+            self.set_class(socket, &batch.slots[first.start].outer);
             slots.start = match self.send_trains(socket, batch, lent) {
                 Ok(sent) => self.trains[sent - 1].end,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => slots.start,
-                // The queue has been full for long. Waiting again for each train would hang us.
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    self.lose(batch, slots.clone(), error)
-                }
-                Err(error) => self.recover(socket, batch, lent, self.trains[0].clone(), error),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return first.start,
+                Err(error) => match self.recover(socket, batch, lent, first.clone(), error) {
+                    blocked if blocked < first.end => return blocked,
+                    end => end,
+                },
             };
         }
+        slots.end
     }
 
     /// Linux takes a priority from any IPv4 TOS, so that is set first, and not with each train. The
@@ -99,7 +110,7 @@ impl Transmitter {
     ) -> bool {
         self.trains.clear();
         while self.trains.len() < SEND_BATCH
-            && let Some(start) = slots.find(|&index| batch.slots[index].fate != Fate::Withhold)
+            && let Some(start) = slots.find(|&index| batch.slots[index].is_due())
             && self.trains.first().is_none_or(|first| {
                 class(&batch.slots[first.start].outer) == class(&batch.slots[start].outer)
             })
@@ -178,17 +189,20 @@ impl Transmitter {
             return self.lose(batch, train, error);
         }
         let lost_before = self.lost;
-        self.send_slots(socket, batch, lent, train.clone(), 1);
-        if self.lost == lost_before {
+        let end = self.send_slots(socket, batch, lent, train.clone(), 1);
+        if self.lost == lost_before && end > train.start {
             self.gso = false;
             self.gso_failure = Some(error);
         }
-        train.end
+        end
     }
 
     /// Returns the slot to go on from.
     fn lose(&mut self, batch: &mut Batch, slots: Range<usize>, error: io::Error) -> usize {
-        self.last_failure = Some((batch.slots[slots.start].outer.envelope.destination, error));
+        let (peer, reason) =
+            (batch.slots[slots.start].outer.envelope.destination, DropReason::SendFailed);
+        tracing::debug!(%peer, packets = slots.len(), %reason, %error, "packets dropped");
+        self.last_failure = Some((peer, error));
         for slot in &mut batch.slots[slots.clone()] {
             self.lost += u64::from(slot.withhold());
         }
@@ -229,7 +243,7 @@ fn train_length(slots: &[Slot]) -> usize {
         previous.range.len() == segment
             && slot.range.len() <= segment
             && slot.range.end - first.range.start <= MAX_TRAIN_BYTES
-            && slot.fate != Fate::Withhold
+            && slot.is_due()
             && way(slot) == way(first)
     };
     1 + slots.windows(2).take_while(follows).count()

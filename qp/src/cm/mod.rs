@@ -90,6 +90,11 @@ impl Manager {
         self.connections.len()
     }
 
+    /// True also before anyone has asked for news, which is what starts it.
+    pub(crate) fn has_news(&self) -> bool {
+        self.news.as_ref().is_none_or(|news| !news.is_empty())
+    }
+
     pub(crate) fn get(&self, id: CommId) -> Result<&Connection, Error> {
         self.connections.get(&id).map(Box::as_ref).ok_or(Error::NoSuch("connection"))
     }
@@ -111,6 +116,7 @@ impl Manager {
 
     fn note(&mut self, id: CommId, state: CmState) {
         self.changes += 1;
+        tracing::info!(id = format_args!("{:#x}", id.0), ?state, "connection state change");
         if let Some(news) = &mut self.news {
             news.push_back((id, state));
         }

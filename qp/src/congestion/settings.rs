@@ -170,6 +170,10 @@ impl Congestion {
         Route { traffic_class: route.traffic_class | if is_capable { 2 } else { 0 }, ..route }
     }
 
+    pub(crate) fn reacts_to_marks(&self) -> bool {
+        self.kind == Kind::Dcqcn
+    }
+
     /// The fewest bytes from one timed packet to the next, if the algorithm wants round trips.
     pub(crate) fn timing_interval(&self) -> Option<u32> {
         (self.kind == Kind::Timely).then_some(self.timely.segment)

@@ -7,28 +7,31 @@ mod numbers;
 mod queues;
 mod schedule;
 mod table;
+mod timers;
 mod traffic;
+mod waiters;
 
 use std::collections::VecDeque;
 
-use softrnic_packet::{Headers, Qpn};
+use softrnic_packet::{Bth, Headers, Qpn};
 
 use self::multicast::Groups;
 use self::numbers::QueuePairs;
 use self::schedule::Schedule;
 use self::table::Table;
+pub use self::timers::{Backlog, BacklogOf};
 use crate::cm::Manager;
 use crate::congestion::Notice;
 use crate::cq::CompletionQueue;
 use crate::error::require;
 use crate::memory::Regions;
 use crate::pair::QueuePair;
+use crate::path::Paths;
 use crate::pause::Pauses;
 use crate::srq::SharedReceives;
-use crate::window::{Peer, Windows};
 use crate::{
-    Completion, CompletionKind, Config, Counters, CqId, DomainId, DropReason, Error, Event,
-    QpAttributes, QpInit, QpState, QpStatus, RecvRequest, Route, SendRequest, SrqId, Time,
+    Completion, Config, Counters, CqId, DomainId, DropReason, Error, Event, QpAttributes, QpInit,
+    QpState, QpStatus, RecvRequest, Route, SendRequest, SrqId, Time,
 };
 
 /// One RoCE device's transport.
@@ -49,7 +52,7 @@ pub(crate) struct Shared {
     pub(crate) regions: Regions,
     pub(crate) counters: Counters,
     pub(crate) events: VecDeque<Event>,
-    pub(crate) windows: Windows,
+    pub(crate) paths: Paths,
     pub(crate) pauses: Pauses,
     /// The CNPs to send. They wait behind nothing else.
     pub(crate) notices: VecDeque<Notice>,
@@ -60,13 +63,21 @@ pub(crate) struct Shared {
     /// The latest time that the driver has told.
     pub(crate) now: Time,
     completions: u64,
-    messages: u64,
+    /// The WRITEs of peers that have been executed to their end.
+    pub(crate) remote_writes: u64,
 }
 
 impl Shared {
     /// Takes a packet that has been dropped, before that is counted.
     #[cold]
     pub(crate) fn note_drop(&mut self, reason: DropReason, headers: &Headers) {
+        let Bth { dest_qp, opcode, psn, .. } = headers.bth;
+        if reason == DropReason::OutOfSequence {
+            // A whole window of them follows each loss, which its NAK has told of.
+            tracing::trace!(qp = %dest_qp, %opcode, %psn, %reason, "packet dropped");
+        } else {
+            tracing::debug!(qp = %dest_qp, %opcode, %psn, %reason, "packet dropped");
+        }
         if self.counters.drops.get(reason) == 0 {
             self.first_drops.push_back((reason, *headers));
         }
@@ -88,8 +99,6 @@ impl Shared {
         let cq = self.cqs.get_mut(id.0).expect("a queue pair holds its completion queues");
         self.events.extend(cq.push(id, completion, solicited));
         self.completions += 1;
-        self.messages +=
-            u64::from(matches!(completion.kind, CompletionKind::Recv | CompletionKind::RecvWrite));
         !cq.has_overrun()
     }
 }
@@ -106,7 +115,7 @@ impl Engine {
             domains: Table::new("protection domain", "protection domains", &mut random),
             address_handles: Table::new("address handle", "address handles", &mut random),
             shared: Shared {
-                windows: Windows::new(&config),
+                paths: Paths::new(&config),
                 pauses: Pauses::new(config.priorities),
                 notices: VecDeque::new(),
                 first_drops: VecDeque::new(),
@@ -115,7 +124,7 @@ impl Engine {
                 counters: Counters::default(),
                 events: VecDeque::new(),
                 completions: 0,
-                messages: 0,
+                remote_writes: 0,
                 now: Time::ZERO,
                 srqs: Table::new("shared receive queue", "shared receive queues", &mut random),
                 cqs: Table::new("completion queue", "completion queues", &mut random),
@@ -137,6 +146,13 @@ impl Engine {
     /// Every queue pair.
     pub fn queue_pairs(&self) -> impl Iterator<Item = QpStatus> {
         self.pairs.iter().map(|slot| slot.pair.status())
+    }
+
+    /// Whether there is an event, a first drop or news of a connection to take.
+    pub fn has_events(&self) -> bool {
+        !self.shared.events.is_empty()
+            || !self.shared.first_drops.is_empty()
+            || self.manager.has_news()
     }
 
     /// The oldest event not yet taken.
@@ -199,8 +215,16 @@ impl Engine {
 
     /// `ibv_post_send`. The packets come from [`Engine::poll_transmit`].
     pub fn post_send(&mut self, qpn: Qpn, request: &SendRequest<'_>) -> Result<(), Error> {
-        let route = self.route_of(qpn, request)?;
-        self.with_pair(qpn, |pair, _| pair.post_send(request, route)).ok_or(NO_SUCH_QP)?
+        let route = if request.destination.is_some() { self.route_of(qpn, request)? } else { None };
+        // Passing the result back through the closure would copy it, which shows in the profile.
+        let mut refusal = None;
+        let posted = self.with_pair(qpn, |pair, _| {
+            if let Err(why) = pair.post_send(request, route) {
+                refusal = Some(why);
+            }
+        });
+        posted.ok_or(NO_SUCH_QP)?;
+        refusal.map_or(Ok(()), Err)
     }
 
     /// `ibv_post_send` of a list. A refusal comes with the number of requests before it, which are
@@ -254,6 +278,16 @@ impl Engine {
         self.pairs.get(qpn).map(|slot| slot.pair.outstanding_sends()).ok_or(NO_SUCH_QP)
     }
 
+    /// How many WRITEs of peers have been executed.
+    pub fn remote_writes(&self) -> u64 {
+        self.shared.remote_writes
+    }
+
+    /// Whether any RC queue pair has requests in its send queue.
+    pub fn has_outstanding_sends(&self) -> bool {
+        self.shared.paths.has_outstanding_sends()
+    }
+
     /// Whether what has just been posted may as well wait for company, since several requests
     /// before it are still on their way.
     pub fn is_streaming(&self, qpn: Qpn) -> bool {
@@ -272,35 +306,25 @@ impl Engine {
         act: impl FnOnce(&mut QueuePair, &mut Shared) -> T,
     ) -> Option<T> {
         let slot = self.pairs.get_mut(qpn)?;
-        let is_shared = self.shared.windows.is_shared();
-        let load = |pair: &QueuePair| if is_shared { pair.load() } else { None };
-        let before = load(&slot.pair);
+        let (state, before) = (slot.pair.state(), slot.pair.load());
         let result = act(&mut slot.pair, &mut self.shared);
         slot.pair.settle(&mut self.shared);
-        let after = load(&slot.pair);
-        if before == after {
-            self.schedule.follow(qpn, slot, &self.shared);
-            return Some(result);
+        if slot.pair.state() != state {
+            log_transition(qpn, state, slot.pair.state());
         }
-        self.shared.windows.update(before, after);
-        // The line goes ahead of the queue pair that has just made room.
-        if let Some(load) = before {
-            self.call_next_in_line(load.peer);
+        let after = slot.pair.load();
+        if before != after {
+            self.shared.paths.update(self.shared.now, before, after);
         }
-        self.book(qpn);
-        Some(result)
-    }
-
-    /// One that can send is enough: its sending is a change in load too, and calls the next.
-    fn call_next_in_line(&mut self, peer: Peer) {
-        while let Some(qpn) = self.shared.windows.next_in_line(peer) {
-            let Some(slot) = self.pairs.get_mut(qpn) else { continue };
-            let can_send = slot.pair.leave_line(peer, &self.shared);
-            self.book(qpn);
-            if can_send {
-                return;
+        match before.filter(|load| self.shared.paths.has_waiters(load.path)) {
+            // Those that wait go ahead of the queue pair that has just made room.
+            Some(load) => {
+                self.wake_waiters(load.path);
+                self.book(qpn);
             }
+            None => self.schedule.follow(qpn, slot, &self.shared),
         }
+        Some(result)
     }
 
     fn book(&mut self, qpn: Qpn) {
@@ -308,6 +332,11 @@ impl Engine {
             self.schedule.follow(qpn, slot, &self.shared);
         }
     }
+}
+
+#[cold]
+fn log_transition(qpn: Qpn, from: QpState, to: QpState) {
+    tracing::info!(qp = %qpn, %from, %to, "state change");
 }
 
 const NO_SUCH_QP: Error = Error::NoSuch("queue pair");

@@ -45,11 +45,6 @@ impl Engine {
         self.shared.completions
     }
 
-    /// How many of those were of receives.
-    pub fn messages(&self) -> u64 {
-        self.shared.messages
-    }
-
     /// `ibv_req_notify_cq`: the next such completion raises
     /// [`Event::Notified`](crate::Event::Notified), once.
     pub fn arm_cq(&mut self, cq: CqId, notify: Notify) -> Result<(), Error> {

@@ -2,17 +2,22 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
+use rustc_hash::FxHashMap;
 use softrnic_packet::Qpn;
 
 use super::Shared;
 use super::numbers::Slot;
-use crate::Time;
+use crate::{Peer, Time};
 
 #[derive(Default)]
 pub(super) struct Schedule {
     ready: VecDeque<Qpn>,
     /// Those that are ready, and whose priority is paused.
     parked: [VecDeque<Qpn>; 8],
+    /// Those that are ready, by the peer that the link has no room for, and whether they are UD.
+    blocked: FxHashMap<(Peer, bool), Vec<Qpn>>,
+    /// Those that have owed an ACK since they were last taken from here.
+    acks: VecDeque<Qpn>,
     alarms: BTreeSet<(Time, u32)>,
 }
 
@@ -20,6 +25,7 @@ pub(super) struct Schedule {
 #[derive(Default)]
 pub(super) struct Booking {
     pub(super) ready: bool,
+    pub(super) owes_ack: bool,
     pub(super) alarm: Option<Time>,
 }
 
@@ -30,6 +36,10 @@ impl Schedule {
         if !booking.ready && pair.has_packets(shared) {
             booking.ready = true;
             self.ready.push_back(qpn);
+        }
+        if !booking.owes_ack && pair.owes_only_ack() {
+            booking.owes_ack = true;
+            self.acks.push_back(qpn);
         }
         if let Some(deadline) = pair.deadline(shared.now)
             && booking.alarm.is_none_or(|alarm| deadline < alarm)
@@ -47,6 +57,13 @@ impl Schedule {
                 .iter_mut()
                 .chain([&mut self.ready])
                 .for_each(|list| list.retain(|ready| *ready != qpn));
+            self.blocked.retain(|_, list| {
+                list.retain(|blocked| *blocked != qpn);
+                !list.is_empty()
+            });
+        }
+        if booking.owes_ack {
+            self.acks.retain(|owing| *owing != qpn);
         }
     }
 
@@ -70,6 +87,30 @@ impl Schedule {
 
     pub(super) fn unpark(&mut self, priority: usize) {
         self.ready.extend(self.parked[priority].drain(..));
+    }
+
+    pub(super) fn block(&mut self, qpn: Qpn, peer: Peer, is_datagram: bool) {
+        self.blocked.entry((peer, is_datagram)).or_default().push(qpn);
+    }
+
+    pub(super) fn has_blocked(&self) -> bool {
+        !self.blocked.is_empty()
+    }
+
+    pub(super) fn unblock(&mut self, mut has_room: impl FnMut(Peer, bool) -> bool) {
+        if self.has_blocked() {
+            let freed =
+                self.blocked.extract_if(|&(peer, is_datagram), _| has_room(peer, is_datagram));
+            self.ready.extend(freed.flat_map(|(_, list)| list));
+        }
+    }
+
+    pub(super) fn has_acks(&self) -> bool {
+        !self.acks.is_empty()
+    }
+
+    pub(super) fn pop_ack(&mut self) -> Option<Qpn> {
+        self.acks.pop_front()
     }
 
     pub(super) fn next_alarm(&self) -> Option<Time> {

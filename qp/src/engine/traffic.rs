@@ -1,4 +1,4 @@
-//! The engine's side towards the link: packets and time in, packets and deadlines out.
+//! The engine's side towards the link: packets in, and packets out.
 
 use softrnic_packet::{Headers, Network, Opcode, Packet, Pause, Qpn, cm};
 
@@ -6,7 +6,7 @@ use super::Engine;
 use crate::error::require;
 use crate::outbox::Turn;
 use crate::pair::Arrival;
-use crate::{DropReason, Outbox, Time};
+use crate::{DropReason, Outbox, Peer, QpType, Time};
 
 impl Engine {
     /// Tells the time, for the timestamps of what the next verbs calls complete at once.
@@ -65,7 +65,7 @@ impl Engine {
         self.resume(now);
     }
 
-    fn resume(&mut self, now: Time) {
+    pub(super) fn resume(&mut self, now: Time) {
         while let Some(priority) = self.shared.pauses.release(now) {
             self.schedule.unpark(priority);
         }
@@ -98,16 +98,49 @@ impl Engine {
         while outbox.room().is_some()
             && let Some(qpn) = self.schedule.pop_ready()
         {
-            let Some(slot) = self.pairs.get_mut(qpn) else { continue };
-            if let Some(priority) = self.shared.pauses.stopped.holds(slot.pair.next_route()) {
-                self.schedule.park(qpn, priority);
-                continue;
-            }
-            slot.booking.ready = false;
-            let mut turn = Turn::new(outbox);
-            self.with_pair(qpn, |pair, shared| pair.transmit(now, &mut turn, shared));
-            self.shared.counters.count_sent(&turn);
+            self.give_turn(qpn, outbox);
         }
+    }
+
+    fn give_turn(&mut self, qpn: Qpn, outbox: &mut dyn Outbox) {
+        let Some(slot) = self.pairs.get_mut(qpn) else { return };
+        if let Some(priority) = self.shared.pauses.stopped.holds(slot.pair.next_route()) {
+            return self.schedule.park(qpn, priority);
+        }
+        let (peer, is_datagram) = (slot.pair.next_peer(), slot.pair.init().qp_type == QpType::Ud);
+        let room = outbox.room_for(peer, is_datagram);
+        if room.bytes == 0 {
+            return self.schedule.block(qpn, peer, is_datagram);
+        }
+        slot.booking.ready = false;
+        let mut turn = Turn::within(outbox, room);
+        self.with_pair(qpn, |pair, shared| {
+            pair.set_link(room, shared);
+            pair.transmit(&mut turn, shared);
+        });
+        self.shared.counters.count_sent(&turn);
+    }
+
+    /// Sends the ACKs and NAKs that are owed, without waiting for their queue pairs' turns. It does
+    /// not ask [`Outbox::room_for`], so a link keeps some room in reserve.
+    pub fn poll_acks(&mut self, outbox: &mut dyn Outbox) {
+        while outbox.room().is_some()
+            && let Some(qpn) = self.schedule.pop_ack()
+        {
+            let Some(slot) = self.pairs.get_mut(qpn) else { continue };
+            slot.booking.owes_ack = false;
+            let is_paused = self.shared.pauses.stopped.holds(slot.pair.next_route()).is_some();
+            if slot.pair.owes_only_ack() && !is_paused {
+                let mut turn = Turn::new(outbox);
+                slot.pair.transmit_ack(&mut turn, &mut self.shared);
+                self.shared.counters.count_sent(&turn);
+            }
+        }
+    }
+
+    /// Whether [`Engine::poll_acks`] may have anything to do.
+    pub fn owes_acks(&self) -> bool {
+        self.schedule.has_acks()
     }
 
     /// Whether [`Engine::poll_transmit`] has anything to do.
@@ -115,25 +148,13 @@ impl Engine {
         self.schedule.has_ready() || self.has_notice() || self.has_management()
     }
 
-    /// When to call [`Engine::handle_timeout`] next. It may be early, and is never late.
-    pub fn next_deadline(&self) -> Option<Time> {
-        [self.schedule.next_alarm(), self.manager.deadline(), self.shared.pauses.deadline()]
-            .into_iter()
-            .flatten()
-            .min()
+    /// Whether any queue pair waits for the link to have room.
+    pub fn has_blocked(&self) -> bool {
+        self.schedule.has_blocked()
     }
 
-    /// Runs the timers that have expired by `now`.
-    pub fn handle_timeout(&mut self, now: Time) {
-        self.set_time(now);
-        self.resume(now);
-        self.manager.handle_timeout(now);
-        self.obey_manager();
-        while let Some(qpn) = self.schedule.pop_due(now) {
-            if let Some(slot) = self.pairs.get_mut(qpn) {
-                slot.booking.alarm = None;
-            }
-            self.with_pair(qpn, |pair, shared| pair.handle_timeout(now, shared));
-        }
+    /// Lets blocked queue pairs send again. `has_room` is asked as [`Outbox::room_for`] was.
+    pub fn unblock(&mut self, has_room: impl FnMut(Peer, bool) -> bool) {
+        self.schedule.unblock(has_room);
     }
 }

@@ -13,7 +13,6 @@ pub(crate) struct Admitted<'a> {
     memory: &'a dyn Memory,
     offset: usize,
     length: usize,
-    takes_risk: bool,
 }
 
 impl<'a> Admitted<'a> {
@@ -23,7 +22,6 @@ impl<'a> Admitted<'a> {
             && self.length >= Loan::LEAST
             && self.length.is_multiple_of(4);
         let lender = worthwhile.then(|| self.memory.lender()).flatten();
-        let lender = lender.filter(|lender| self.takes_risk || lender.is_steady());
         if lender.is_none() {
             self.memory.read(self.offset, &mut payload[at..][..self.length]);
         }
@@ -54,12 +52,12 @@ impl Regions {
         require(region.domain == domain, DropReason::WrongDomain)?;
         require(region.access.contains(rights), DropReason::NoRights)?;
         let offset = region.extent.offset_of(address, length as u64)?;
-        Ok(Admitted { memory: &*region.memory, offset: offset as usize, length, takes_risk: false })
+        Ok(Admitted { memory: &*region.memory, offset: offset as usize, length })
     }
 
     /// The regions as one queue pair of `domain` sees them.
     pub(crate) fn of(&self, domain: DomainId, qpn: Qpn) -> Gate<'_> {
-        Gate { regions: self, domain, qpn, takes_risk: false }
+        Gate { regions: self, domain, qpn }
     }
 }
 
@@ -68,16 +66,9 @@ pub(crate) struct Gate<'a> {
     regions: &'a Regions,
     domain: DomainId,
     qpn: Qpn,
-    takes_risk: bool,
 }
 
 impl<'a> Gate<'a> {
-    /// Whether to lend memory that is not steady. A program should leave its send buffers alone,
-    /// and if it does not, a packet that will be sent again can afford a wrong ICRC.
-    pub(crate) fn taking_risk(self, takes_risk: bool) -> Self {
-        Self { takes_risk, ..self }
-    }
-
     #[inline(always)]
     pub(crate) fn remote(
         self,
@@ -143,10 +134,7 @@ impl<'a> Gate<'a> {
                     sge.address.checked_add(from - start).ok_or(DropReason::OutOfRange)?;
                 let length = (to - from) as usize;
                 let piece = self.regions.admit(self.domain, sge.lkey.0, address, length, rights)?;
-                visit(
-                    Admitted { takes_risk: self.takes_risk, ..piece },
-                    (from - wanted.start) as usize,
-                );
+                visit(piece, (from - wanted.start) as usize);
             }
             start = end;
         }
@@ -169,7 +157,7 @@ mod tests {
     struct Ramp(Arc<dyn Lender>);
 
     impl Lender for () {
-        fn lend(&self, _: &mut dyn FnMut(&[u8])) {}
+        fn copy(&self, _: usize, _: &mut [u8]) {}
     }
 
     impl Memory for Ramp {
@@ -198,8 +186,7 @@ mod tests {
         let memory = Ramp(Arc::new(()));
         let provide = |length, whole| {
             let mut payload = vec![0; whole];
-            let loan = Admitted { memory: &memory, offset: 7, length, takes_risk: false }
-                .provide(&mut payload, 0);
+            let loan = Admitted { memory: &memory, offset: 7, length }.provide(&mut payload, 0);
             (loan.map(|loan| loan.range), payload[0])
         };
         assert_eq!(provide(LEAST, LEAST), (Some(7..7 + LEAST), 0));

@@ -29,14 +29,13 @@ pub trait Memory: Send {
     }
 }
 
-/// Memory that can be borrowed whole.
+/// Memory that a link can read after the engine has built a packet's headers.
 pub trait Lender: Send + Sync {
-    /// Calls `borrower` with all the bytes.
-    fn lend(&self, borrower: &mut dyn FnMut(&[u8]));
-    /// Whether nothing can change them meanwhile, and so leave a packet with a wrong ICRC.
-    fn is_steady(&self) -> bool {
-        true
-    }
+    /// Copies out the bytes at `offset`.
+    fn copy(&self, offset: usize, into: &mut [u8]);
+    /// Calls `borrower` with all the bytes, and keeps them from changing meanwhile. Memory that
+    /// others can write at any time does not call it, and can only be copied.
+    fn lend(&self, _borrower: &mut dyn FnMut(&[u8])) {}
 }
 
 /// A payload that has passed the gate, and has been left where it is.
@@ -53,7 +52,7 @@ impl Loan<'_> {
 
     /// Copies the payload after all.
     pub fn copy_to(&self, payload: &mut [u8]) {
-        self.lender.lend(&mut |bytes| payload.copy_from_slice(&bytes[self.range.clone()]));
+        self.lender.copy(self.range.start, payload);
     }
 }
 

@@ -139,6 +139,7 @@ fn write(
         let (gate, address) = (core.gate(&shared.regions), whole.address + u64::from(offset));
         gate.remote(whole.rkey, address, payload.len(), Access::REMOTE_WRITE)?.write(payload);
     }
+    shared.remote_writes += u64::from(ends);
     if headers.immediate.is_some() {
         core.complete_recv(headers, CompletionKind::RecvWrite, received, shared);
     }

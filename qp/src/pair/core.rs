@@ -9,7 +9,7 @@ use crate::engine::Shared;
 use crate::error::require;
 use crate::memory::{Gate, Regions};
 use crate::outbox::Turn;
-use crate::window::Peer;
+use crate::path::{PathId, Peer};
 use crate::{
     Access, Block, Completion, CompletionKind, Config, Counters, CqId, DropReason, Event,
     QpAttributes, QpInit, QpState, QpType, Route, SendOp, Status,
@@ -19,7 +19,11 @@ pub(super) struct Core {
     pub(super) qpn: Qpn,
     pub(super) init: QpInit,
     pub(super) attributes: QpAttributes,
-    pub(super) path: Path,
+    pub(super) path: PathAttributes,
+    /// What a connected RC queue pair shares with the others to its peer.
+    pub(super) path_id: Option<PathId>,
+    /// If not, its READ responses arrive in the one buffer that those of other peers do.
+    pub(super) is_link_lossless: bool,
     pub(super) sends: SendQueue,
     pub(super) receives: RecvQueue,
     pub(super) counters: Counters,
@@ -29,16 +33,16 @@ pub(super) struct Core {
 }
 
 /// The attributes that every packet needs, resolved once.
-pub(super) struct Path {
+pub(super) struct PathAttributes {
     pub(super) route: Route,
     pub(super) dest_qpn: Qpn,
     pub(super) mtu: Mtu,
     pub(super) pkey: Pkey,
 }
 
-impl Path {
+impl PathAttributes {
     pub(super) const fn peer(&self) -> Peer {
-        Peer(self.route.gid, Block::of(self.dest_qpn))
+        Peer { gid: self.route.gid, block: Block::of(self.dest_qpn) }
     }
 }
 
@@ -49,7 +53,14 @@ impl Core {
             qpn,
             init,
             attributes: QpAttributes::new(QpState::Reset),
-            path: Path { route, dest_qpn: Qpn::default(), mtu: Mtu::B256, pkey: Pkey::DEFAULT },
+            path_id: None,
+            is_link_lossless: false,
+            path: PathAttributes {
+                route,
+                dest_qpn: Qpn::default(),
+                mtu: Mtu::B256,
+                pkey: Pkey::DEFAULT,
+            },
             sends: SendQueue::default(),
             receives: RecvQueue::default(),
             counters: Counters::default(),
@@ -75,6 +86,21 @@ impl Core {
         addressee.map_or(&self.path.route, |to| &to.route)
     }
 
+    /// The device that the packet to be sent next is for.
+    pub(super) fn next_peer(&self) -> Peer {
+        let addressee = self.sends.oldest().and_then(|wqe| wqe.addressee.as_ref());
+        addressee
+            .map_or(self.path.peer(), |to| Peer { gid: to.route.gid, block: Block::of(to.qpn) })
+    }
+
+    /// Follows a change of the peer.
+    pub(super) fn attach_path(&mut self, shared: &mut Shared) {
+        let path = shared.paths.attach(self.path.peer(), self.path.mtu, &shared.config);
+        if let Some(former) = std::mem::replace(&mut self.path_id, path) {
+            shared.paths.detach(former);
+        }
+    }
+
     /// The packet that has just been sent counts against the rate.
     pub(super) fn charge(&mut self, turn: &Turn<'_>, shared: &Shared) {
         self.throttle.charge(shared.now, turn.latest(), &shared.config);
@@ -89,7 +115,7 @@ impl Core {
     pub(super) fn apply(&mut self, change: &QpAttributes, port: &Config) {
         self.attributes = self.attributes.updated(change);
         let set = &self.attributes;
-        self.path = Path {
+        self.path = PathAttributes {
             route: set.route.map_or(self.path.route, |route| {
                 port.congestion.with_ecn(route.between(self.qpn, set.dest_qpn.unwrap_or_default()))
             }),
@@ -211,6 +237,7 @@ impl Core {
             QpType::Rc => QpState::Error,
             QpType::Uc | QpType::Ud => QpState::Sqe,
         };
+        tracing::warn!(qp = %self.qpn, status = %cause, "send failed");
         match cause {
             Status::RetryExceeded => self.count(shared, |all| &mut all.retries_exceeded),
             Status::RnrRetryExceeded => self.count(shared, |all| &mut all.rnr_retries_exceeded),
@@ -222,6 +249,7 @@ impl Core {
 
     /// The oldest receive gets the cause, and everything else is flushed.
     pub(super) fn fail_recv(&mut self, cause: Status, shared: &mut Shared) {
+        tracing::warn!(qp = %self.qpn, status = %cause, "receive failed");
         self.abort_recv(cause, shared);
         self.enter_error(shared);
     }

@@ -1,6 +1,6 @@
 //! A queue pair's part in ECN: answering marked packets, and hearing the peer's answers.
 
-use softrnic_packet::{Bth, Network};
+use softrnic_packet::{Bth, Kind, Network};
 
 use super::Arrival;
 use super::core::Core;
@@ -19,6 +19,10 @@ impl Core {
             return;
         }
         self.count(shared, |all| &mut all.marks_received);
+        // A responder has no window. It is the requester that decides how much it sends.
+        if arrival.operation.kind() == Kind::ReadResponse {
+            self.shrink_window(shared);
+        }
         let (route, qpn) = match arrival.packet.headers.deth {
             None => (self.path.route, self.path.dest_qpn),
             Some(deth) => {
@@ -58,7 +62,15 @@ impl Core {
         let is_peer = self.init.qp_type == QpType::Ud || network.source() == self.path.route.gid;
         require(is_peer, DropReason::WrongPeer)?;
         self.count(shared, |all| &mut all.cnps_received);
+        tracing::debug!(qp = %self.qpn, "CNP received");
         self.throttle.hear_cnp(shared.now, &shared.config);
+        self.shrink_window(shared);
         Ok(())
+    }
+
+    fn shrink_window(&self, shared: &mut Shared) {
+        if let Some(path) = self.path_id.filter(|_| shared.config.congestion.reacts_to_marks()) {
+            shared.paths[path].on_congestion(shared.now);
+        }
     }
 }

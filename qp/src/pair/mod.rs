@@ -15,16 +15,17 @@ use softrnic_packet::{Bth, Network, Operation, Packet, Qpn, Service};
 
 use self::core::Core;
 use self::rc::Rc;
+pub(crate) use self::rc::Unanswered;
 pub(crate) use self::receives::RecvQueue;
 use self::unreliable::{Sender, UcReceiver};
 use crate::engine::Shared;
 use crate::error::require;
 use crate::outbox::Turn;
+use crate::path::{Load, PathId, Peer, Resource};
 use crate::time::earlier;
-use crate::window::{Load, Peer};
 use crate::{
-    DropReason, Error, Event, QpAttributes, QpInit, QpState, QpStatus, QpType, RecvRequest, Route,
-    SendRequest, Time, transition,
+    BacklogOf, DropReason, Error, Event, QpAttributes, QpInit, QpState, QpStatus, QpType,
+    RecvRequest, Room, Route, SendRequest, Time, transition,
 };
 
 /// A well-formed packet on its way to a queue pair.
@@ -130,6 +131,7 @@ impl QueuePair {
             QpState::Reset => {
                 let before = std::mem::replace(self, Self::new(self.core.qpn, self.core.init));
                 self.core.counters = before.core.counters;
+                before.core.path_id.inspect(|&path| shared.paths.detach(path));
                 if before.core.has_bound_a_window {
                     shared.regions.unbind_windows_of(self.core.qpn);
                 }
@@ -138,11 +140,15 @@ impl QueuePair {
             _ => self.core.apply(change, &shared.config),
         }
         if let Transport::Rc(rc) = &mut self.transport {
+            if change.route.is_some() {
+                self.core.attach_path(shared);
+            }
             rc.apply(change, &self.core, shared);
         }
         Ok(())
     }
 
+    #[inline]
     pub(crate) fn post_send(
         &mut self,
         request: &SendRequest<'_>,
@@ -251,9 +257,36 @@ impl QueuePair {
         self.core.next_route()
     }
 
-    pub(crate) fn transmit(&mut self, now: Time, turn: &mut Turn<'_>, shared: &mut Shared) {
+    pub(crate) fn next_peer(&self) -> Peer {
+        self.core.next_peer()
+    }
+
+    pub(crate) fn state(&self) -> QpState {
+        self.core.state()
+    }
+
+    /// Takes what the link has said of the peer.
+    pub(crate) fn set_link(&mut self, room: Room, shared: &mut Shared) {
+        if let Some(path) = self.core.path_id {
+            shared.paths[path].set_link(room.lossless_window, &shared.config);
+            self.core.is_link_lossless = room.lossless_window.is_some();
+        }
+    }
+
+    pub(crate) fn owes_only_ack(&self) -> bool {
+        matches!(&self.transport, Transport::Rc(rc) if rc.responder.owes_only_ack(&self.core))
+    }
+
+    pub(crate) fn transmit_ack(&mut self, turn: &mut Turn<'_>, shared: &mut Shared) {
+        if let Transport::Rc(rc) = &mut self.transport {
+            rc.responder.transmit(turn, &mut self.core, shared);
+            self.core.counters.count_sent(turn);
+        }
+    }
+
+    pub(crate) fn transmit(&mut self, turn: &mut Turn<'_>, shared: &mut Shared) {
         match &mut self.transport {
-            Transport::Rc(rc) => rc.transmit(now, turn, &mut self.core, shared),
+            Transport::Rc(rc) => rc.transmit(turn, &mut self.core, shared),
             Transport::Uc(sender, _) | Transport::Ud(sender) => {
                 sender.transmit(turn, &mut self.core, shared);
             }
@@ -286,15 +319,27 @@ impl QueuePair {
 
     pub(crate) fn load(&self) -> Option<Load> {
         match &self.transport {
-            Transport::Rc(rc) if !self.core.sends.is_empty() => Some(rc.requester.load(&self.core)),
+            Transport::Rc(rc) if !self.core.sends.is_empty() => rc.requester.load(&self.core),
             _ => None,
         }
     }
 
-    /// Returns whether it was in line for `peer`, and can now send.
-    pub(crate) fn leave_line(&mut self, peer: Peer, shared: &Shared) -> bool {
+    /// What it waits for under this ticket, if it still does.
+    pub(crate) fn wait_of(&self, ticket: u64) -> Option<Resource> {
+        let Transport::Rc(rc) = &self.transport else { return None };
+        rc.requester.wait_of(ticket).filter(|_| !self.core.sends.is_empty())
+    }
+
+    /// Returns whether it can now send.
+    pub(crate) fn stop_waiting(&mut self, shared: &Shared) -> bool {
         let Transport::Rc(rc) = &mut self.transport else { return false };
-        self.core.path.peer() == peer && rc.requester.leave_line(&self.core, shared)
+        rc.requester.stop_waiting(&self.core, shared)
+    }
+
+    /// Returns whether it has stopped waiting.
+    pub(crate) fn probe_with(&mut self, other: Unanswered, shared: &mut Shared) -> bool {
+        let Transport::Rc(rc) = &mut self.transport else { return false };
+        rc.requester.probe_with(other, &self.core, shared)
     }
 
     pub(crate) fn deadline(&self, now: Time) -> Option<Time> {
@@ -305,10 +350,13 @@ impl QueuePair {
         earlier(retry, earlier(self.core.throttle.deadline(now), self.core.notifier.deadline()))
     }
 
-    pub(crate) fn handle_timeout(&mut self, now: Time, shared: &mut Shared) {
+    pub(crate) fn handle_timeout(
+        &mut self,
+        shared: &mut Shared,
+        backlog: &mut BacklogOf<'_>,
+    ) -> Option<(PathId, Unanswered)> {
         self.core.notify(shared);
-        if let Transport::Rc(rc) = &mut self.transport {
-            rc.handle_timeout(now, &mut self.core, shared);
-        }
+        let Transport::Rc(rc) = &mut self.transport else { return None };
+        self.core.path_id.zip(rc.handle_timeout(&mut self.core, shared, backlog))
     }
 }

@@ -9,6 +9,7 @@ use super::queues::Addressee;
 use crate::error::{require, within};
 use crate::{Data, Error, QpState, QpType, RecvRequest, Route, SendOp, SendRequest, limits};
 
+#[inline]
 pub(super) fn send(
     core: &mut Core,
     request: &SendRequest<'_>,
@@ -20,6 +21,7 @@ pub(super) fn send(
 }
 
 /// Whether it could be posted after `earlier` others.
+#[inline(always)]
 pub(super) fn check_send(
     core: &Core,
     request: &SendRequest<'_>,

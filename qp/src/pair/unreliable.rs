@@ -31,9 +31,11 @@ impl Sender {
     }
 
     pub(super) fn transmit(&mut self, turn: &mut Turn<'_>, core: &mut Core, shared: &mut Shared) {
-        // Each datagram has a priority of its own.
+        // Each datagram has a peer and a priority of its own, and the turn's room is for one peer.
+        let peer = core.next_peer();
         while turn.has_room()
             && self.has_packets(core, shared)
+            && core.next_peer() == peer
             && shared.pauses.stopped.holds(core.next_route()).is_none()
         {
             let Some(status) = self.send_next(turn, core, shared) else { continue };

@@ -20,7 +20,9 @@ pub const TIMEOUT: Duration = Duration::from_nanos(4096 << 14);
 pub struct Exchange {
     node: Node,
     pub envelope: Envelope,
-    now: Time,
+    pub now: Time,
+    /// What the link says of any packet that has had no response.
+    pub backlog: Backlog,
 }
 
 impl Exchange {
@@ -29,7 +31,7 @@ impl Exchange {
         let mut node = Node::new(1, setup, vec![0; REGION_LEN as usize]);
         let envelope = Envelope::new("10.0.0.2".parse().unwrap(), node.gid);
         node.connect(envelope.source, PEER_QPN);
-        Self { node, envelope, now: Time::ZERO }
+        Self { node, envelope, now: Time::ZERO, backlog: Backlog::None }
     }
 
     /// Connects another queue pair, which is the node's own from now on.
@@ -89,7 +91,7 @@ impl Exchange {
 
     pub fn wait(&mut self, duration: Duration) {
         self.now = self.now + duration;
-        self.node.engine.handle_timeout(self.now);
+        self.node.engine.handle_timeout_with(self.now, &mut |_, _, _| self.backlog);
     }
 
     pub fn pause(&mut self, pause: Pause) {

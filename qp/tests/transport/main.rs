@@ -11,6 +11,7 @@ mod node;
 mod queues;
 mod requester;
 mod responder;
+mod timeouts;
 mod unreliable;
 mod verbs;
 mod window;

@@ -1,12 +1,10 @@
 //! Memory windows, invalidation and re-registration.
 
-use std::sync::Arc;
-
 use softrnic_packet::*;
 use softrnic_qp::*;
 
-use crate::exchange::{Exchange, THERE, TIMEOUT};
-use crate::node::{BASE, RC, Ram, Setup, UC};
+use crate::exchange::{Exchange, THERE};
+use crate::node::{BASE, RC, Ram, UC};
 
 /// Bytes 100 to 199, for writing.
 fn describe(x: &mut Exchange, kind: WindowType) -> Bind {
@@ -175,55 +173,4 @@ fn a_type_2_window_closes_when_its_queue_pair_is_reset() {
     x.move_to(QpState::Reset);
     x.connect(before.route.unwrap().gid, before.dest_qpn.unwrap());
     assert_refused(&mut x, "WRITE_ONLY 0 at=100 len=2", bind.rkey, DropReason::BadKey);
-}
-
-/// Its copies hold ones, and its loans twos.
-struct Unsteady(Arc<dyn Lender>);
-struct Twos;
-
-impl Lender for Twos {
-    fn lend(&self, borrower: &mut dyn FnMut(&[u8])) {
-        borrower(&[2; 4096]);
-    }
-
-    fn is_steady(&self) -> bool {
-        false
-    }
-}
-
-impl Memory for Unsteady {
-    fn size(&self) -> usize {
-        4096
-    }
-
-    fn read(&self, _: usize, into: &mut [u8]) {
-        into.fill(1);
-    }
-
-    fn write(&self, _: usize, _: &[u8]) {}
-
-    fn update(&self, _: usize, _: &dyn Fn(u64) -> u64) -> u64 {
-        0
-    }
-
-    fn lender(&self) -> Option<&Arc<dyn Lender>> {
-        Some(&self.0)
-    }
-}
-
-#[test]
-fn memory_that_may_change_is_lent_only_for_a_first_try_that_can_be_repeated() {
-    let start = |setup| {
-        let mut t = Exchange::new(Setup { mtu: Mtu::B4096, ..setup });
-        let (domain, memory) = (t.domain, Box::new(Unsteady(Arc::new(Twos))));
-        t.keys = t.engine.register(domain, BASE, memory, Access::all()).unwrap();
-        t.post_send(1, 4096);
-        t
-    };
-    start(UC).expect(&["SEND_ONLY 0 fill=1"]);
-    let mut t = start(RC);
-    t.expect(&["SEND_ONLY 0 fill=2"]);
-    t.wait(TIMEOUT);
-    t.inject("READ_REQUEST 0 total=4096");
-    t.expect(&["SEND_ONLY 0 fill=1", "READ_RESPONSE_ONLY 0 fill=1"]);
 }

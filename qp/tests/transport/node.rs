@@ -51,9 +51,15 @@ struct Collector {
     packets: Vec<Vec<u8>>,
     routes: Vec<Route>,
     limit: usize,
+    link_room: Room,
 }
 
 impl Outbox for Collector {
+    fn room_for(&mut self, _: Peer, _: bool) -> Room {
+        let taken = self.packets.iter().map(|packet| packet.len() + Room::PACKET_OVERHEAD).sum();
+        Room { bytes: self.link_room.bytes.saturating_sub(taken), ..self.link_room }
+    }
+
     fn room(&mut self) -> Option<&mut [u8; MAX_PACKET_LEN]> {
         (self.packets.len() < self.limit).then_some(&mut self.room)
     }
@@ -78,6 +84,9 @@ pub struct Setup {
     pub retry_cnt: u8,
     pub rnr_retry: u8,
     pub window_bytes: u32,
+    pub initial_window_bytes: u32,
+    pub adapts_to_loss: bool,
+    pub expects_loss: bool,
     pub resumed_read: ResumedRead,
     pub pkey: Pkey,
     pub congestion: &'static str,
@@ -94,6 +103,9 @@ pub const RC: Setup = Setup {
     retry_cnt: 7,
     rnr_retry: 7,
     window_bytes: 1 << 20,
+    initial_window_bytes: u32::MAX,
+    adapts_to_loss: false,
+    expects_loss: false,
     resumed_read: ResumedRead::Restart,
     pkey: Pkey::DEFAULT,
     congestion: "",
@@ -112,6 +124,8 @@ pub struct Node {
     pub keys: Keys,
     /// Those of the packets that were last sent.
     pub routes: Vec<Route>,
+    /// What the link takes in one call, for any peer.
+    pub link_room: Room,
 }
 
 impl Node {
@@ -120,6 +134,8 @@ impl Node {
         let gid = std::net::Ipv4Addr::new(10, 0, 0, host).into();
         let mut config = Config::new(gid, host.into());
         (config.mtu, config.window_bytes) = (setup.mtu, setup.window_bytes);
+        config.initial_window_bytes = setup.initial_window_bytes;
+        (config.adapts_to_loss, config.expects_loss) = (setup.adapts_to_loss, setup.expects_loss);
         (config.resumed_read, config.pkeys) = (setup.resumed_read, vec![setup.pkey]);
         (config.congestion, config.pacing_slack) =
             (setup.congestion.parse().unwrap(), Default::default());
@@ -129,7 +145,18 @@ impl Node {
         let qpn = engine.create_qp(QpInit::new(setup.qp_type, domain, cq, cq)).unwrap();
         let ram = Ram::new(contents);
         let keys = engine.register(domain, BASE, Box::new(ram.clone()), Access::all()).unwrap();
-        Self { engine, setup, gid, domain, cq, qpn, ram, keys, routes: Vec::new() }
+        Self {
+            engine,
+            setup,
+            gid,
+            domain,
+            cq,
+            qpn,
+            ram,
+            keys,
+            routes: Vec::new(),
+            link_room: Room::UNLIMITED,
+        }
     }
 
     /// The moves to INIT, RTR and RTS.
@@ -194,13 +221,22 @@ impl Node {
     }
 
     pub fn transmit(&mut self, now: Time, limit: usize) -> Vec<Vec<u8>> {
+        self.collect(limit, |engine, outbox| engine.poll_transmit(now, outbox))
+    }
+
+    pub fn collect(
+        &mut self,
+        limit: usize,
+        poll: impl FnOnce(&mut Engine, &mut dyn Outbox),
+    ) -> Vec<Vec<u8>> {
         let mut outbox = Collector {
             room: [0xdd; MAX_PACKET_LEN],
             packets: Vec::new(),
             routes: Vec::new(),
             limit,
+            link_room: self.link_room,
         };
-        self.engine.poll_transmit(now, &mut outbox);
+        poll(&mut self.engine, &mut outbox);
         self.routes = outbox.routes;
         outbox.packets
     }

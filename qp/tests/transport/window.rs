@@ -2,14 +2,18 @@
 
 use std::time::Duration;
 
-use softrnic_packet::{Gid, Mtu, Packet, Qpn};
+use softrnic_packet::{Gid, Packet, Pkey, Qpn};
 use softrnic_qp::{Status::*, *};
 
 use crate::exchange::{Exchange, THERE, TIMEOUT};
 use crate::node::{RC, Setup};
 
-fn with_window(packets: u32) -> Exchange {
-    Exchange::new(Setup { window_bytes: packets * (256 + 512), ..RC })
+/// What a packet takes of a window.
+const COST: u32 = 256 + 512;
+pub const QUICK: Setup = Setup { adapts_to_loss: true, ..RC };
+
+pub fn with_window(packets: u32) -> Exchange {
+    Exchange::new(Setup { window_bytes: packets * COST, ..QUICK })
 }
 
 #[test]
@@ -41,7 +45,7 @@ fn a_read_above_half_the_window_is_asked_for_in_pieces() {
 }
 
 /// A further queue pair, connected to number `theirs` at `peer`, with one WRITE posted.
-fn another_writer(t: &mut Exchange, peer: Gid, theirs: u32) -> Qpn {
+pub fn another_writer(t: &mut Exchange, peer: Gid, theirs: u32) -> Qpn {
     let init = QpInit::new(QpType::Rc, t.domain, t.cq, t.cq);
     let qpn = t.engine.create_qp(init).unwrap();
     for step in t.steps(peer, Qpn::new(theirs)) {
@@ -53,7 +57,7 @@ fn another_writer(t: &mut Exchange, peer: Gid, theirs: u32) -> Qpn {
 
 #[test]
 fn more_queue_pairs_than_the_window_holds_wait_in_line_without_timing_out() {
-    let mut t = with_window(1);
+    let mut t = with_window(2);
     let peer = t.envelope.source;
     let qpns = [1, 2, 3, 4, 5, 6].map(|theirs| another_writer(&mut t, peer, theirs));
     t.expect(&["WRITE_ONLY 0 qp=0x1", "WRITE_ONLY 0 qp=0x2"]);
@@ -61,6 +65,7 @@ fn more_queue_pairs_than_the_window_holds_wait_in_line_without_timing_out() {
     another_writer(&mut t, "10.0.0.3".parse().unwrap(), 9);
     t.expect(&["WRITE_ONLY 0 qp=0x9"]);
 
+    t.wait(TIMEOUT / 2);
     // Those that leave the line are passed over, and the one that makes room goes to its end.
     t.engine.destroy_qp(qpns[2]).unwrap();
     t.engine.modify_qp(qpns[3], &QpAttributes::new(QpState::Error)).unwrap();
@@ -68,23 +73,19 @@ fn more_queue_pairs_than_the_window_holds_wait_in_line_without_timing_out() {
     t.inject(&format!("ACK 0 qp={}", qpns[0]));
     t.expect(&["WRITE_ONLY 0 qp=0x5"]);
     t.wait(TIMEOUT);
-    assert_eq!((t.engine.counters().timeouts, t.discard_output()), (3, 3));
+    // Those that have timed out leave the window to the two that were waiting.
+    assert_eq!((t.engine.counters().timeouts, t.discard_output()), (3, 3 + 2));
 }
 
 #[test]
 fn a_queue_pair_whose_work_is_acknowledged_while_it_waits_in_line_can_send_again() {
-    // One packet at this MTU overfills the window, and one at the least does not.
-    let mut t = Exchange::new(Setup { window_bytes: 1000, mtu: Mtu::B1024, ..RC });
+    let mut t = with_window(1);
     let peer = t.envelope.source;
-    t.setup.mtu = Mtu::B256;
     let patient = another_writer(&mut t, peer, 1);
-    t.expect(&["WRITE_ONLY 0 qp=0x1"]);
-    t.wait(TIMEOUT / 2);
-    t.setup.mtu = Mtu::B1024;
     let others = [2, 3].map(|theirs| another_writer(&mut t, peer, theirs));
+    t.expect(&["WRITE_ONLY 0 qp=0x1"]);
+    t.inject(&format!("ACK 0 syndrome=0x60 qp={patient}"));
     t.expect(&["WRITE_ONLY 0 qp=0x2"]);
-    t.wait(TIMEOUT / 2);
-    t.expect(&[]);
     // It now waits to send again. A late ACK leaves it idle, and the line ends before it is called.
     t.inject(&format!("ACK 0 qp={patient}"));
     others.into_iter().for_each(|qpn| t.engine.destroy_qp(qpn).unwrap());
@@ -113,7 +114,7 @@ fn a_storm_of_reads_on_one_queue_pair_does_not_starve_another() {
 
 #[test]
 fn a_queue_pair_with_no_timeout_never_waits_in_line() {
-    let mut t = with_window(1);
+    let mut t = with_window(2);
     let peer = t.envelope.source;
     (1..=3).for_each(|theirs| _ = another_writer(&mut t, peer, theirs));
     assert_eq!(t.discard_output(), 2);
@@ -123,7 +124,7 @@ fn a_queue_pair_with_no_timeout_never_waits_in_line() {
 }
 
 /// Sends as much as the window allows, and returns how many packets that is.
-fn fill(t: &mut Exchange) -> usize {
+pub fn fill(t: &mut Exchange) -> usize {
     while t.engine.outstanding_sends(t.qpn).unwrap() < 16 {
         t.post_send(0, 16384);
     }
@@ -131,55 +132,114 @@ fn fill(t: &mut Exchange) -> usize {
 }
 
 /// The same, and then the eleventh is lost.
-fn lose_one(t: &mut Exchange, next: &mut usize) -> usize {
+pub fn lose_one(t: &mut Exchange, next: &mut usize) -> usize {
     let sent = fill(t);
-    t.wait(Duration::from_micros(50));
+    t.wait(Duration::from_millis(1));
     *next += 10;
     t.inject(&format!("ACK {next} syndrome=0x60"));
     sent
 }
 
-fn on_a_lossy_path() -> (Exchange, usize) {
+/// The same, and then all is acknowledged.
+fn round_trip(t: &mut Exchange, next: &mut usize, time: Duration) -> usize {
+    let sent = fill(t);
+    t.wait(time);
+    *next += sent;
+    t.inject(&format!("ACK {}", *next - 1));
+    sent
+}
+
+const SHORT: Duration = Duration::from_micros(50);
+
+#[test]
+fn losses_that_go_on_shrink_the_window_and_a_clean_run_restores_it() {
     let (mut t, mut next) = (with_window(512), 0);
     let flights = [(); 40].map(|()| lose_one(&mut t, &mut next));
-    assert_eq!((&flights[..7], flights[39]), (&[512, 512, 512, 512, 512, 512, 352][..], 16));
+    assert_eq!((&flights[..5], flights[39]), (&[512, 512, 512, 512, 468][..], 16));
+    let flights = [(); 80].map(|()| round_trip(&mut t, &mut next, SHORT));
+    assert!(flights.is_sorted() && flights[1] < 32 && flights[79] == 512, "{flights:?}");
+}
+
+fn in_slow_start() -> (Exchange, usize) {
+    let (window_bytes, initial_window_bytes) = (64 * COST, 16 * COST);
+    let mut t = Exchange::new(Setup { window_bytes, initial_window_bytes, ..QUICK });
+    let mut next = 0;
+    assert_eq!([(); 6].map(|()| round_trip(&mut t, &mut next, SHORT)), [16, 24, 36, 54, 64, 64]);
     (t, next)
 }
 
 #[test]
-fn losses_that_go_on_shrink_the_window_and_a_clean_run_restores_it() {
-    let (mut t, mut next) = on_a_lossy_path();
-    let flights = [(); 80].map(|()| {
-        let sent = fill(&mut t);
-        next += sent;
-        t.inject(&format!("ACK {}", next - 1));
-        sent
+fn cnps_halve_the_window_once_in_a_round_trip_down_to_one_packet() {
+    let (mut t, mut next) = in_slow_start();
+    let flights = [(); 8].map(|()| {
+        (0..3).for_each(|_| t.inject_bytes(&cnp(&t)));
+        // DCQCN's own rate recovers meanwhile.
+        t.wait(Duration::from_millis(50));
+        round_trip(&mut t, &mut next, SHORT)
     });
-    assert!(flights.is_sorted() && flights[1] < 32 && flights[79] == 512, "{flights:?}");
-    assert_eq!([(); 2].map(|()| lose_one(&mut t, &mut next)), [512; 2]);
+    assert_eq!(flights, [32, 17, 9, 4, 2, 1, 1, 1]);
+}
+
+fn cnp(t: &Exchange) -> Vec<u8> {
+    let (packet, mut bytes) = (Packet::cnp(t.qpn, Pkey::DEFAULT), vec![0; 28]);
+    packet.headers.emit(&mut bytes).unwrap();
+    bytes
 }
 
 #[test]
-fn on_a_lossy_path_silence_is_answered_early_and_that_spends_no_retry() {
-    let (mut t, mut next) = on_a_lossy_path();
-    // Only a packet that is sent once can be timed.
-    for _ in 0..30 {
-        next += fill(&mut t);
-        t.wait(Duration::from_micros(90));
+fn a_queue_of_a_quarter_of_the_timeout_halves_the_window_down_to_the_initial_one() {
+    let (mut t, mut next) = in_slow_start();
+    assert_eq!([(); 2].map(|()| round_trip(&mut t, &mut next, TIMEOUT / 5)), [64, 64]);
+    let flights = [(); 6].map(|()| round_trip(&mut t, &mut next, TIMEOUT / 3));
+    assert!(flights[1] <= 34 && (16..=17).contains(&flights[5]), "{flights:?}");
+}
+
+#[test]
+fn a_path_that_has_been_idle_starts_small_again() {
+    let (mut t, mut next) = in_slow_start();
+    while t.engine.outstanding_sends(t.qpn).unwrap() > 0 {
+        next += t.discard_output();
         t.inject(&format!("ACK {}", next - 1));
     }
-    lose_one(&mut t, &mut next);
-    let (mut waits, mut silence) = (Vec::new(), 0);
-    t.discard_output();
-    while t.state() == QpState::Rts {
-        t.wait(Duration::from_micros(10));
-        silence += 10;
-        waits.extend((t.discard_output() > 0).then(|| std::mem::take(&mut silence)));
-    }
-    // Three round trips, doubled up to the timeout. The last NAK has spent one of seven retries.
-    assert_eq!(waits[..8], [270, 540, 1080, 2160, 4320, 8640, 17_280, 34_560]);
-    assert_eq!(waits[8..], [67_110; 6]);
-    assert_eq!((t.engine.counters().early_timeouts, t.engine.counters().timeouts), (8, 7));
+    t.wait(Duration::from_millis(100));
+    assert_eq!(fill(&mut t), 16);
+}
+
+#[test]
+fn reads_from_all_peers_together_ask_for_no_more_than_the_receive_buffer_takes() {
+    let mut t = with_window(8);
+    let readers = Vec::from_iter((2..10).map(|host| {
+        t.envelope.source = format!("10.0.0.{host}").parse().unwrap();
+        let qpn = t.add_queue_pair(None);
+        t.post_read(host, 4 * 256);
+        (t.envelope.source, qpn)
+    }));
+    assert_eq!(t.discard_output(), 2);
+    (t.envelope.source, t.qpn) = readers[0];
+    t.inject("READ_RESPONSE_FIRST 0 len=256");
+    t.inject("READ_RESPONSE_MIDDLE 1 len=256");
+    t.inject("READ_RESPONSE_MIDDLE 2 len=256");
+    assert_eq!(t.discard_output(), 0);
+    t.inject("READ_RESPONSE_LAST 3 len=256");
+    assert_eq!((t.discard_output(), t.routes[0].gid), (1, readers[2].0));
+}
+
+#[test]
+fn a_full_link_blocks_a_queue_pair_with_no_timer_and_its_acks_go_all_the_same() {
+    let mut t = with_window(64);
+    t.link_room = Room { bytes: 0, lossless_window: Some(8 * COST) };
+    t.post_send(1, 16384);
+    t.inject("WRITE_ONLY 0 at=0 len=8 total=8 ackreq");
+    t.expect(&[]);
+    assert_eq!((t.engine.has_packets(), t.engine.next_deadline()), (false, None));
+    assert_eq!(t.collect(usize::MAX, Engine::poll_acks).len(), 1);
+
+    t.link_room.bytes = 2 * (12 + 256 + Room::PACKET_OVERHEAD);
+    t.engine.unblock(|_, _| true);
+    t.expect(&["SEND_FIRST 0", "SEND_MIDDLE 1"]);
+    t.link_room.bytes = usize::MAX;
+    t.engine.unblock(|_, _| true);
+    assert_eq!(t.discard_output(), 8 - 2);
 }
 
 #[test]
@@ -190,10 +250,10 @@ fn a_crowd_takes_whole_turns() {
         t.post_send(1, 16384);
     }
     let sent = t.transmit(Time::ZERO, usize::MAX);
-    assert_eq!((sent.len(), sent.iter().filter(|packet| packet[0] == 0).count()), (5 * 16, 5));
-    // Those five get no answer. They now have a packet each, and leave the window to others.
+    assert_eq!((sent.len(), sent.iter().filter(|packet| packet[0] == 0).count()), (4 * 16, 4));
+    // Those four get no answer. They now have a packet each, and leave the window to others.
     t.wait(TIMEOUT);
-    assert!(t.discard_output() > 64 && (1..=5).contains(&t.engine.counters().retransmits));
+    assert_eq!((t.discard_output(), t.engine.counters().retransmits), (64 + 4, 4));
 }
 
 #[test]

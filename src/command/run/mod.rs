@@ -33,9 +33,6 @@ pub struct Arguments {
     /// The program, and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     program: Vec<OsString>,
-    /// Say at once why a call or a work request fails, or a packet is refused
-    #[arg(long, short, env = "SOFTRNIC_VERBOSE", value_parser = clap::builder::FalseyValueParser::new())]
-    verbose: bool,
     #[command(flatten)]
     device: DeviceArguments,
 }
@@ -50,7 +47,6 @@ pub fn run(arguments: &Arguments) -> Outcome {
     let mut options = arguments.device.options_for_programs();
     let mut program = Command::new(&arguments.program[0]);
     program.args(&arguments.program[1..]).envs(options_as_variables());
-    program.env("SOFTRNIC_VERBOSE", arguments.verbose.to_string());
     let capture = options.link.pcap.take();
     // A mistake is better told now than as "no device found".
     let port = device::open(&options)?.port().clone();

@@ -54,6 +54,10 @@ impl DerefMut for Pages {
 }
 
 impl Lender for Bytes {
+    fn copy(&self, offset: usize, into: &mut [u8]) {
+        into.copy_from_slice(&self.0.lock()[offset..][..into.len()]);
+    }
+
     fn lend(&self, borrower: &mut dyn FnMut(&[u8])) {
         borrower(&self.0.lock());
     }

@@ -9,12 +9,12 @@ use softrnic_qp::{EPHEMERAL_PORTS, service};
 use super::Soft;
 use super::nic::Nic;
 use crate::backend::Manager;
-use crate::{CmOptions, CmPeer, CmState, Error, QpType, Qpn, Refusal, Route};
+use crate::{CmOptions, CmPeer, CmState, Error, QpType, Qpn, Refusal};
 
 impl Soft {
     fn resolve_peer(&self, id: CommId) -> Result<(), Error> {
         let peer = self.call(|engine| engine.query_connection(id).map(|(_, peer)| peer.address))?;
-        self.resolve(Some(Route::to(peer.ip().into())))
+        self.resolve(peer.ip().into())
     }
 }
 
@@ -34,20 +34,20 @@ impl Manager for Soft {
     fn listen(&self, qp_type: QpType, port: u16, backlog: u32) -> Result<u16, Error> {
         let choices = if port == 0 { EPHEMERAL_PORTS } else { port..=port };
         let mut attempts =
-            choices.map(|port| self.progress.with(|nic| nic.listen(qp_type, port, backlog)));
+            choices.map(|port| self.reactor.with(|nic| nic.listen(qp_type, port, backlog)));
         let is_taken = |attempt: &_| matches!(attempt, Err(Error::Refused(Refusal::PortInUse(_))));
         attempts.find(|attempt| !is_taken(attempt)).unwrap_or(Err(Refusal::PortInUse(port).into()))
     }
 
     fn stop_listening(&self, qp_type: QpType, port: u16) -> Result<(), Error> {
-        self.progress.with(|nic| nic.base().release(service(qp_type, port)));
-        self.manage(|engine| engine.stop_listening(qp_type, port));
+        self.reactor.with(|nic| nic.base().release(service(qp_type, port)));
+        self.with_engine(|engine| engine.stop_listening(qp_type, port));
         Ok(())
     }
 
     fn next_request(&self, qp_type: QpType, port: u16, timeout: Duration) -> Option<CommId> {
         let mut found = None;
-        self.progress.block_while(timeout, |nic| {
+        self.reactor.block_while(timeout, |nic| {
             found = found.or_else(|| nic.engine_now().next_request(qp_type, port));
             found.is_none()
         });
@@ -60,26 +60,26 @@ impl Manager for Soft {
         listener: SocketAddr,
         options: &CmOptions<'_>,
     ) -> Result<CommId, Error> {
-        self.resolve(Some(Route::to(listener.ip().into())))?;
-        Ok(self.manage(|engine| engine.connect(qpn, listener, options))?)
+        self.resolve(listener.ip().into())?;
+        Ok(self.with_engine(|engine| engine.connect(qpn, listener, options))?)
     }
 
     fn accept(&self, id: CommId, qpn: Qpn, options: &CmOptions<'_>) -> Result<(), Error> {
         self.resolve_peer(id)?;
-        Ok(self.manage(|engine| engine.accept(id, qpn, options))?)
+        Ok(self.with_engine(|engine| engine.accept(id, qpn, options))?)
     }
 
     fn reject(&self, id: CommId, private_data: &[u8]) -> Result<(), Error> {
         self.resolve_peer(id)?;
-        Ok(self.manage(|engine| engine.reject(id, private_data))?)
+        Ok(self.with_engine(|engine| engine.reject(id, private_data))?)
     }
 
     fn disconnect(&self, id: CommId) {
-        self.manage(|engine| engine.disconnect(id));
+        self.with_engine(|engine| engine.disconnect(id));
     }
 
     fn close_connection(&self, id: CommId) -> Result<(), Error> {
-        self.manage(|engine| engine.close(id));
+        self.with_engine(|engine| engine.close(id));
         Ok(())
     }
 
@@ -89,7 +89,7 @@ impl Manager for Soft {
         pending: &[CmState],
         timeout: Duration,
     ) -> Result<(CmState, CmPeer), Error> {
-        self.progress.block_while(timeout, |nic| {
+        self.reactor.block_while(timeout, |nic| {
             nic.engine.query_connection(id).is_ok_and(|(state, _)| pending.contains(&state))
         });
         self.call(|engine| engine.query_connection(id).map(|(state, peer)| (state, peer.clone())))

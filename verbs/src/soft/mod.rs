@@ -2,24 +2,23 @@
 
 mod buffer;
 mod cm;
-mod echo;
 mod nic;
-mod progress;
-mod raw;
+mod reactor;
 mod simulated;
 mod stats;
+mod tx_queue;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use softrnic_link::{Link, Neighbours, Worker};
+use softrnic_link::{Link, Neighbours, Role, Worker};
+use softrnic_packet::cm::ServiceId;
 use softrnic_qp::{AhId, Config, CqId, DomainId, Engine, QpInit};
 
 use self::buffer::Buffer;
 use self::nic::{Clock, Nic};
-use self::progress::Progress;
-pub use self::raw::Raw;
+use self::reactor::{EventHandler, Reactor};
 pub use self::simulated::Simulated;
 use crate::backend::{Backend, Polled, Registered};
 use crate::notices::Notices;
@@ -30,12 +29,15 @@ use crate::{
 };
 
 const PAGE: u64 = 4096;
+/// One message of 64 KiB, with what its packets cost beyond that.
+const INITIAL_WINDOW_BYTES: u32 = 80 << 10;
 
-pub(crate) struct Soft {
+/// A device, on plain handles. The Rust API and the C library both keep their objects above it.
+pub struct Soft {
     port: Port,
     pkeys: Vec<Pkey>,
     _stats: Option<Worker>,
-    progress: Arc<Progress>,
+    reactor: Arc<Reactor>,
     neighbours: Option<Neighbours>,
     tcp: Option<Tcp>,
     notices: Arc<Notices>,
@@ -44,16 +46,20 @@ pub(crate) struct Soft {
 }
 
 impl Soft {
-    pub(crate) fn open(options: &DeviceOptions) -> Result<Self, Error> {
+    /// Without `on_events`, they go to the Rust API's queues. It is called with the device locked,
+    /// and has to take them all.
+    pub fn open(options: &DeviceOptions, on_events: Option<EventHandler>) -> Result<Self, Error> {
         if options.pkeys.is_empty() || options.pkeys.len() > limits::PKEYS {
             return Err(Refusal::Invalid("the partition table needs from 1 to 128 entries").into());
         } else if options.device.is_some() {
             return Err(LinkError::Options("--device needs --backend system".into()).into());
         }
-        let link = softrnic_link::open(&options.link)?;
-        let soft = Self::on(link, options, Clock::Real(Instant::now()), random()?)?;
+        let link = softrnic_link::open(&options.link, Role::Device)?;
+        let soft = Self::on(link, options, Clock::Real(Instant::now()), random()?, on_events)?;
+        let Port { gid, kind, .. } = soft.port;
+        tracing::info!(address = %gid, link = %kind, "device opened");
         Ok(Self {
-            _stats: Some(stats::serve(Arc::clone(&soft.progress), soft.port.clone())?),
+            _stats: Some(stats::serve(Arc::clone(&soft.reactor), soft.port.clone())?),
             ..soft
         })
     }
@@ -63,12 +69,14 @@ impl Soft {
         options: &DeviceOptions,
         clock: Clock,
         seed: u64,
+        on_events: Option<EventHandler>,
     ) -> Result<Self, Error> {
         let (port, pkeys, base) = (link.port().clone(), options.pkeys.clone(), link.base());
         let (neighbours, tcp) = (base.neighbours(), base.tcp());
         let mut config = Config::new(port.gid, seed);
         config.mtu = port.mtu;
         config.window_bytes = port.window_bytes;
+        config.initial_window_bytes = INITIAL_WINDOW_BYTES;
         config.block = base.block();
         config.pkeys = pkeys.clone();
         config.resumed_read = options.resumed_read;
@@ -79,51 +87,77 @@ impl Soft {
             options.congestion.line_rate().or(base.line_rate()).unwrap_or(config.line_rate);
         config.priorities = base.priorities();
         config.adapts_to_loss = options.recovery == Recovery::Quick;
+        config.expects_loss = options.link.faults.loses_packets();
         let notices = Arc::new(Notices::new()?);
-        let progress =
-            Arc::new(Progress::start(Nic::new(config, link, clock, Arc::clone(&notices)))?);
+        let on_events = on_events.unwrap_or_else(|| post_to(Arc::clone(&notices)));
+        let reactor = Arc::new(Reactor::start(Nic::new(config, link, clock), on_events)?);
         let next_address = AtomicU64::new(1 << 40);
-        Ok(Self { port, pkeys, _stats: None, progress, neighbours, tcp, notices, next_address })
+        Ok(Self { port, pkeys, _stats: None, reactor, neighbours, tcp, notices, next_address })
     }
 
     /// As on an RNIC, the next hop is found when a route is given, and not at its first packet.
-    fn resolve(&self, route: Option<Route>) -> Result<(), Error> {
-        let way = self.neighbours.as_ref().zip(route);
-        Ok(way.map_or(Ok(()), |(neighbours, route)| neighbours.wait_for(route.gid))?)
+    pub fn resolve(&self, peer: Gid) -> Result<(), Error> {
+        Ok(self.neighbours.as_ref().map_or(Ok(()), |neighbours| neighbours.wait_for(peer))?)
     }
 
-    /// What the connection manager has to say leaves at once, in case the device is about to close.
-    /// As in [`Self::call`], what was held back leaves first.
-    fn manage<T>(&self, verb: impl FnOnce(&mut Engine) -> T) -> T {
-        self.progress.with(|nic| {
-            nic.transmit();
-            let result = verb(nic.engine_now());
-            nic.transmit();
-            result
-        })
-    }
-
-    /// What was held back leaves first, since the verb may end its queue pair or its region.
-    fn call<T>(&self, verb: impl FnOnce(&mut Engine) -> Result<T, Refusal>) -> Result<T, Error> {
-        Ok(self.progress.with(|nic| {
-            nic.transmit();
-            verb(nic.engine_now())
-        })?)
-    }
-
-    /// Posts that follow each other wait for a full turn or the next poll, and share a system call.
-    fn post<T>(&self, qpn: Qpn, verb: impl FnOnce(&mut Engine) -> T) -> T {
-        self.progress.with(|nic| {
+    /// Posts that were waiting leave first, since the verb may end their queue pair or region. What
+    /// the verb has to say leaves at once, in case the device is about to close.
+    pub fn with_engine<T>(&self, verb: impl FnOnce(&mut Engine) -> T) -> T {
+        self.reactor.with(|nic| {
             let now = nic.now();
+            nic.transmit(now);
             nic.engine.set_time(now);
-            nic.echo.note_post(now);
             let result = verb(&mut nic.engine);
-            if !(self.progress.is_polled() && nic.engine.is_streaming(qpn)) {
-                nic.transmit_at(now);
-            }
+            nic.transmit(now);
             result
         })
     }
+
+    fn call<T>(&self, verb: impl FnOnce(&mut Engine) -> Result<T, Refusal>) -> Result<T, Error> {
+        Ok(self.with_engine(verb)?)
+    }
+
+    /// Uses the engine to post to the send queue of `qpn`.
+    pub fn post<T>(&self, qpn: Qpn, verb: impl FnOnce(&mut Engine) -> T) -> T {
+        self.reactor.post(qpn, verb)
+    }
+
+    /// The same for receives, which leaves nothing to send.
+    pub fn post_receives<T>(&self, verb: impl FnOnce(&mut Engine) -> T) -> T {
+        self.reactor.with(|nic| verb(nic.engine_now()))
+    }
+
+    /// Takes a port of the connection manager, if no other process on the address has it.
+    pub fn claim(&self, service: ServiceId) -> Result<bool, Error> {
+        Ok(self.reactor.with(|nic| nic.base().claim(service))?)
+    }
+
+    /// Gives it back.
+    pub fn release(&self, service: ServiceId) {
+        self.reactor.with(|nic| nic.base().release(service));
+    }
+
+    /// Sends what waits, also behind a fault, but takes no longer than `timeout`.
+    pub fn flush(&self, timeout: Duration) {
+        let end = self.reactor.with(|nic| nic.now()) + timeout;
+        while let Some(wait) = self.reactor.with(|nic| {
+            let now = nic.now();
+            nic.poll(now);
+            let due = if nic.can_send() { Some(now) } else { nic.link_deadline() };
+            due.filter(|&due| due.max(now) < end).map(|due| due.since(now))
+        }) {
+            std::thread::sleep(wait);
+        }
+    }
+}
+
+fn post_to(notices: Arc<Notices>) -> EventHandler {
+    Box::new(move |engine| {
+        while let Some(event) = engine.poll_event() {
+            notices.post(event);
+        }
+        while engine.poll_first_drop().is_some() || engine.poll_connection_news().is_some() {}
+    })
 }
 
 pub(crate) fn random() -> Result<u64, LinkError> {
@@ -139,6 +173,7 @@ fn post_each<R>(
     })
 }
 
+#[expect(private_interfaces, reason = "only the C library sees it, and makes no use of those")]
 impl Backend for Soft {
     fn port(&self) -> &Port {
         &self.port
@@ -157,11 +192,11 @@ impl Backend for Soft {
     }
 
     fn counters(&self) -> Counters {
-        self.progress.with(|nic| nic.counters())
+        self.reactor.with(|nic| nic.counters())
     }
 
     fn warnings(&self) -> Vec<String> {
-        self.progress.with(|nic| nic.report().warnings)
+        self.reactor.with(|nic| nic.report().warnings)
     }
 
     fn notices(&self) -> &Notices {
@@ -169,7 +204,7 @@ impl Backend for Soft {
     }
 
     fn clock(&self) -> Duration {
-        self.progress.with(|nic| nic.now().since_start())
+        self.reactor.with(|nic| nic.now().since_start())
     }
 
     fn create_domain(&self) -> Result<DomainId, Error> {
@@ -238,12 +273,13 @@ impl Backend for Soft {
     }
 
     fn post_srq_recv(&self, srq: SrqId, requests: &[RecvRequest<'_>]) -> Result<(), PostError> {
-        self.progress
-            .with(|nic| post_each(requests, |request| nic.engine.post_srq_recv(srq, request)))
+        self.post_receives(|engine| {
+            post_each(requests, |request| engine.post_srq_recv(srq, request))
+        })
     }
 
     fn create_ah(&self, domain: DomainId, route: Route) -> Result<AhId, Error> {
-        self.resolve(Some(route))?;
+        self.resolve(route.gid)?;
         self.call(|engine| engine.create_ah(domain, route))
     }
 
@@ -263,47 +299,22 @@ impl Backend for Soft {
         self.call(|engine| engine.destroy_cq(cq))
     }
 
-    /// Completions that are waiting go first. They free the receives that new packets will need.
-    /// But a long backlog of them must not stop the device.
     fn poll_cq(&self, cq: CqId, into: &mut Vec<Completion>, most: usize) -> Result<Polled, Error> {
-        self.progress.with(|nic| {
-            // Once an armed queue is empty, the program is going to sleep.
-            if !nic.engine.cq_is_armed(cq) {
-                self.progress.take_over();
-            }
-            let completions = nic.engine.poll_cq(cq, into, most)?;
-            if completions > 0 {
-                return Ok(Polled { completions, moved_packets: nic.is_overdue() && nic.turn() });
-            }
-            let (now, before) = (nic.now(), nic.engine.messages());
-            let may_hold = self.progress.is_polled() && !nic.engine.has_packets();
-            nic.echo.note_poll();
-            let received = nic.receive(now);
-            let completions = nic.engine.poll_cq(cq, into, most)?;
-            let has_message = nic.engine.messages() > before;
-            if has_message && nic.echo.note_message(now) && may_hold {
-                return Ok(Polled { completions, moved_packets: true });
-            }
-            if !nic.transmit() {
-                return Ok(Polled { completions, moved_packets: received });
-            }
-            // A datagram completes as it is sent. An overrun is reported by the next poll.
-            let more = nic.engine.poll_cq(cq, into, most - completions).unwrap_or(0);
-            Ok(Polled { completions: completions + more, moved_packets: true })
-        })
+        self.reactor.poll_cq(cq, into, most)
     }
 
     fn await_completions(&self, cq: CqId, timeout: Duration) {
-        self.progress.block_while(timeout, |nic| nic.engine.cq_is_idle(cq));
+        self.reactor.block_while(timeout, |nic| nic.engine.cq_is_idle(cq) || nic.has_unsent_ack());
     }
 
     fn arm_cq(&self, cq: CqId, notify: Notify) -> Result<(), Error> {
-        self.progress.hand_back();
-        self.call(|engine| engine.arm_cq(cq, notify))
+        self.call(|engine| engine.arm_cq(cq, notify))?;
+        self.reactor.stop_polling();
+        Ok(())
     }
 
-    fn hand_back(&self) {
-        self.progress.hand_back();
+    fn stop_polling(&self) {
+        self.reactor.stop_polling();
     }
 
     fn create_qp(&self, init: QpInit) -> Result<Qpn, Error> {
@@ -311,14 +322,14 @@ impl Backend for Soft {
     }
 
     fn destroy_qp(&self, qpn: Qpn) -> Result<(), Error> {
-        self.progress.with(|nic| {
+        self.reactor.with(|nic| {
             nic.engine.groups_of(qpn).into_iter().try_for_each(|group| nic.detach(qpn, group))
         })?;
-        Ok(self.manage(|engine| engine.destroy_qp(qpn))?)
+        Ok(self.with_engine(|engine| engine.destroy_qp(qpn))?)
     }
 
     fn modify_qp(&self, qpn: Qpn, change: &QpAttributes) -> Result<(), Error> {
-        self.resolve(change.route)?;
+        change.route.map(|route| self.resolve(route.gid)).transpose()?;
         self.call(|engine| engine.modify_qp(qpn, change))
     }
 
@@ -331,11 +342,11 @@ impl Backend for Soft {
     }
 
     fn attach(&self, qpn: Qpn, group: Gid) -> Result<(), Error> {
-        self.progress.with(|nic| nic.attach(qpn, group))
+        self.reactor.with(|nic| nic.attach(qpn, group))
     }
 
     fn detach(&self, qpn: Qpn, group: Gid) -> Result<(), Error> {
-        self.progress.with(|nic| nic.detach(qpn, group))
+        self.reactor.with(|nic| nic.detach(qpn, group))
     }
 
     fn post_send(&self, qpn: Qpn, requests: &[SendRequest<'_>]) -> Result<(), PostError> {
@@ -344,9 +355,6 @@ impl Backend for Soft {
     }
 
     fn post_recv(&self, qpn: Qpn, requests: &[RecvRequest<'_>]) -> Result<(), PostError> {
-        self.progress.with(|nic| {
-            let engine = nic.engine_now();
-            post_each(requests, |request| engine.post_recv(qpn, request))
-        })
+        self.post_receives(|engine| post_each(requests, |request| engine.post_recv(qpn, request)))
     }
 }

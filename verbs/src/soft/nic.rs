@@ -1,31 +1,28 @@
 //! An engine joined to a link and a clock.
 
-use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use softrnic_link::{Base, Batch, Link, Report};
+use softrnic_link::{Base, Link, Report};
 use softrnic_packet::{Pause, icrc};
-use softrnic_qp::{Config, Engine, Time};
+use softrnic_qp::{Backlog, Config, Engine, Time};
 
-use super::echo::Echo;
-use crate::notices::Notices;
+use super::tx_queue::TxQueue;
 use crate::{Counters, DropReason, Error, Gid, Qpn};
 
-/// Between two turns, while the program polls.
-const LONGEST_REST: Duration = Duration::from_micros(100);
+/// This many polls read all that a link's buffers can have held before them.
+const POLLS_TO_DRAIN: u32 = 256;
+/// A device that always has more to send has sent its responses after this many polls.
+const POLLS_TO_ANSWER: u32 = 64;
 
 pub(super) struct Nic {
     pub(super) engine: Engine,
     pub(super) clock: Clock,
-    /// Takes the engine's events.
-    pub(super) listener: Box<dyn Fn(&mut Engine) + Send>,
-    pub(super) echo: Echo,
-    link: Box<dyn Link>,
-    batch: Batch,
+    pub(super) link: Box<dyn Link>,
+    tx: TxQueue,
     bad_icrcs: u64,
-    last_turn: Time,
+    pub(super) last_poll: Time,
+    drained: Drained,
+    polls_since_answered: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -35,47 +32,79 @@ pub(super) enum Clock {
     Virtual(Time),
 }
 
+/// What one poll has done.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Work {
+    pub(super) has_received: bool,
+    pub(super) has_sent: bool,
+}
+
+impl Work {
+    pub(super) fn any(self) -> bool {
+        self.has_received || self.has_sent
+    }
+}
+
+/// How far reception has caught up.
+#[derive(Default)]
+struct Drained {
+    /// All that arrived before this has been read.
+    until: Time,
+    /// When the current count of polls that found packets began.
+    count_start: Time,
+    busy_polls: u32,
+}
+
+impl Drained {
+    fn on_poll(&mut self, now: Time, has_received: bool) {
+        self.busy_polls += 1;
+        if !has_received {
+            *self = Self { until: now, count_start: now, busy_polls: 0 };
+        } else if self.busy_polls == POLLS_TO_DRAIN {
+            *self = Self { until: self.count_start, count_start: now, busy_polls: 0 };
+        }
+    }
+}
+
 impl Nic {
-    pub(super) fn new(
-        config: Config,
-        link: Box<dyn Link>,
-        clock: Clock,
-        notices: Arc<Notices>,
-    ) -> Self {
+    pub(super) fn new(config: Config, link: Box<dyn Link>, clock: Clock) -> Self {
         Self {
             engine: Engine::new(config),
             clock,
-            listener: Box::new(move |engine| {
-                while let Some(event) = engine.poll_event() {
-                    notices.post(event);
-                }
-            }),
-            echo: Echo::default(),
-            batch: link.new_batch(),
+            tx: TxQueue::new(link.new_batch()),
             link,
             bad_icrcs: 0,
-            last_turn: Time::ZERO,
+            last_poll: Time::ZERO,
+            drained: Drained::default(),
+            polls_since_answered: 0,
         }
     }
 
-    /// One batch in, the timers, and one batch out. Returns whether any packet moved.
-    pub(super) fn turn(&mut self) -> bool {
-        self.receive(self.now()) | self.transmit()
+    /// One batch in, the timers, and one batch out, with every ACK that is owed.
+    pub(super) fn poll(&mut self, now: Time) -> Work {
+        let has_received = self.receive(now);
+        self.run_timers(now, has_received);
+        self.engine
+            .unblock(|peer, is_datagram| self.link.room_for(now, peer, is_datagram).bytes > 0);
+        self.last_poll = if has_received { self.now() } else { now };
+        let has_sent = self.transmit(self.last_poll);
+        self.polls_since_answered += 1;
+        if !self.engine.has_packets() || self.polls_since_answered == POLLS_TO_ANSWER {
+            self.polls_since_answered = 0;
+            self.link.mark_answered();
+        }
+        Work { has_received, has_sent }
     }
 
-    pub(super) fn is_overdue(&self) -> bool {
-        self.now().since(self.last_turn) > LONGEST_REST
-    }
-
-    /// The first half of a turn.
-    pub(super) fn receive(&mut self, now: Time) -> bool {
-        self.last_turn = now;
-        let received = self.link.receive(&mut |arrival| {
+    fn receive(&mut self, now: Time) -> bool {
+        let has_received = self.link.receive(now, &mut |arrival| {
             if arrival.intact
                 && let Some((packet, _)) = arrival.datagram.split_last_chunk::<{ icrc::LEN }>()
             {
-                self.engine.handle_packet(now, &arrival.outer.network(), packet);
+                self.engine.handle_packet(now, &arrival.network(), packet);
             } else {
+                let peer = arrival.outer.envelope.source;
+                tracing::debug!(%peer, reason = %DropReason::BadIcrc, "packet dropped");
                 self.bad_icrcs += 1;
             }
         });
@@ -84,42 +113,48 @@ impl Nic {
                 self.engine.handle_pause(self.now(), pause);
             }
         }
-        self.engine.handle_timeout(now);
-        received
+        self.drained.on_poll(now, has_received);
+        has_received
     }
 
-    /// One batch out. Returns whether there was any packet.
-    pub(super) fn transmit(&mut self) -> bool {
-        self.engine.has_packets() && self.transmit_at(self.now())
+    fn run_timers(&mut self, now: Time, has_received: bool) {
+        self.engine.handle_timeout_with(now, &mut |peer, sent, due| {
+            // In this order, since a peer sends its response before it says that it has.
+            if self.link.has_unanswered(peer, sent) {
+                Backlog::Peer
+            } else if self.drained.until < due || !has_received && self.link.has_unread() {
+                Backlog::Local
+            } else {
+                Backlog::None
+            }
+        });
     }
 
-    /// The same, for a caller that has read the clock.
-    pub(super) fn transmit_at(&mut self, now: Time) -> bool {
-        if !self.engine.has_packets() {
-            return false;
-        }
-        self.engine.poll_transmit(now, &mut self.batch);
-        self.link.transmit(&mut self.batch);
-        self.batch.clear();
-        true
+    /// One batch out, with every ACK that is owed. Returns whether any packet left.
+    #[inline]
+    pub(super) fn transmit(&mut self, now: Time) -> bool {
+        (self.engine.has_packets() || self.tx.is_blocked())
+            && self.tx.transmit(now, &mut self.engine, &mut *self.link)
     }
 
-    /// Passes on the engine's events.
-    pub(super) fn announce(&mut self) {
-        (self.listener)(&mut self.engine);
+    /// Whether another poll would send something.
+    pub(super) fn can_send(&self) -> bool {
+        self.engine.has_packets() && !self.tx.is_blocked()
     }
 
-    /// When a turn is next needed even if no packet arrives.
-    pub(super) fn deadline(&self) -> Option<Instant> {
-        let Clock::Real(start) = self.clock else { return None };
-        let timer =
-            if self.engine.has_packets() { Some(Time::ZERO) } else { self.engine.next_deadline() };
-        timer.map(|time| start + time.since_start()).into_iter().chain(self.link.deadline()).min()
+    /// The program may end as soon as it sees a completion, so those wait for their ACKs.
+    pub(super) fn has_unsent_ack(&self) -> bool {
+        self.tx.has_unsent_ack(&self.engine)
+    }
+
+    /// When a poll is next needed even if no packet arrives.
+    pub(super) fn deadline(&self) -> Option<Time> {
+        self.engine.next_deadline().into_iter().chain(self.link_deadline()).min()
     }
 
     /// When the link next has something to do, such as to release a packet that a fault holds back.
-    pub(super) fn link_deadline(&self) -> Option<Instant> {
-        self.link.deadline()
+    pub(super) fn link_deadline(&self) -> Option<Time> {
+        self.tx.deadline().into_iter().chain(self.link.deadline()).min()
     }
 
     /// The engine, told the time, for a call that may start a timer or complete work.
@@ -130,11 +165,6 @@ impl Nic {
 
     pub(super) fn base(&mut self) -> &mut dyn Base {
         self.link.base()
-    }
-
-    /// Copies of the link's, for a thread to sleep on without holding the NIC.
-    pub(super) fn descriptors(&self) -> io::Result<Vec<OwnedFd>> {
-        self.link.descriptors().iter().map(BorrowedFd::try_clone_to_owned).collect()
     }
 
     /// The link is in a group from its first queue pair to its last.
@@ -166,9 +196,11 @@ impl Nic {
         let mut report = Report::default();
         report.drops.add(DropReason::BadIcrc, self.bad_icrcs);
         self.link.report(&mut report);
+        self.tx.report(&self.link.port().interface, &mut report);
         report
     }
 
+    #[inline]
     pub(super) fn now(&self) -> Time {
         match self.clock {
             Clock::Real(start) => Time::ZERO + start.elapsed(),

@@ -8,31 +8,32 @@ use softrnic_qp::Time;
 
 use super::Soft;
 use super::nic::Clock;
-use super::progress::Progress;
+use super::reactor::Reactor;
 use crate::{Device, DeviceOptions, Error};
 
-/// A device, and the hand that turns it. No call on the device may wait.
+/// A device, and the means to poll it. No call on the device may wait.
 pub struct Simulated {
     /// The device.
     pub device: Device,
-    progress: Arc<Progress>,
+    reactor: Arc<Reactor>,
 }
 
 impl Simulated {
     /// The same `seed` gives the same keys and numbers.
     pub fn new(link: Box<dyn Link>, options: &DeviceOptions, seed: u64) -> Result<Self, Error> {
-        let soft = Soft::on(link, options, Clock::Virtual(Time::ZERO), seed)?;
-        Ok(Self { progress: Arc::clone(&soft.progress), device: Device(Arc::new(soft)) })
+        let soft = Soft::on(link, options, Clock::Virtual(Time::ZERO), seed, None)?;
+        Ok(Self { reactor: Arc::clone(&soft.reactor), device: Device(Arc::new(soft)) })
     }
 
     /// Does all that takes no time. Returns whether any packet moved.
     pub fn settle(&self) -> bool {
-        self.progress.with(|nic| std::iter::from_fn(|| nic.turn().then_some(())).count() > 0)
+        self.reactor
+            .with(|nic| std::iter::from_fn(|| nic.poll(nic.now()).any().then_some(())).count() > 0)
     }
 
     /// Lets time pass up to the next timer, but no more than `most`.
     pub fn advance(&self, most: Duration) {
-        self.progress.with(|nic| {
+        self.reactor.with(|nic| {
             let (now, timer) = (nic.now(), nic.engine.next_deadline());
             nic.clock =
                 Clock::Virtual(timer.map_or(now + most, |timer| timer.clamp(now, now + most)));

@@ -9,26 +9,26 @@ use serde_json::{Map, Value, json};
 use softrnic_link::Worker;
 use softrnic_link::door::{self, Call, Door, Guests};
 
-use super::progress::Progress;
+use super::reactor::Reactor;
 use crate::{Counters, LinkError, Port, QpStatus};
 
 /// For a caller that has stopped reading.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-pub(super) fn serve(progress: Arc<Progress>, port: Port) -> Result<Worker, LinkError> {
+pub(super) fn serve(reactor: Arc<Reactor>, port: Port) -> Result<Worker, LinkError> {
     let name = format!("{}{}/{:016x}", door::STATS, std::process::id(), super::random()?);
     let door = Door::open(&name).and_then(|door| door.ok_or(io::ErrorKind::AddrInUse.into()));
     let door = door.map_err(LinkError::during("open a socket for `softrnic stats`"))?;
     Worker::start("softrnic-stats", move |shift| match door.admit(Guests::Root) {
         // A caller may hang up when it has heard enough.
-        Ok(Some(call)) => _ = answer(&call, &progress, &port),
+        Ok(Some(call)) => _ = answer(&call, &reactor, &port),
         Ok(None) => shift.sleep(&[door.as_fd()], None),
         Err(_) => shift.sleep(&[], Some(PATIENCE)),
     })
 }
 
-fn answer(call: &Call, progress: &Progress, port: &Port) -> io::Result<()> {
-    let (counters, warnings, age, qps) = progress.with(|nic| {
+fn answer(call: &Call, reactor: &Reactor, port: &Port) -> io::Result<()> {
+    let (counters, warnings, age, qps) = reactor.with(|nic| {
         (nic.counters(), nic.report().warnings, nic.now(), Vec::from_iter(nic.engine.queue_pairs()))
     });
     let program = std::fs::read_to_string("/proc/self/comm").unwrap_or_default();

@@ -80,7 +80,7 @@ impl System {
 fn refuse_soft_options(options: &DeviceOptions) -> Result<(), LinkError> {
     let link = &options.link;
     let given = [
-        ("--link", link.kind != LinkKind::Udp),
+        ("--link", !matches!(link.kind, LinkKind::Auto | LinkKind::Udp)),
         ("--pcap", link.pcap.is_some()),
         ("--congestion", options.congestion != crate::Congestion::default()),
         ("--fault", link.faults != Faults::default()),

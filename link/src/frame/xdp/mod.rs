@@ -201,6 +201,13 @@ impl Medium for Xdp {
         self.sockets.iter_mut().fold(any, |any, socket| socket.receive(deliver) | any)
     }
 
+    fn flush(&mut self) -> bool {
+        // While the interface is down, what is left waits for the next frames.
+        self.sockets[0].has_unsent()
+            && self.sockets[0].kick().is_ok()
+            && self.sockets[0].has_unsent()
+    }
+
     fn hear_groups(&mut self, identity: &Identity) -> io::Result<()> {
         if self.groups.is_none() {
             let socket = PacketSocket::open(self.interface, &[identity.multicast()])?;

@@ -4,21 +4,18 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::{Duration, Instant};
 
 use libc::{SOL_XDP, XDP_PKT_CONTD, xdp_desc};
 use socket2::{Domain, Socket, Type};
 
 use super::ring::{Layout, Mapping, Ring};
 use crate::frame::{BURST, Deliver, Pieces};
-use crate::{SEND_PATIENCE, sys};
+use crate::sys;
 
 /// The most that the kernel allows without huge pages.
 pub(super) const FRAME: usize = 4096;
 /// What is left of a received frame after the headroom that the kernel keeps.
 pub(super) const RECEIVE_ROOM: usize = FRAME - 256;
-/// A queue that takes longer than this is stalled, and not worth a core.
-const SEND_SPIN: Duration = Duration::from_millis(1);
 
 pub(super) struct XdpSocket {
     fill: Ring<u64>,
@@ -123,16 +120,20 @@ impl XdpSocket {
 
     pub(super) fn send(&mut self, frames: &[Pieces<'_>]) -> io::Result<usize> {
         // A packet takes two frames at most.
-        self.kick_until(|this| this.free.len() >= 2)?;
+        if self.free.len() < 2 {
+            self.kick()?;
+        }
+        if self.free.len() < 2 {
+            return Err(io::ErrorKind::WouldBlock.into());
+        }
         let count = frames.len().min(self.free.len() / 2);
         self.descriptors.clear();
         for pieces in &frames[..count] {
             self.copy_in(pieces);
         }
         self.transmit.produce(self.descriptors.iter().copied());
-        // What is left in the ring goes with the next frames. A failure that lasts is reported
-        // above, once no frame is free.
-        let _ = self.kick_until(|this| this.transmit.len() == 0);
+        // A failure that lasts is reported above, once no frame is free.
+        let _ = self.kick();
         Ok(count)
     }
 
@@ -158,25 +159,25 @@ impl XdpSocket {
         self.descriptors.push(descriptor);
     }
 
-    /// In copy mode the kernel sends only when it is asked to, and only some frames each time.
-    fn kick_until(&mut self, is_done: impl Fn(&Self) -> bool) -> io::Result<()> {
-        let mut start = None;
-        loop {
-            self.completed.consume(usize::MAX, |frame| self.free.push(frame));
-            if is_done(self) {
-                return Ok(());
-            }
-            match start.get_or_insert_with(Instant::now).elapsed() {
-                waited if waited > SEND_PATIENCE => return Err(io::ErrorKind::WouldBlock.into()),
-                waited if waited > SEND_SPIN => std::thread::sleep(SEND_SPIN / 10),
-                _ => {}
-            }
+    /// Whether frames are left in the transmit ring, and need another [kick](Self::kick).
+    pub(super) fn has_unsent(&self) -> bool {
+        self.transmit.len() > 0
+    }
+
+    /// In copy mode the kernel sends only when it is asked to, and only some frames each time. So
+    /// it is asked for as long as that gets anywhere.
+    pub(super) fn kick(&mut self) -> io::Result<()> {
+        let mut before = u32::MAX;
+        while (1..before).contains(&self.transmit.len()) {
+            before = self.transmit.len();
             if let Err(error) = self.socket.send_with_flags(&[], libc::MSG_DONTWAIT)
                 && !matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EBUSY | libc::ENOBUFS))
             {
                 return Err(error);
             }
         }
+        self.completed.consume(usize::MAX, |frame| self.free.push(frame));
+        Ok(())
     }
 }
 

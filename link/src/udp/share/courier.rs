@@ -75,5 +75,5 @@ pub(super) fn unpack(frame: &[u8], udp_port: u16, deliver: &mut dyn FnMut(Arriva
     };
     let Network::Udp(envelope) = view.network else { return };
     let intact = view.check_icrc() == IcrcVerdict::Ok;
-    deliver(Arrival { outer: &Outer::of_socket(envelope), datagram: view.datagram, intact });
+    deliver(Arrival::new(&Outer::of_socket(envelope), view.datagram, intact));
 }

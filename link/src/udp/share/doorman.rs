@@ -16,11 +16,11 @@ use softrnic_packet::cm::ServiceId;
 use softrnic_qp::Block;
 
 use super::sockets::{self, FOR_REQUESTS, PLEA};
-use super::{Courier, Place, Seat, courier, service_door};
+use super::{Courier, Place, Seat, courier, reader_door, service_door};
 use crate::door::{Call, Door, Guests};
 use crate::udp::receive::Receiver;
 use crate::udp::socket::envelope;
-use crate::{Arrival, Error, LONGEST_FRAME, Mailbox, Waker, wake};
+use crate::{Arrival, Error, EventQueue, LONGEST_FRAME, Waker, wake};
 
 const INBOX: usize = 1024;
 const MOST_CALLS: usize = 256;
@@ -29,6 +29,8 @@ const BREATHER: Duration = Duration::from_millis(10);
 
 pub(in crate::udp) struct Member {
     pub(in crate::udp) block: Block,
+    /// If not, its packets all come through [`Member::receive`].
+    pub(in crate::udp) reads_socket: bool,
     shared: Arc<Shared>,
     services: HashMap<ServiceId, RawFd>,
     thread: Option<JoinHandle<()>>,
@@ -41,17 +43,20 @@ struct Shared {
     epoll: Epoll,
     closing: Waker,
     has_company: AtomicBool,
+    /// The kernel cannot steer, and all members have the one socket.
+    shares_socket: AtomicBool,
     /// The frames that have been passed to us.
-    inbox: Mailbox<Vec<u8>>,
+    inbox: EventQueue<Vec<u8>>,
     lost: AtomicU64,
 }
 
 impl Member {
     /// Also returns the socket of its place.
     pub(in crate::udp) fn start(seat: Seat) -> Result<(Self, Socket), Error> {
-        let Seat { address, place, door, sockets } = seat;
+        let Seat { address, place, door, sockets, is_founder } = seat;
+        let reads_socket = is_founder || sockets.len() > 1;
         let closing = Waker::new()?;
-        let inbox = Mailbox::new()?;
+        let inbox = EventQueue::new()?;
         let epoll = wake::watch([closing.as_fd(), door.as_fd()])?;
         let doors = Mutex::new([(door.as_fd().as_raw_fd(), door)].into());
 
@@ -62,16 +67,18 @@ impl Member {
             epoll,
             closing,
             has_company: AtomicBool::new(false),
+            shares_socket: AtomicBool::new(!reads_socket),
             inbox,
             lost: AtomicU64::new(0),
         });
         let start = || {
-            let own = sockets[usize::from(place.0)].try_clone()?;
+            let own = sockets.get(usize::from(place.0)).unwrap_or(&sockets[0]).try_clone()?;
             let doorman = Doorman {
                 shared: Arc::clone(&shared),
                 sockets,
                 calls: HashMap::new(),
                 receiver: Receiver::new(),
+                reader: if reads_socket { Reader::NotNeeded } else { Reader::Unknown },
             };
             doorman.watch_for_requests()?;
             let thread =
@@ -80,7 +87,14 @@ impl Member {
         };
         let (thread, own) = start().map_err(Error::during("start a thread"))?;
         let block = place.pick_block();
-        Ok((Self { block, shared, services: HashMap::new(), thread: Some(thread) }, own))
+        Ok((
+            Self { block, reads_socket, shared, services: HashMap::new(), thread: Some(thread) },
+            own,
+        ))
+    }
+
+    pub(in crate::udp) fn shares_socket(&self) -> bool {
+        self.shared.shares_socket.load(Relaxed)
     }
 
     /// Nothing, while every packet is ours.
@@ -107,11 +121,7 @@ impl Member {
         let Some(door) = Door::open(&service_door(self.shared.address, service))? else {
             return Ok(false);
         };
-        let mut doors = self.shared.doors.lock();
-        let key = door.as_fd().as_raw_fd();
-        self.shared.epoll.add(&door, wake::readable(&door))?;
-        doors.insert(key, door);
-        self.services.insert(service, key);
+        self.services.insert(service, self.shared.add_door(door)?);
         Ok(true)
     }
 
@@ -140,6 +150,13 @@ impl Drop for Member {
 }
 
 impl Shared {
+    fn add_door(&self, door: Door) -> io::Result<RawFd> {
+        let (mut doors, key) = (self.doors.lock(), door.as_fd().as_raw_fd());
+        self.epoll.add(&door, wake::readable(&door))?;
+        doors.insert(key, door);
+        Ok(key)
+    }
+
     fn courier(&self) -> Courier {
         Courier::new(self.address, self.place)
     }
@@ -155,6 +172,16 @@ struct Doorman {
     sockets: Vec<Socket>,
     calls: HashMap<RawFd, Call>,
     receiver: Receiver,
+    reader: Reader,
+}
+
+/// Who reads a socket that all members share.
+enum Reader {
+    /// Our device reads a socket itself, or this thread does.
+    NotNeeded,
+    Unknown,
+    /// Another member, for as long as this connection to it lasts.
+    Other(Call),
 }
 
 impl Doorman {
@@ -162,12 +189,22 @@ impl Doorman {
         let mut events = [EpollEvent::empty(); 16];
         let mut message = vec![0; LONGEST_FRAME];
         loop {
-            let count = self.shared.epoll.wait(&mut events, EpollTimeout::NONE).unwrap_or(0);
+            let is_unsettled =
+                matches!(self.reader, Reader::Unknown) && !self.find_reader().unwrap_or(false);
+            let timeout = if is_unsettled { EpollTimeout::from(1_u8) } else { EpollTimeout::NONE };
+            let count = self.shared.epoll.wait(&mut events, timeout).unwrap_or(0);
             for key in events[..count].iter().map(|event| event.data() as RawFd) {
                 if key == self.shared.closing.as_fd().as_raw_fd() {
                     return;
                 } else if self.sockets.get(FOR_REQUESTS).map(Socket::as_raw_fd) == Some(key) {
                     self.distribute(FOR_REQUESTS);
+                } else if self.sockets[0].as_raw_fd() == key {
+                    self.distribute(0);
+                } else if let Reader::Other(call) = &self.reader
+                    && call.0.as_raw_fd() == key
+                {
+                    call.unwatch(&self.shared.epoll);
+                    self.reader = Reader::Unknown;
                 } else if self.calls.contains_key(&key) {
                     self.listen_to(key, &mut message);
                 } else if self.answer_door(key).is_err() {
@@ -175,6 +212,20 @@ impl Doorman {
                 }
             }
         }
+    }
+
+    /// Becomes the reader, or watches the one that there is. Returns whether it did either.
+    fn find_reader(&mut self) -> io::Result<bool> {
+        let name = reader_door(self.shared.address);
+        if let Some(door) = Door::open(&name)? {
+            self.shared.epoll.add(&self.sockets[0], wake::readable(&self.sockets[0]))?;
+            self.reader = Reader::NotNeeded;
+            self.shared.add_door(door)?;
+        } else if let Some(call) = crate::door::call(&name, Guests::None)? {
+            self.shared.epoll.add(&call.0, wake::readable(&call.0))?;
+            self.reader = Reader::Other(call);
+        }
+        Ok(!matches!(self.reader, Reader::Unknown))
     }
 
     /// Only one member is woken for each.
@@ -230,8 +281,16 @@ impl Doorman {
     }
 
     fn whole_group(&mut self) -> io::Result<&[Socket]> {
-        if let [first] = &self.sockets[..] {
-            let rest = sockets::multiply(first, self.shared.address)?;
+        if self.sockets.len() > 1 || self.shared.shares_socket.load(Relaxed) {
+            return Ok(&self.sockets);
+        }
+        if !sockets::can_steer(self.shared.address)? {
+            let door = Door::open(&reader_door(self.shared.address))?;
+            self.shared.add_door(door.ok_or(io::ErrorKind::AddrInUse)?)?;
+            self.shared.shares_socket.store(true, Relaxed);
+            self.shared.has_company.store(true, Relaxed);
+        } else {
+            let rest = sockets::multiply(&self.sockets[0], self.shared.address)?;
             self.sockets.extend(rest);
             self.watch_for_requests()?;
             // Until all were bound and steered, the kernel chose among them by hash.

@@ -7,6 +7,9 @@
 //!
 //! A member holds its place, and each port that it listens on, by holding a door of that name.
 //! What the kernel cannot steer is passed through those doors (`courier.rs`).
+//!
+//! A kernel that cannot steer at all, such as gVisor's, leaves the group with its one socket. All
+//! members send from that, and one of them reads it and passes everything on, which keeps the order.
 
 mod courier;
 mod doorman;
@@ -58,6 +61,16 @@ impl Place {
     }
 }
 
+/// Whether the first device on an address could get this block.
+pub(crate) fn is_for_first_member(block: Block) -> bool {
+    Place::of(block) == Some(Place::FIRST)
+}
+
+/// Held by the member that reads a socket which all share.
+fn reader_door(address: SocketAddr) -> String {
+    format!("softrnic/udp/{address}/reader")
+}
+
 fn service_door(address: SocketAddr, service: ServiceId) -> String {
     format!("softrnic/udp/{address}/service/{:x}", service.0)
 }
@@ -69,6 +82,7 @@ pub(super) struct Seat {
     door: Door,
     /// One, or the whole group's.
     sockets: Vec<Socket>,
+    is_founder: bool,
 }
 
 /// Takes the first of `addresses` that is free. If there is only one, it may be shared.
@@ -103,7 +117,7 @@ fn found_or_join(address: SocketAddr) -> Result<Seat, Error> {
     Err(if has_members { Error::NotAdmitted { address } } else { Error::PortTaken(address) })
 }
 
-fn found(address: SocketAddr) -> Result<Option<Seat>, Error> {
+pub(super) fn found(address: SocketAddr) -> Result<Option<Seat>, Error> {
     let attempt = || {
         let socket = socket::create(address)?;
         let place = Place::FIRST;
@@ -112,7 +126,13 @@ fn found(address: SocketAddr) -> Result<Option<Seat>, Error> {
             bound => bound?,
         }
         let door = Door::open(&place.door(address))?;
-        Ok::<_, io::Error>(door.map(|door| Seat { address, place, door, sockets: vec![socket] }))
+        Ok::<_, io::Error>(door.map(|door| Seat {
+            address,
+            place,
+            door,
+            sockets: vec![socket],
+            is_founder: true,
+        }))
     };
     attempt().map_err(Error::during(format!("bind to UDP {address}")))
 }
@@ -128,8 +148,10 @@ fn join(address: SocketAddr, sockets: Vec<Socket>) -> Result<Seat, Error> {
         let door = Door::open(&place.door(address))
             .map_err(Error::during(format!("share UDP {address}")))?;
         if let Some(door) = door {
-            sockets::discard_waiting(&sockets[usize::from(place.0)]);
-            return Ok(Seat { address, place, door, sockets });
+            if sockets.len() > 1 {
+                sockets::discard_waiting(&sockets[usize::from(place.0)]);
+            }
+            return Ok(Seat { address, place, door, sockets, is_founder: false });
         }
     }
     Err(Error::Crowded { address, limit: PLACES.into() })

@@ -26,6 +26,11 @@ const REQUEST_BUFFER: usize = 1 << 20;
 /// The one message that is no packet. Its answer carries the sockets.
 pub(super) const PLEA: &[u8] = b"join 1";
 
+pub(super) fn can_steer(address: SocketAddr) -> io::Result<bool> {
+    let socket = socket::create(address)?;
+    Ok(socket.set_reuse_port(true).and_then(|()| steer(&socket)).is_ok())
+}
+
 /// The rest of the group, for the socket that has been alone. The kernel numbers them in this
 /// order, and lets only the same user's sockets in.
 pub(super) fn multiply(first: &Socket, address: SocketAddr) -> io::Result<Vec<Socket>> {
@@ -121,7 +126,7 @@ pub(super) fn receive(call: &Call, timeout: Duration) -> io::Result<Option<Vec<S
         sockets => Vec::from_iter(sockets?.into_iter().map(Socket::from)),
     };
     match i32::from_ne_bytes(failure) {
-        0 => Ok((sockets.len() == SOCKETS).then_some(sockets)),
+        0 => Ok([1, SOCKETS].contains(&sockets.len()).then_some(sockets)),
         code => Err(io::Error::other(format!(
             "the process that has it fails: {}",
             io::Error::from_raw_os_error(code)

@@ -1,24 +1,25 @@
 //! The reliable connection: a requester and a responder that share only their queue pair.
 
-mod caution;
 mod replies;
 mod requester;
 mod responder;
 mod responses;
-mod stopwatch;
+mod retry;
+mod rtt_sampler;
 
 use self::requester::Requester;
 use self::responder::Responder;
+pub(crate) use self::retry::Unanswered;
 use super::Arrival;
 use super::core::Core;
 use crate::engine::Shared;
 use crate::outbox::Turn;
-use crate::{DropReason, QpAttributes, QpState, Time};
+use crate::{BacklogOf, DropReason, QpAttributes, QpState, Time};
 
 #[derive(Default)]
 pub(super) struct Rc {
     pub(super) requester: Requester,
-    responder: Responder,
+    pub(super) responder: Responder,
     /// The halves take turns to go first, so that a long READ and a long WRITE share the wire.
     responder_first: bool,
 }
@@ -30,7 +31,7 @@ impl Rc {
         }
         if let Some(psn) = change.sq_psn {
             self.requester =
-                Requester::new(psn, &core.attributes, shared.windows.read_piece(core.path.mtu));
+                Requester::new(psn, &core.attributes, shared.paths.read_piece(core.path.mtu));
         }
         if change.state == QpState::Sqd {
             self.requester.retune(&core.attributes);
@@ -54,17 +55,11 @@ impl Rc {
         self.responder.has_packets(core, shared) || self.requester.has_packets(core, shared)
     }
 
-    pub(super) fn transmit(
-        &mut self,
-        now: Time,
-        turn: &mut Turn<'_>,
-        core: &mut Core,
-        shared: &mut Shared,
-    ) {
+    pub(super) fn transmit(&mut self, turn: &mut Turn<'_>, core: &mut Core, shared: &mut Shared) {
         if self.responder_first {
             self.responder.transmit(turn, core, shared);
         }
-        self.requester.transmit(now, turn, core, shared);
+        self.requester.transmit(turn, core, shared);
         // By default the responder goes last: an ACK is short, and so can end a GSO train.
         self.responder.transmit(turn, core, shared);
         self.responder_first = !self.responder_first && self.responder.owes_packets(core);
@@ -74,9 +69,13 @@ impl Rc {
         self.requester.deadline().filter(|_| matches!(core.state(), QpState::Rts | QpState::Sqd))
     }
 
-    pub(super) fn handle_timeout(&mut self, now: Time, core: &mut Core, shared: &mut Shared) {
-        if self.deadline(core).is_some_and(|deadline| deadline <= now) {
-            self.requester.expire(core, shared);
-        }
+    pub(super) fn handle_timeout(
+        &mut self,
+        core: &mut Core,
+        shared: &mut Shared,
+        backlog: &mut BacklogOf<'_>,
+    ) -> Option<Unanswered> {
+        self.deadline(core).filter(|&deadline| deadline <= shared.now)?;
+        self.requester.expire(core, shared, backlog)
     }
 }

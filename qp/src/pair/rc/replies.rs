@@ -175,6 +175,7 @@ impl Replies {
         }
         let (seq, aeth) = match self.nak.take() {
             Some((seq, aeth)) => {
+                tracing::debug!(qp = %core.qpn, psn = %seq.psn(), code = ?aeth.syndrome, "NAK sent");
                 core.count(shared, nak_counter(aeth.syndrome));
                 (seq, Some(aeth))
             }

@@ -1,34 +1,32 @@
-//! The RC requester: what may be sent now, and going back to send it again.
+//! The RC requester: what may be sent now.
 //!
 //! ```text
 //!  acknowledged |  in flight  | to be sent again |  never sent
 //!            unacked         next             frontier
 //! ```
 //!
-//! What responses do to this picture is in `responses.rs`.
+//! What responses do to this picture is in `responses.rs`, and going back is in `retry.rs`.
 
 use std::ops::Range;
 use std::time::Duration;
 
-use softrnic_packet::{Psn, RnrTimer};
+use softrnic_packet::Psn;
 
-use super::caution::Caution;
-use super::stopwatch::Stopwatch;
+use super::retry::Retries;
+use super::rtt_sampler::RttSampler;
 use crate::engine::Shared;
 use crate::outbox::Turn;
 use crate::pair::core::Core;
 use crate::pair::queues::{SendWqe, Seq};
 use crate::pair::segment;
+use crate::path::{Load, Resource, packet_cost};
 use crate::time::timeout;
-use crate::window::Load;
 use crate::{QpAttributes, QpState, Status, Time};
-
-const RNR_RETRY_FOREVER: u8 = 7;
 
 #[derive(Default)]
 pub(in crate::pair) struct Requester {
     pub(super) unacked: Seq,
-    next: Seq,
+    pub(super) next: Seq,
     pub(super) frontier: Seq,
     /// The index in the send queue of the request that holds `next`.
     cursor: usize,
@@ -40,33 +38,23 @@ pub(in crate::pair) struct Requester {
     pub(super) receive_limit: Option<u64>,
     /// The request at `cursor` has a bad buffer, and waits for earlier ones to complete.
     stalled: bool,
-    /// The peer's window is full, and this queue pair waits to be called.
-    in_line: bool,
+    pub(super) waits_for: Option<Resource>,
+    /// Its position among those that wait.
+    ticket: Option<u64>,
     /// An implied NAK has been acted on, so the rest of the broken response stream is ignored.
     pub(super) recovering: bool,
-    timer: Timer,
-    retries_spent: u8,
-    rnr_retries_spent: u8,
-    policy: Policy,
-    stopwatch: Stopwatch,
-    caution: Caution,
-}
-
-#[derive(Clone, Copy, Default)]
-enum Timer {
-    #[default]
-    Stopped,
-    Ack(Time),
-    /// Before the timeout, on a lossy path. Going back then is no retry.
-    Early(Time),
-    Rnr(Time),
+    pub(super) retries: Retries,
+    pub(super) policy: Policy,
+    /// For a congestion algorithm that goes by delay.
+    algorithm_sampler: RttSampler,
+    path_sampler: RttSampler,
 }
 
 #[derive(Default)]
-struct Policy {
-    timeout: Option<Duration>,
-    retry_cnt: u8,
-    rnr_retry: u8,
+pub(super) struct Policy {
+    pub(super) timeout: Option<Duration>,
+    pub(super) retry_cnt: u8,
+    pub(super) rnr_retry: u8,
     max_rd_atomic: u8,
     read_piece: u32,
 }
@@ -97,37 +85,44 @@ impl Requester {
         }
     }
 
-    /// In SQD the attributes may change. So may the peer, whose line is then the wrong one.
+    /// In SQD the attributes may change. So may the peer, whose wait queue is then the wrong one.
     pub(super) fn retune(&mut self, set: &QpAttributes) {
-        (self.policy, self.in_line) = (Policy::new(set, self.policy.read_piece), false);
+        self.policy = Policy::new(set, self.policy.read_piece);
+        (self.waits_for, self.ticket) = (None, None);
     }
 
     pub(in crate::pair) fn has_begun(&self, wqe: &SendWqe) -> bool {
         wqe.seqs.start < self.frontier
     }
 
+    #[inline]
     pub(super) fn has_packets(&self, core: &Core, shared: &Shared) -> bool {
         self.cursor < core.sends.len()
             && core.throttle.is_open(shared.now)
             && self.sendable(core, self.window(core, shared)).is_some()
     }
 
-    fn window(&self, core: &Core, shared: &Shared) -> u32 {
-        shared
-            .windows
-            .share(core.path.peer(), core.path.mtu, self.retries_spent == 0)
-            .min(self.caution.window(self.unacked))
+    /// The most PSNs to have in flight.
+    pub(super) fn window(&self, core: &Core, shared: &Shared) -> u32 {
+        let share = match core.path_id {
+            _ if self.retries.is_early_probe() => 1,
+            Some(path) => shared.paths[path].share(core.path.mtu, self.retries.is_probing()),
+            None => u32::MAX,
+        };
+        share.min(shared.config.window_packets).max(1)
     }
 
-    /// Whether several requests are on their way, and what waits behind them would not fill a turn.
+    /// Whether several requests are on their way, and what waits behind them would not fill a batch.
     pub(in crate::pair) fn is_streaming(&self, core: &Core) -> bool {
-        self.cursor >= 2 && core.sends.end() < self.next + Turn::PACKETS
+        // With no system call to share, it is better that the peer starts sooner.
+        let batch = if core.is_link_lossless { Turn::PACKETS / 2 } else { Turn::PACKETS };
+        self.cursor >= 2 && core.sends.end() < self.next + batch
     }
 
     /// The request at the cursor, if its next packet may go now.
     fn sendable<'a>(&self, core: &'a Core, window: u32) -> Option<&'a SendWqe> {
         let wqe = core.sends.get(self.cursor)?;
-        let paused = self.stalled || self.in_line || self.is_waiting_for_receiver();
+        let paused = self.stalled || self.waits_for.is_some() || self.retries.is_holding();
         let held = wqe.op.is_local() || core.state() == QpState::Sqd && !self.has_begun(wqe);
         (!paused && !held && self.window_allows(window) && self.order_allows(wqe)).then_some(wqe)
     }
@@ -155,81 +150,142 @@ impl Requester {
         start..wqe.seqs.end.min(start + piece)
     }
 
-    /// Without a timeout, what is lost would stay in the window for ever, so it is not counted.
-    pub(in crate::pair) fn load(&self, core: &Core) -> Load {
-        let packets = self.policy.timeout.map_or(0, |_| self.next.since(self.unacked));
-        Load::new(core.path.peer(), packets, core.path.mtu)
+    /// Just past the PSNs that the next packet of `wqe` takes.
+    pub(super) fn end_of_next_packet(&self, wqe: &SendWqe) -> Seq {
+        if wqe.op.fetches() { self.fetch_around(wqe, self.next).end } else { self.next + 1 }
     }
 
-    pub(in crate::pair) fn leave_line(&mut self, core: &Core, shared: &Shared) -> bool {
-        std::mem::take(&mut self.in_line) && self.has_packets(core, shared)
+    /// Without a timeout, what is lost would stay in the window for ever. What has timed out is
+    /// not in any queue.
+    fn counts_against_window(&self) -> bool {
+        self.policy.timeout.is_some() && !self.retries.is_probing()
     }
 
-    /// Packets in flight that asked for no ACK would never leave the window, so more must follow.
-    fn can_wait_in_line(&self) -> bool {
-        self.policy.timeout.is_some() && self.next <= self.asked.max(self.unacked)
+    #[inline]
+    pub(in crate::pair) fn load(&self, core: &Core) -> Option<Load> {
+        let path = core.path_id?;
+        let packets = self.next.since(self.unacked).max(self.retries.unconfirmed_packets());
+        let cost = if self.counts_against_window() { packet_cost(core.path.mtu) } else { 0 };
+        Some(Load {
+            path,
+            bytes: u64::from(packets) * u64::from(cost),
+            has_reads: self.fetches > 0 && !core.is_link_lossless,
+            is_probing: self.retries.is_probing(),
+        })
     }
 
-    pub(super) fn transmit(
+    /// What it waits for under this ticket, if it still does.
+    pub(in crate::pair) fn wait_of(&self, ticket: u64) -> Option<Resource> {
+        self.waits_for.filter(|_| self.ticket == Some(ticket))
+    }
+
+    /// Returns whether it can now send.
+    pub(in crate::pair) fn stop_waiting(&mut self, core: &Core, shared: &Shared) -> bool {
+        self.waits_for = None;
+        self.has_packets(core, shared)
+    }
+
+    /// Joins the queue for `resource` if that has no room, and returns whether it did. `first` is
+    /// where this turn began.
+    fn wait_for(
         &mut self,
-        now: Time,
-        turn: &mut Turn<'_>,
-        core: &mut Core,
+        resource: Resource,
+        first: Seq,
+        core: &Core,
         shared: &mut Shared,
-    ) {
-        let window = self.window(core, shared);
-        if self.can_wait_in_line() && self.sendable(core, window).is_some() {
-            self.in_line = shared.windows.must_wait(core.path.peer(), core.qpn);
+    ) -> bool {
+        // Packets in flight that asked for no ACK would never leave the window, so more must follow.
+        let may_wait = self.counts_against_window()
+            && !self.retries.is_early_probe()
+            && self.next <= self.asked.max(self.unacked);
+        let sent = u64::from(self.next.since(first)) * u64::from(packet_cost(core.path.mtu));
+        let is_full = |&path: &_| may_wait && !shared.paths.has_room(path, resource, sent);
+        let Some(path) = core.path_id.filter(is_full) else { return false };
+        self.ticket = Some(shared.paths.enqueue(path, resource, core.qpn, self.ticket));
+        self.waits_for = Some(resource);
+        true
+    }
+
+    pub(super) fn transmit(&mut self, turn: &mut Turn<'_>, core: &mut Core, shared: &mut Shared) {
+        let (first, window) = (self.next, self.window(core, shared));
+        if self.sendable(core, window).is_none()
+            || self.wait_for(Resource::Window, first, core, shared)
+        {
+            return;
         }
-        // Ask four times a window, so that ACKs reopen it before it closes.
-        let ack_interval = shared.config.ack_interval.min(window / 4);
         while turn.has_room()
-            && core.throttle.is_open(now)
+            && core.throttle.is_open(shared.now)
             && let Some(wqe) = self.sendable(core, window)
         {
-            let end = if wqe.op.fetches() {
-                self.fetch_around(wqe, self.next).end
-            } else {
-                self.next + 1
-            };
-            let is_timed = !wqe.op.fetches()
-                && self.next == self.frontier
-                && self.stopwatch.is_due(shared.config.congestion.timing_interval());
-            let ask = is_timed
-                || wqe.op.fetches()
-                || end == wqe.seqs.end
-                || end.since(self.asked.max(self.unacked)) >= ack_interval;
+            let needs_buffer = wqe.op.fetches() && !core.is_link_lossless;
+            if needs_buffer && self.wait_for(Resource::ReceiveBuffer, first, core, shared) {
+                return;
+            }
             let is_repeat = self.next < self.frontier;
-            let gate = core.gate(&shared.regions).taking_risk(!is_repeat);
-            match segment::send(core, wqe, self.next..end, ask, gate, turn) {
-                Ok(()) => {
-                    self.note_sent(now, wqe, end, ask);
-                    self.stopwatch.count(turn.latest());
-                    if is_timed {
-                        self.stopwatch.start(now, end);
-                    }
-                    core.charge(turn, shared);
-                    if is_repeat {
-                        core.count(shared, |all| &mut all.retransmits);
-                    }
+            if self.send_next(wqe, window, turn, core, shared) {
+                core.charge(turn, shared);
+                if is_repeat {
+                    core.count(shared, |all| &mut all.retransmits);
                 }
-                Err(_) if self.cursor == 0 => core.fail_send(Status::LocalProtection, shared),
-                Err(_) => self.stalled = true,
+            } else if self.cursor == 0 {
+                core.fail_send(Status::LocalProtection, shared);
+            } else {
+                self.stalled = true;
             }
         }
     }
 
-    fn note_sent(&mut self, now: Time, wqe: &SendWqe, end: Seq, asked: bool) {
+    /// Returns false if the request's buffers are not accessible.
+    #[inline]
+    fn send_next(
+        &mut self,
+        wqe: &SendWqe,
+        window: u32,
+        turn: &mut Turn<'_>,
+        core: &Core,
+        shared: &mut Shared,
+    ) -> bool {
+        let end = self.end_of_next_packet(wqe);
+        let is_timed = !wqe.op.fetches()
+            && self.next == self.frontier
+            && self.algorithm_sampler.is_due(shared.config.congestion.timing_interval());
+        // Ask four times a window, so that ACKs reopen it before it closes.
+        let ack_interval = shared.config.ack_interval.min(window / 4);
+        let ask = is_timed
+            || wqe.op.fetches()
+            || end == wqe.seqs.end
+            || end.since(self.asked.max(self.unacked)) >= ack_interval
+            || core.path_id.is_some() && end.since(self.unacked) >= window;
+        if segment::send(core, wqe, self.next..end, ask, core.gate(&shared.regions), turn).is_err()
+        {
+            return false;
+        }
+        self.note_sent(wqe, end, ask, core, shared);
+        self.algorithm_sampler.count(turn.latest());
+        if is_timed {
+            self.algorithm_sampler.start(shared.now, end);
+        }
+        true
+    }
+
+    fn note_sent(
+        &mut self,
+        wqe: &SendWqe,
+        end: Seq,
+        asked: bool,
+        core: &Core,
+        shared: &mut Shared,
+    ) {
         // A slow sender may take long to reach a packet that asks. The peer's time runs from that
         // one.
-        if matches!(self.timer, Timer::Stopped) || asked && !self.awaits_response() {
-            self.start_timer(now);
+        if self.retries.is_timer_stopped() || asked && !self.awaits_response() {
+            self.start_timer(core, shared);
         }
-        if asked && self.next == self.frontier {
+        if asked && self.next == self.frontier && !self.path_sampler.is_running() {
             // A READ's first response will do.
-            self.caution.note_request(now, self.next + 1);
+            self.path_sampler.start(shared.now, self.next + 1);
         }
-        self.next = end;
+        (self.next, self.ticket) = (end, None);
         self.frontier = self.frontier.max(end);
         if asked {
             self.asked = end;
@@ -238,33 +294,44 @@ impl Requester {
         self.fetches += u8::from(wqe.op.fetches());
     }
 
-    fn awaits_response(&self) -> bool {
+    pub(super) fn awaits_response(&self) -> bool {
         self.unacked < self.asked
     }
 
     /// Moves `unacked` forward within the oldest request, and completes that if it is all done.
-    pub(super) fn progress(&mut self, now: Time, to: Seq, core: &mut Core, shared: &mut Shared) {
+    pub(super) fn progress(&mut self, to: Seq, core: &mut Core, shared: &mut Shared) {
         let Some(wqe) = core.sends.oldest() else { return };
         let answered = wqe.op.fetches() && self.fetch_around(wqe, self.unacked).end == to;
+        let completes = wqe.seqs.end == to;
         self.fetches -= u8::from(answered && self.has_packets_in_flight());
+        self.refill_retries(core, shared);
+        self.measure(to, core, shared);
         self.unacked = to;
-        if let Some(time) = self.stopwatch.stop(now, to) {
-            core.throttle.hear_round_trip(now, time, &shared.config);
-        }
-        self.caution.note_progress(now, to);
         // An ACK can overtake a retransmission, which then skips ahead.
         self.next = self.next.max(to);
-        if wqe.seqs.end == to {
-            // If this is what it was in line for, it may now be idle, and the line be dissolved.
-            self.in_line &= self.cursor > 0;
+        if completes {
+            // If this is what it was waiting to send, it may now be idle, and its queue be cleared.
+            self.waits_for.take_if(|_| self.cursor == 0);
             self.cursor = self.cursor.saturating_sub(1);
             core.complete_send(Status::Success, shared);
         }
         (self.stalled, self.recovering) = (false, false);
-        (self.retries_spent, self.rnr_retries_spent) = (0, 0);
-        self.timer = Timer::Stopped;
         if self.has_packets_in_flight() {
-            self.start_timer(now);
+            self.start_timer(core, shared);
+        }
+    }
+
+    /// Tells the congestion algorithm and the path that all before `to` has arrived.
+    fn measure(&mut self, to: Seq, core: &mut Core, shared: &mut Shared) {
+        let now = shared.now;
+        if let Some(sent) = self.algorithm_sampler.stop(to) {
+            core.throttle.hear_round_trip(now, now.since(sent), &shared.config);
+        }
+        let Some(path) = core.path_id else { return };
+        shared.paths.on_progress(path, now, to.since(self.unacked), core.path.mtu);
+        if let Some(sent) = self.path_sampler.stop(to) {
+            shared.paths[path].on_round_trip(now, sent, self.policy.timeout);
+            self.retries.reset_early_backoff();
         }
     }
 
@@ -272,83 +339,16 @@ impl Requester {
         self.unacked < self.next
     }
 
-    fn is_waiting_for_receiver(&self) -> bool {
-        matches!(self.timer, Timer::Rnr(_))
-    }
-
-    /// Go-Back-N, at the price of one retry.
-    pub(super) fn retry(&mut self, core: &mut Core, shared: &mut Shared) {
-        if self.retries_spent == self.policy.retry_cnt {
-            return core.fail_send(Status::RetryExceeded, shared);
-        }
-        self.retries_spent += 1;
-        self.recover(shared);
-    }
-
-    fn recover(&mut self, shared: &Shared) {
-        // A simulated card keeps to plain Go-Back-N.
-        if shared.windows.is_shared() && shared.config.adapts_to_loss {
-            self.caution.note_loss(self.unacked);
-        }
-        self.go_back(Timer::Stopped);
-    }
-
-    /// Go-Back-N after the wait that an RNR NAK asked for.
-    pub(super) fn wait_for_receiver(
-        &mut self,
-        now: Time,
-        wait: RnrTimer,
-        core: &mut Core,
-        shared: &mut Shared,
-    ) {
-        if self.policy.rnr_retry != RNR_RETRY_FOREVER {
-            if self.rnr_retries_spent == self.policy.rnr_retry {
-                return core.fail_send(Status::RnrRetryExceeded, shared);
-            }
-            self.rnr_retries_spent += 1;
-        }
-        // The peer is alive, so losses during a long wait for it should not add up to a failure.
-        self.retries_spent = 0;
-        self.go_back(Timer::Rnr(now + wait.duration()));
-    }
-
-    fn go_back(&mut self, timer: Timer) {
+    /// Makes the oldest unacknowledged packet the next to be sent.
+    pub(super) fn go_back(&mut self) {
         (self.next, self.asked) = (self.unacked, self.unacked);
-        self.stopwatch.cancel();
-        self.caution.note_going_back();
+        self.algorithm_sampler.cancel();
+        self.path_sampler.cancel();
         (self.cursor, self.fetches, self.stalled) = (0, 0, false);
-        self.timer = timer;
-    }
-
-    fn start_timer(&mut self, now: Time) {
-        self.timer = self.policy.timeout.map_or(Timer::Stopped, |timeout| {
-            let patience = self.caution.patience(self.unacked, timeout);
-            patience
-                .map_or_else(|| Timer::Ack(now + timeout), |patience| Timer::Early(now + patience))
-        });
+        self.waits_for = None;
     }
 
     pub(super) fn deadline(&self) -> Option<Time> {
-        match self.timer {
-            Timer::Stopped => None,
-            Timer::Ack(deadline) | Timer::Early(deadline) | Timer::Rnr(deadline) => Some(deadline),
-        }
-    }
-
-    pub(super) fn expire(&mut self, core: &mut Core, shared: &mut Shared) {
-        match std::mem::take(&mut self.timer) {
-            Timer::Ack(_) if self.awaits_response() => {
-                core.count(shared, |all| &mut all.timeouts);
-                self.recovering = false;
-                self.retry(core, shared);
-            }
-            Timer::Early(_) if self.awaits_response() => {
-                core.count(shared, |all| &mut all.early_timeouts);
-                self.recovering = false;
-                self.caution.back_off();
-                self.recover(shared);
-            }
-            _ => {}
-        }
+        self.retries.deadline()
     }
 }

@@ -18,7 +18,7 @@ use crate::pair::queues::Seq;
 use crate::{Access, DropReason, Event, QpState, Status};
 
 #[derive(Default)]
-pub(super) struct Responder {
+pub(in crate::pair) struct Responder {
     expected: Seq,
     msn: Msn,
     assembly: Assembly,
@@ -208,11 +208,21 @@ impl Responder {
             && (core.throttle.is_open(shared.now) || !self.replies.has_answers())
     }
 
+    /// Whether an ACK or NAK is owed, with no READ or atomic response before it.
+    pub(in crate::pair) fn owes_only_ack(&self, core: &Core) -> bool {
+        self.owes_packets(core) && !self.replies.has_answers()
+    }
+
     pub(super) fn owes_packets(&self, core: &Core) -> bool {
         self.replies.has_packets() && (self.failed || core.state() != QpState::Error)
     }
 
-    pub(super) fn transmit(&mut self, turn: &mut Turn<'_>, core: &mut Core, shared: &mut Shared) {
+    pub(in crate::pair) fn transmit(
+        &mut self,
+        turn: &mut Turn<'_>,
+        core: &mut Core,
+        shared: &mut Shared,
+    ) {
         while self.has_packets(core, shared) && turn.has_room() {
             let standing = Standing {
                 newest: self.expected.previous(),

@@ -10,7 +10,7 @@ use crate::error::require;
 use crate::pair::Arrival;
 use crate::pair::core::Core;
 use crate::pair::queues::Seq;
-use crate::{DropReason, SendOp, Status, Time};
+use crate::{DropReason, SendOp, Status};
 
 impl Requester {
     pub(super) fn receive(
@@ -19,7 +19,7 @@ impl Requester {
         core: &mut Core,
         shared: &mut Shared,
     ) -> Result<(), DropReason> {
-        let (now, packet) = (arrival.now, arrival.packet);
+        let packet = arrival.packet;
         require(
             arrival.operation.has_payload() || packet.payload.is_empty(),
             DropReason::Malformed,
@@ -36,18 +36,19 @@ impl Requester {
         )?;
 
         match (is_acknowledge, syndrome) {
-            (true, Some(Syndrome::Ack(_))) => self.acknowledge(now, seq + 1, core, shared)?,
+            (true, Some(Syndrome::Ack(_))) => self.acknowledge(seq + 1, core, shared)?,
             (false, None | Some(Syndrome::Ack(_))) => {
                 self.take_result(seq, arrival, core, shared)?
             }
             (true, Some(Syndrome::Rnr(wait))) => {
+                tracing::debug!(qp = %core.qpn, psn = %seq.psn(), wait = ?wait.duration(), "RNR NAK received");
                 core.count(shared, |all| &mut all.rnr_naks_received);
-                self.acknowledge(now, seq, core, shared)?;
+                self.acknowledge(seq, core, shared)?;
                 if self.has_packets_in_flight() {
-                    self.wait_for_receiver(now, wait, core, shared);
+                    self.wait_for_receiver(wait, core, shared);
                 }
             }
-            (true, Some(Syndrome::Nak(nak))) => self.take_nak(now, seq, nak, core, shared)?,
+            (true, Some(Syndrome::Nak(nak))) => self.take_nak(seq, nak, core, shared)?,
             _ => return Err(DropReason::Malformed),
         }
         if let Some(Syndrome::Ack(credits)) = syndrome {
@@ -62,7 +63,6 @@ impl Requester {
     /// That is an implied NAK: go back once, and ignore the rest until it comes.
     fn acknowledge(
         &mut self,
-        now: Time,
         end: Seq,
         core: &mut Core,
         shared: &mut Shared,
@@ -70,34 +70,35 @@ impl Requester {
         while self.unacked < end
             && let Some(oldest) = core.sends.oldest().filter(|wqe| !wqe.op.fetches())
         {
-            self.progress(now, end.min(oldest.seqs.end), core, shared);
+            self.progress(end.min(oldest.seqs.end), core, shared);
         }
         if self.unacked >= end {
             return Ok(());
         }
         if !self.recovering && self.has_packets_in_flight() {
+            tracing::debug!(qp = %core.qpn, psn = %self.unacked.psn(), "implied NAK");
             core.count(shared, |all| &mut all.implied_naks);
             self.recovering = true;
-            self.retry(core, shared);
+            self.retry_after_nak(core, shared);
         }
         Err(DropReason::OutOfSequence)
     }
 
     fn take_nak(
         &mut self,
-        now: Time,
         seq: Seq,
         nak: Nak,
         core: &mut Core,
         shared: &mut Shared,
     ) -> Result<(), DropReason> {
+        tracing::debug!(qp = %core.qpn, psn = %seq.psn(), code = ?nak, "NAK received");
         let status = match nak {
             Nak::Sequence => {
                 core.count(shared, |all| &mut all.sequence_naks_received);
-                self.acknowledge(now, seq, core, shared)?;
+                self.acknowledge(seq, core, shared)?;
                 // With nothing in flight we have gone back already, and this NAK is an echo.
                 if self.has_packets_in_flight() {
-                    self.retry(core, shared);
+                    self.retry_after_nak(core, shared);
                 }
                 return Ok(());
             }
@@ -109,7 +110,7 @@ impl Requester {
         // Only earlier requests need acknowledging: a hole in the one that failed is no matter.
         while let Some(end) = core.sends.oldest().map(|wqe| wqe.seqs.end).filter(|&end| end <= seq)
         {
-            self.acknowledge(now, end, core, shared)?;
+            self.acknowledge(end, core, shared)?;
         }
         core.fail_send(status, shared);
         Ok(())
@@ -123,7 +124,7 @@ impl Requester {
         core: &mut Core,
         shared: &mut Shared,
     ) -> Result<(), DropReason> {
-        self.acknowledge(arrival.now, seq, core, shared)?;
+        self.acknowledge(seq, core, shared)?;
         let wqe = core.sends.oldest().ok_or(DropReason::StaleResponse)?;
         let (offset, length) = wqe.slice(&(seq..seq + 1), core.path.mtu);
         let original = arrival.packet.headers.original.map(u64::to_ne_bytes);
@@ -139,7 +140,7 @@ impl Requester {
             core.fail_send(Status::LocalProtection, shared);
             return Err(DropReason::BadLocalBuffer);
         }
-        self.progress(arrival.now, seq + 1, core, shared);
+        self.progress(seq + 1, core, shared);
         Ok(())
     }
 

@@ -41,6 +41,9 @@ fn random_setup(random: &mut Rng, base: Setup) -> Setup {
         rd_atomic: random.u8(1..=8),
         timeout: random.u8(8..=10),
         window_bytes: 1 << random.u32(10..=20),
+        initial_window_bytes: 1 << random.u32(10..=20),
+        adapts_to_loss: random.u8(..4) > 0,
+        expects_loss: random.bool(),
         resumed_read: if random.bool() { ResumedRead::Restart } else { ResumedRead::Continue },
         congestion: ["", "", "limit=50Mbps", "timely,t_low=0us,segment=1K"][random.usize(..4)],
         ..base

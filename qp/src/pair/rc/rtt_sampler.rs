@@ -1,21 +1,23 @@
-//! Timing round trips, one at a time, for an algorithm that goes by delay.
-
-use std::time::Duration;
+//! Timing round trips, one at a time.
 
 use crate::Time;
 use crate::pair::queues::Seq;
 
 #[derive(Default)]
-pub(super) struct Stopwatch {
+pub(super) struct RttSampler {
     /// What has to be acknowledged, and when it left.
     running: Option<(Seq, Time)>,
     bytes_since: u32,
 }
 
-impl Stopwatch {
+impl RttSampler {
+    pub(super) fn is_running(&self) -> bool {
+        self.running.is_some()
+    }
+
     /// Whether the next packet is to be timed, and so has to ask for an ACK.
     pub(super) fn is_due(&self, interval: Option<u32>) -> bool {
-        interval.is_some_and(|interval| self.running.is_none() && self.bytes_since >= interval)
+        interval.is_some_and(|interval| !self.is_running() && self.bytes_since >= interval)
     }
 
     pub(super) fn count(&mut self, bytes: usize) {
@@ -26,8 +28,9 @@ impl Stopwatch {
         (self.running, self.bytes_since) = (Some((end, now)), 0);
     }
 
-    pub(super) fn stop(&mut self, now: Time, acknowledged: Seq) -> Option<Duration> {
-        self.running.take_if(|(end, _)| *end <= acknowledged).map(|(_, start)| now.since(start))
+    /// Returns when the timed packet left, if it has now been acknowledged.
+    pub(super) fn stop(&mut self, acknowledged: Seq) -> Option<Time> {
+        self.running.take_if(|(end, _)| *end <= acknowledged).map(|(_, start)| start)
     }
 
     /// After going back, an ACK could be for either copy.

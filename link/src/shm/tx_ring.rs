@@ -1,0 +1,139 @@
+//! The sending end of one ring, and its flow control.
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
+
+use softrnic_packet::{Gid, Opcode, Service};
+use softrnic_qp::{MAX_PACKET_LEN, Room, Time};
+
+use super::record;
+use super::ring::{Mapping, Writer};
+use crate::door::Call;
+use crate::{Batch, Waker};
+
+/// A full ring holds up a UD queue pair for this long. After that its datagrams are dropped, so
+/// that the queue pair's other peers get theirs.
+const DATAGRAM_TIMEOUT: Duration = Duration::from_secs(1);
+/// This part of a ring is for ACKs and CM messages, which do not wait for room.
+const RESERVE: usize = 16;
+/// The last packet of a turn may overrun its room, and a wrap leaves up to one more unused.
+const SLACK: usize = 2 * (MAX_PACKET_LEN + Room::PACKET_OVERHEAD);
+/// The reader may start after this many bytes of a long batch.
+const STRIDE: usize = 16 << 10;
+
+pub(super) struct TxRing {
+    pub(super) writer: Writer,
+    doorbell: Waker,
+    /// It tells when the reader has made room, and ends when the reader's process does.
+    pub(super) connection: Call,
+    state: State,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Open,
+    FullSince(Time),
+    /// It has been full for longer than datagrams wait.
+    Stalled,
+}
+
+impl TxRing {
+    /// Makes a ring, and hands it to whoever is at the other end of `connection`.
+    pub(super) fn create(connection: Call, local: Gid, capacity: usize) -> io::Result<Self> {
+        let (mapping, file) = Mapping::create(capacity)?;
+        let doorbell = Waker::create()?;
+        connection.hand_over(&local.0, &[file.as_raw_fd(), doorbell.as_fd().as_raw_fd()])?;
+        Ok(Self { writer: Writer::new(mapping), doorbell, connection, state: State::Open })
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.state != State::Open
+    }
+
+    fn free(&mut self) -> usize {
+        let limit = self.writer.limit();
+        self.writer.free(limit / 2).saturating_sub(limit / RESERVE + SLACK)
+    }
+
+    #[inline]
+    pub(super) fn room(&mut self, now: Time, is_datagram: bool) -> Room {
+        let free = self.free();
+        self.state = match self.state {
+            _ if free > 0 => State::Open,
+            State::Open => State::FullSince(now),
+            State::FullSince(since) if now.since(since) >= DATAGRAM_TIMEOUT => State::Stalled,
+            same => same,
+        };
+        let bytes = if is_datagram && self.state == State::Stalled { usize::MAX } else { free };
+        // The rest is for the responses to the reader's own READs.
+        Room { bytes, lossless_window: Some((self.writer.limit() / 4 * 3) as u32) }
+    }
+
+    /// When datagrams will stop waiting.
+    pub(super) fn deadline(&self) -> Option<Time> {
+        let State::FullSince(since) = self.state else { return None };
+        Some(since + DATAGRAM_TIMEOUT)
+    }
+
+    /// Asks to be woken when there is room. Returns false if there is already.
+    pub(super) fn arm(&mut self) -> bool {
+        self.writer.ask_for_room();
+        self.free() == 0
+    }
+
+    /// Returns how many packets there was no room for.
+    pub(super) fn send(
+        &mut self,
+        now: Time,
+        batch: &mut Batch,
+        slots: Range<usize>,
+        always_icrc: bool,
+    ) -> u64 {
+        let (mut lost, mut unpublished) = (0, 0);
+        let (time, has_icrc) = (timestamp(now), always_icrc || self.writer.needs_icrc());
+        for index in slots.clone() {
+            if !batch.slots[index].is_due() {
+                continue;
+            } else if has_icrc {
+                batch.fill_hole(index);
+                batch.seal(index, &[]);
+            }
+            let length = record::length(&batch.slots[index]);
+            let is_dropped = self.state == State::Stalled && is_datagram(batch, index);
+            match (!is_dropped).then(|| self.writer.append(length)).flatten() {
+                Some(room) => record::write(batch, index, time, has_icrc, room),
+                None => lost += 1,
+            }
+            unpublished += length;
+            if unpublished >= STRIDE {
+                self.publish();
+                unpublished = 0;
+            }
+        }
+        if unpublished > 0 {
+            // Later packets of the batch may have been promised room here.
+            if slots.end == batch.len() {
+                self.writer.rewind_if_idle();
+            }
+            self.publish();
+        }
+        lost
+    }
+
+    fn publish(&mut self) {
+        if self.writer.publish() {
+            self.doorbell.wake();
+        }
+    }
+}
+
+pub(super) fn timestamp(time: Time) -> u64 {
+    time.since_start().as_nanos() as u64
+}
+
+fn is_datagram(batch: &Batch, index: usize) -> bool {
+    let opcode = Opcode(batch.bytes[batch.slots[index].range.start]);
+    opcode.split().is_some_and(|(service, _)| service == Service::Ud)
+}

@@ -1,0 +1,41 @@
+//! How often packets are lost.
+
+/// This many packets with no loss end a lossy period.
+const CLEAN_RUN: u32 = 8192;
+/// Where the average starts, so that a few losses hardly shrink the window.
+const LONGEST_RUN: u32 = 4 * CLEAN_RUN;
+/// A smaller window would not fill a GSO batch.
+const LEAST_WINDOW: u32 = 16;
+/// Fewer losses than this are recovered as the specification says.
+const LOSSES_BEFORE_EARLY_TIMEOUTS: u32 = 3;
+
+#[derive(Default)]
+pub(super) struct LossRate {
+    losses: u32,
+    /// The packets acknowledged since the last loss.
+    run: u32,
+    average_run: u32,
+}
+
+impl LossRate {
+    pub(super) fn on_acknowledged(&mut self, packets: u32) {
+        self.run = self.run.saturating_add(packets);
+    }
+
+    pub(super) fn on_loss(&mut self) {
+        let is_first = self.losses == 0 || self.run >= CLEAN_RUN;
+        self.average_run =
+            if is_first { LONGEST_RUN } else { (3 * self.average_run + self.run) / 4 };
+        (self.losses, self.run) = (self.losses.saturating_add(1), 0);
+    }
+
+    pub(super) fn is_lossy(&self) -> bool {
+        self.losses >= LOSSES_BEFORE_EARLY_TIMEOUTS && self.run < CLEAN_RUN
+    }
+
+    /// 4 * sqrt(packets between losses): a larger window resends more after a loss, and a smaller
+    /// one needs more ACKs.
+    pub(super) fn best_window_packets(&self) -> u32 {
+        LEAST_WINDOW.max(4 * self.average_run.isqrt())
+    }
+}

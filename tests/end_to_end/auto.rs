@@ -1,0 +1,119 @@
+//! The default link: shared memory to local devices, and UDP to all others.
+
+use std::net::UdpSocket;
+use std::process::Command;
+
+use softrnic::*;
+use softrnic_testkit::{Host, Process, enter_namespace, has_programs, run};
+
+use crate::fabric::{End, connected, exercise_rc, exercise_ud, meet};
+use crate::softrnic;
+
+const NEAR: [u8; 4] = [10, 0, 0, 1];
+const FAR: [u8; 4] = [10, 0, 0, 2];
+
+fn end(kind: LinkKind, address: [u8; 4]) -> End {
+    let mut options = DeviceOptions::default().addr(address);
+    options.link.kind = kind;
+    End::new(Device::open(&options).unwrap())
+}
+
+fn far_host() -> Option<Host> {
+    let far = enter_namespace().then(|| Host::behind("near", "mtu 4200"))?;
+    run("ip addr add 10.0.0.1/24 dev near");
+    far.run("ip addr add 10.0.0.2/24 dev eth0");
+    Some(far)
+}
+
+/// As the kernel counts them, in this thread's namespace.
+fn udp_datagrams_sent() -> u64 {
+    let table = std::fs::read_to_string("/proc/thread-self/net/snmp").unwrap();
+    let values = table.lines().rfind(|line| line.starts_with("Udp: ")).unwrap();
+    values.split(' ').nth(4).unwrap().parse().unwrap()
+}
+
+fn exercise_all(ends: [&End; 2]) {
+    for pair in [ends, [ends[1], ends[0]]] {
+        exercise_rc(pair, &connected(pair, QpType::Rc)[0]);
+        exercise_ud(pair);
+        meet(pair);
+    }
+}
+
+#[test]
+fn one_device_takes_shared_memory_where_it_can_and_udp_elsewhere() {
+    let Some(far) = far_host() else { return };
+    let ours = end(LinkKind::default(), NEAR);
+    for (theirs, takes_udp) in [
+        (end(LinkKind::Auto, NEAR), false),
+        (end(LinkKind::Udp, NEAR), true),
+        (end(LinkKind::Shm, NEAR), false),
+        (far.enter(|| end(LinkKind::Auto, FAR)), true),
+    ] {
+        let before = udp_datagrams_sent();
+        exercise_all([&ours, &theirs]);
+        assert_eq!(udp_datagrams_sent() > before, takes_udp, "{:?}", theirs.device);
+    }
+    assert_eq!((ours.device.counters().drops, ours.device.warnings()), (Drops::default(), vec![]));
+}
+
+#[test]
+fn on_loopback_it_does_without_a_udp_port_that_another_program_has() {
+    let Some(_far) = far_host() else { return };
+    let _rxe = UdpSocket::bind("0.0.0.0:4791").unwrap();
+    let ends = [(); 2].map(|()| end(LinkKind::Auto, [127, 0, 0, 1]));
+    exercise_all(ends.each_ref());
+    let elsewhere = Device::open(&DeviceOptions::default().addr(NEAR));
+    assert!(matches!(elsewhere, Err(Error::Link(LinkError::PortTaken(_)))));
+}
+
+#[test]
+fn where_the_kernel_cannot_steer_another_host_reaches_each_process_on_an_address() {
+    let Some(far) = has_programs(&["cc"]).then(far_host).flatten() else { return };
+    let folder = tempfile::tempdir().unwrap();
+    let launcher = folder.path().join("no_steering");
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/no_steering.c");
+    Process::spawn(Command::new("cc").args(["-Wall", "-Werror", source, "-o"]).arg(&launcher))
+        .succeed();
+    let start = |arguments: &str| {
+        let mut command = Command::new(&launcher);
+        Process::spawn(command.arg(env!("CARGO_BIN_EXE_softrnic")).args(arguments.split(' ')))
+    };
+    let mut servers = Vec::from_iter((0..5).map(|_| {
+        let mut server = start("perf write --listen --addr 10.0.0.1 --port 0");
+        let address = server.await_log("listening on ").split(' ').next().unwrap().to_string();
+        (server, format!("perf write --verify --iters 200 --connect {address}"))
+    }));
+    assert_eq!(run("ss -Huan sport 4791").lines().count(), 1);
+
+    // The first reads the one socket for all, and after its end another does.
+    for (index, is_local) in [(3, false), (3, true), (0, false), (1, false), (0, false)] {
+        let ((server, client), before) = (servers.remove(index), udp_datagrams_sent());
+        match is_local {
+            true => start(&format!("{client} --addr 10.0.0.1")).succeed(),
+            false => far.enter(|| softrnic(&client)).succeed(),
+        };
+        server.succeed();
+        assert_eq!(udp_datagrams_sent() == before, is_local);
+    }
+}
+
+#[test]
+fn a_full_transmit_queue_holds_packets_back_and_loses_none() {
+    let Some(far) = has_programs(&["tc"]).then(far_host).flatten() else { return };
+    run("tc qdisc add dev near root tbf rate 200mbit burst 64kb limit 64mb");
+    for kind in [LinkKind::Auto, LinkKind::Raw] {
+        let mut options = DeviceOptions::default().link(kind, "near");
+        options.link.socket_buffer = 64 << 10;
+        let ours = End::new(Device::open(&options).unwrap());
+        let theirs = far.enter(|| end(LinkKind::Udp, FAR));
+        let [qp, _other] = connected([&ours, &theirs], QpType::Uc);
+        let write = SendRequest::write(ours.region.sge(..64 << 10), theirs.region.remote());
+        qp.post_send_list(&[write; 32]).unwrap();
+        (0..32).for_each(|_| _ = ours.complete());
+        softrnic_testkit::wait_until("every packet", || {
+            assert_eq!(ours.device.counters().drops, Drops::default());
+            (theirs.device.counters().packets_received == 32 * 16).then_some(())
+        });
+    }
+}

@@ -1,0 +1,138 @@
+//! The batch between the engine and the link, which waits here while the kernel has no room for it.
+
+use softrnic_link::{Batch, Link, Report, TRANSMIT_RETRY, TRANSMIT_TIMEOUT, Transmitted};
+use softrnic_qp::{Engine, Loan, MAX_PACKET_LEN, Outbox, Peer, Room, Route, Time};
+
+use crate::DropReason;
+
+/// The most packets of one poll, so that sending does not starve reception.
+const BUDGET: usize = 256;
+
+pub(super) struct TxQueue {
+    batch: Batch,
+    blocked: Option<Blocked>,
+    timed_out: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Blocked {
+    /// When the link last took any of the batch.
+    since: Time,
+    unsent: usize,
+    retry: Time,
+}
+
+impl TxQueue {
+    pub(super) fn new(batch: Batch) -> Self {
+        Self { batch, blocked: None, timed_out: 0 }
+    }
+
+    pub(super) fn is_blocked(&self) -> bool {
+        self.blocked.is_some()
+    }
+
+    pub(super) fn has_unsent_ack(&self, engine: &Engine) -> bool {
+        self.is_blocked() && (engine.owes_acks() || self.batch.has_unsent_ack())
+    }
+
+    pub(super) fn deadline(&self) -> Option<Time> {
+        self.blocked.map(|blocked| blocked.retry)
+    }
+
+    /// Returns whether any packet left.
+    pub(super) fn transmit(&mut self, now: Time, engine: &mut Engine, link: &mut dyn Link) -> bool {
+        if self.blocked.is_some_and(|blocked| now < blocked.retry) {
+            return false;
+        }
+        let mut filling = Filling { queue: self, link, now, sent: 0 };
+        if filling.flush() {
+            engine.poll_transmit(now, &mut filling);
+        }
+        while engine.owes_acks() && !filling.queue.is_blocked() {
+            engine.poll_acks(&mut filling.queue.batch);
+            filling.flush();
+        }
+        if !filling.queue.is_blocked() {
+            filling.flush();
+        }
+        filling.sent > 0
+    }
+
+    fn on_blocked(&mut self, now: Time) {
+        let unsent = self.batch.unsent();
+        let stuck = self.blocked.filter(|before| before.unsent == unsent);
+        let since = stuck.map_or(now, |before| before.since);
+        self.blocked = Some(Blocked { since, unsent, retry: now + TRANSMIT_RETRY });
+        if now.since(since) >= TRANSMIT_TIMEOUT {
+            tracing::debug!(packets = unsent, reason = %DropReason::SendFailed, "packets dropped");
+            self.timed_out += unsent as u64;
+            self.clear();
+        }
+    }
+
+    fn clear(&mut self) {
+        self.batch.clear();
+        self.blocked = None;
+    }
+
+    pub(super) fn report(&self, interface: &str, report: &mut Report) {
+        report.drops.add(DropReason::SendFailed, self.timed_out);
+        if self.timed_out > 0 {
+            report.warnings.push(format!(
+                "cannot send on {interface}: its transmit queue has taken nothing for {TRANSMIT_TIMEOUT:?}"
+            ));
+        }
+    }
+}
+
+/// The queue, as the engine sees it during one poll.
+struct Filling<'a> {
+    queue: &'a mut TxQueue,
+    link: &'a mut dyn Link,
+    now: Time,
+    sent: usize,
+}
+
+impl Filling<'_> {
+    /// Returns whether the batch is now empty.
+    fn flush(&mut self) -> bool {
+        if !self.queue.batch.is_empty() {
+            match self.link.transmit(self.now, &mut self.queue.batch) {
+                Transmitted::All => {
+                    self.sent += self.queue.batch.len();
+                    self.queue.clear();
+                }
+                Transmitted::Blocked => self.queue.on_blocked(self.now),
+            }
+        }
+        self.queue.batch.is_empty()
+    }
+}
+
+impl Outbox for Filling<'_> {
+    /// The link has not seen the batch yet. Any of that may be for this peer, so it is either
+    /// deducted, or sent first.
+    fn room_for(&mut self, peer: Peer, is_datagram: bool) -> Room {
+        let mut room = self.link.room_for(self.now, peer, is_datagram);
+        if room.bytes > 0 && room.bytes / 2 < self.queue.batch.room_taken() {
+            self.flush();
+            room = self.link.room_for(self.now, peer, is_datagram);
+        }
+        Room { bytes: room.bytes.saturating_sub(self.queue.batch.room_taken()), ..room }
+    }
+
+    #[inline]
+    fn room(&mut self) -> Option<&mut [u8; MAX_PACKET_LEN]> {
+        let is_open = !self.queue.is_blocked() && self.sent < BUDGET;
+        self.queue.batch.room().filter(|_| is_open)
+    }
+
+    #[inline]
+    fn commit(&mut self, route: &Route, length: usize) {
+        self.queue.batch.commit(route, length);
+    }
+
+    fn commit_lent(&mut self, route: &Route, length: usize, loan: Loan<'_>) {
+        self.queue.batch.commit_lent(route, length, loan);
+    }
+}
