@@ -251,15 +251,20 @@ impl<'a> Arrival<'a> {
         Self { outer, datagram, intact, is_congested: false }
     }
 
-    /// Its headers for the engine. The receive buffer is the last queue on the way, and marks
-    /// packets as a switch's does.
+    /// Its headers for the engine.
     #[inline]
     pub fn network(&self) -> Network {
+        self.marked().network()
+    }
+
+    /// The receive buffer is the last queue on the way, and marks packets as a switch's does.
+    #[inline]
+    pub(crate) fn marked(&self) -> Outer {
         let mut outer = *self.outer;
         if self.is_congested {
             outer.mark();
         }
-        outer.network()
+        outer
     }
 }
 

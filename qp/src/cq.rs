@@ -1,6 +1,7 @@
 //! Completion queues.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use crate::error::within;
 use crate::{Completion, Error, Event, Status, limits};
@@ -20,7 +21,8 @@ pub enum Notify {
 }
 
 pub(crate) struct CompletionQueue {
-    entries: VecDeque<Completion>,
+    /// Each with its number among all of the device's completions.
+    entries: VecDeque<(u64, Completion)>,
     depth: usize,
     armed: Option<Notify>,
     overrun: bool,
@@ -47,20 +49,36 @@ impl CompletionQueue {
         Ok(())
     }
 
-    pub(crate) fn retain(&mut self, keep: impl FnMut(&Completion) -> bool) {
-        self.entries.retain(keep);
+    pub(crate) fn retain(&mut self, mut keep: impl FnMut(&Completion) -> bool) {
+        self.entries.retain(|(_, entry)| keep(entry));
     }
 
     pub(crate) fn has_overrun(&self) -> bool {
         self.overrun
     }
 
-    pub(crate) fn is_idle(&self) -> bool {
-        self.entries.is_empty() && !self.overrun
+    pub(crate) fn is_idle(&self, shown: u64) -> bool {
+        self.entries.front().map_or(!self.overrun, |&(number, _)| number >= shown)
+    }
+
+    fn count_before(&self, number: u64) -> usize {
+        self.entries.partition_point(|&(other, _)| other < number)
+    }
+
+    /// The program may have armed the queue and found it empty while these were hidden.
+    pub(crate) fn show(&mut self, id: CqId, numbers: &Range<u64>) -> Option<Event> {
+        let has_any = self.count_before(numbers.start) < self.count_before(numbers.end);
+        self.armed.take_if(|_| has_any).map(|_| Event::Notified(id))
     }
 
     #[inline(always)]
-    pub(crate) fn push(&mut self, id: CqId, entry: Completion, solicited: bool) -> Option<Event> {
+    pub(crate) fn push(
+        &mut self,
+        id: CqId,
+        number: u64,
+        entry: Completion,
+        solicited: bool,
+    ) -> Option<Event> {
         if self.overrun {
             return None;
         }
@@ -68,18 +86,24 @@ impl CompletionQueue {
             self.overrun = true;
             return Some(Event::CqOverrun(id));
         }
-        self.entries.push_back(entry);
+        self.entries.push_back((number, entry));
         let urgent = solicited || entry.status != Status::Success;
         self.armed.take_if(|armed| urgent || *armed == Notify::Any).map(|_| Event::Notified(id))
     }
 
     /// What was queued before an overrun is still handed out; the error comes after it.
-    pub(crate) fn poll(&mut self, into: &mut Vec<Completion>, most: usize) -> Result<usize, Error> {
+    pub(crate) fn poll(
+        &mut self,
+        into: &mut Vec<Completion>,
+        most: usize,
+        shown: u64,
+    ) -> Result<usize, Error> {
         if self.overrun && self.entries.is_empty() {
             return Err(Error::CqOverrun);
         }
-        let count = most.min(self.entries.len());
-        into.extend(self.entries.drain(..count));
+        let count =
+            most.min(if shown == u64::MAX { self.entries.len() } else { self.count_before(shown) });
+        into.extend(self.entries.drain(..count).map(|(_, entry)| entry));
         Ok(count)
     }
 }

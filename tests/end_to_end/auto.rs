@@ -6,7 +6,9 @@ use std::process::Command;
 use softrnic::*;
 use softrnic_testkit::{Host, Process, enter_namespace, has_programs, run};
 
-use crate::fabric::{End, connected, exercise_rc, exercise_ud, meet};
+use crate::fabric::{
+    End, PATIENCE, connected, connected_with_timeout, exercise_rc, exercise_ud, meet,
+};
 use crate::softrnic;
 
 const NEAR: [u8; 4] = [10, 0, 0, 1];
@@ -116,4 +118,53 @@ fn a_full_transmit_queue_holds_packets_back_and_loses_none() {
             (theirs.device.counters().packets_received == 32 * 16).then_some(())
         });
     }
+}
+
+/// Posts 65,536 long WRITEs to a UC queue pair, which keeps the device's thread busy.
+fn flood(from: &End, to: &End) -> [QueuePair; 2] {
+    let capacity = QpCapacity { max_send_wr: 1 << 16, ..QpCapacity::default() };
+    let qps = [from, to]
+        .map(|end| end.pd.create_qp_with(QpType::Uc, &end.cq, &end.cq, capacity).unwrap());
+    connect_pair(&qps[0], &qps[1]).unwrap();
+    let write = SendRequest::write(from.region.sge(..), to.region.remote()).unsignaled();
+    qps[0].post_send_list(&vec![write; 1 << 16]).unwrap();
+    qps
+}
+
+#[test]
+fn a_device_that_is_busy_sending_still_hears_new_peers_on_both_links() {
+    let Some(far) = far_host() else { return };
+    let [busy, sink, local] = [(); 3].map(|()| end(LinkKind::Auto, NEAR));
+    let remote = far.enter(|| end(LinkKind::Auto, FAR));
+    let peers = [&local, &remote].map(|peer| (peer, connected([peer, &busy], QpType::Rc)));
+    let flood = flood(&busy, &sink);
+    for (peer, [qp, _]) in &peers {
+        qp.post_send(&SendRequest::write(Data::EMPTY, busy.region.remote())).unwrap();
+        peer.complete();
+    }
+    assert!(flood[0].status().unwrap().sends > 0, "they were heard only after the flood");
+}
+
+#[test]
+fn behind_a_full_transmit_queue_a_completion_shows_once_its_ack_has_left() {
+    let Some(far) = has_programs(&["tc"]).then(far_host).flatten() else { return };
+    run("tc qdisc add dev near root tbf rate 100mbit burst 64kb limit 64mb");
+    let mut options = DeviceOptions::default().addr(NEAR);
+    options.link.socket_buffer = 64 << 10;
+    let ours = End::new(Device::open(&options).unwrap());
+    let theirs = far.enter(|| end(LinkKind::Auto, FAR));
+    let [sender, receiver] = connected_with_timeout([&theirs, &ours], QpType::Rc, 0);
+    let _flood = flood(&ours, &theirs);
+    for _ in 0..5 {
+        receiver.post_recv(&RecvRequest::new(ours.region.sge(..8))).unwrap();
+        ours.cq.request_notify(Notify::Any).unwrap();
+        sender.post_send(&SendRequest::send(Data::EMPTY)).unwrap();
+        while ours.cq.poll(&mut Vec::new(), 1).unwrap() == 0 {
+            assert!(ours.cq.wait_notification(PATIENCE));
+            ours.cq.request_notify(Notify::Any).unwrap();
+        }
+    }
+    // What has not reached the kernel is now lost, and the sender never tries again.
+    drop((ours, receiver, _flood));
+    (0..5).for_each(|_| _ = theirs.complete());
 }

@@ -162,7 +162,7 @@ impl Shm {
         let mut has_callers = self.retry_accept.take().is_some();
         for ready in events[..count].iter().map(|event| event.data() as RawFd) {
             has_callers |= self.rx.is_door(ready);
-            self.tx.on_readable(ready, &self.control);
+            self.tx.on_readable(now, ready, &self.control);
             self.rx.on_readable(ready, &self.control);
         }
         if has_callers && let Err(error) = self.rx.accept(&self.control) {

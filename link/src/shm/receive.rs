@@ -12,7 +12,7 @@ use super::ring::{Garbled, Mapping, Reader};
 use super::{Conduct, record};
 use crate::door::{Call, Door, Guests};
 use crate::poller::Source;
-use crate::{Arrival, Poller, wake};
+use crate::{Arrival, Poller, Waker, wake};
 
 const MOST_SENDERS: usize = 4096;
 /// From one ring at a time. ACKs go out in between.
@@ -27,6 +27,8 @@ pub(super) struct RxRings {
     senders: Vec<Sender>,
     /// Whether any ring has been read since all were marked as answered.
     has_read: bool,
+    /// A descriptor to give up when there is none for refusing a sender with.
+    spare: Option<Waker>,
     pub(super) garbled: u64,
 }
 
@@ -50,7 +52,16 @@ struct RxRing {
 impl RxRings {
     pub(super) fn new(local: Envelope, conduct: Conduct, poller: Arc<Poller>) -> Self {
         let (doors, senders) = (Vec::new(), Vec::new());
-        Self { local, conduct, poller, doors, senders, has_read: false, garbled: 0 }
+        Self {
+            local,
+            conduct,
+            poller,
+            doors,
+            senders,
+            has_read: false,
+            spare: Waker::create().ok(),
+            garbled: 0,
+        }
     }
 
     /// Returns whether the name was free.
@@ -82,10 +93,11 @@ impl RxRings {
         self.doors.iter().any(|(_, door)| door.as_fd().as_raw_fd() == descriptor)
     }
 
-    /// Accepts all who wait at any door. It fails if there is no descriptor to spare.
+    /// Accepts all who wait at any door. Without a descriptor to spare it refuses them, so that
+    /// they turn to UDP and do not wait for ever. It fails if it cannot even do that.
     pub(super) fn accept(&mut self, control: &Epoll) -> io::Result<()> {
         for index in 0..self.doors.len() {
-            while let Some(connection) = self.doors[index].1.admit(Guests::None)? {
+            while let Some(connection) = self.admit(index)? {
                 if self.senders.len() < MOST_SENDERS {
                     control.add(&connection.0, wake::readable(&connection.0))?;
                     let (door, descriptor) = (self.doors[index].0, connection.0.as_raw_fd());
@@ -95,6 +107,17 @@ impl RxRings {
             }
         }
         Ok(())
+    }
+
+    fn admit(&mut self, index: usize) -> io::Result<Option<Call>> {
+        let door = &self.doors[index].1;
+        door.admit(Guests::None).or_else(|_| {
+            drop(self.spare.take());
+            let callers = std::iter::from_fn(|| door.admit(Guests::None).transpose());
+            let refused = callers.take(MOST_SENDERS).try_for_each(|caller| caller.map(drop));
+            self.spare = Waker::create().ok();
+            refused.map(|()| None)
+        })
     }
 
     /// A sender's one message is its address, with its ring. After that it can only have gone.
@@ -189,6 +212,8 @@ impl Sender {
         let Some(connection) = &self.connection else { return Ok(()) };
         let mut envelope = local;
         envelope.source = Gid::default();
+        // The kernel would install the descriptors that fit, and `nix` would not say which.
+        drop([connection.0.try_clone()?, connection.0.try_clone()?]);
         let descriptors = connection.take_over(&mut envelope.source.0)?;
         let is_expected =
             self.ring.is_none() && envelope.source.is_ipv4() == local.source.is_ipv4();

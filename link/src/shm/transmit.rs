@@ -9,7 +9,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
 use nix::sys::epoll::Epoll;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use softrnic_packet::Gid;
 use softrnic_qp::{DropReason, Drops, Peer, Room, Time};
 
@@ -22,8 +22,10 @@ use crate::door::{self, Guests};
 use crate::recipient::{self, Concerned, NOBODY};
 use crate::{Batch, Report, wake};
 
-/// A device that was not there is looked for again after this.
+/// A device that was not there is looked for again after this, or twice this.
 const ABSENCE: Duration = Duration::from_millis(100);
+/// One that has refused a ring is left to UDP for this long, since each try loses packets.
+const REFUSAL: Duration = Duration::from_secs(10);
 
 pub(super) struct TxRings {
     names: Names,
@@ -33,8 +35,9 @@ pub(super) struct TxRings {
     open: FxHashMap<Addressee, TxRing>,
     /// Those that have been found full, and have not had room since.
     full: Vec<Addressee>,
-    absent: FxHashSet<Addressee>,
-    absent_until: Time,
+    /// With the time at which to look for each again.
+    absent: FxHashMap<Addressee, Time>,
+    next_absent_sweep: Time,
     /// The shares have changed, or some ring still holds more memory than its own.
     needs_trim: bool,
     rings_at_trim: usize,
@@ -61,8 +64,8 @@ impl TxRings {
             budget,
             open: FxHashMap::default(),
             full: Vec::new(),
-            absent: FxHashSet::default(),
-            absent_until: Time::ZERO,
+            absent: FxHashMap::default(),
+            next_absent_sweep: Time::ZERO,
             needs_trim: false,
             rings_at_trim: 0,
             drops: Drops::default(),
@@ -217,13 +220,14 @@ impl TxRings {
     }
 
     fn connect(&mut self, now: Time, to: Addressee, control: &Epoll) -> Option<&mut TxRing> {
-        if now >= self.absent_until {
-            self.absent.clear();
-            self.absent_until = now + ABSENCE;
-        } else if self.absent.contains(&to) {
+        self.close(now, to, control);
+        if now >= self.next_absent_sweep {
+            self.absent.retain(|_, until| now < *until);
+            self.next_absent_sweep = now + ABSENCE;
+        }
+        if self.absent.contains_key(&to) {
             return None;
         }
-        self.close(to, control);
         match self.dial(to, control) {
             Ok(Some(mut ring)) => {
                 ring.writer.set_limit(self.share(self.open.len() + 1));
@@ -238,7 +242,7 @@ impl TxRings {
         }
         // A listener may come at any moment, and is asked for seldom.
         if let Addressee::Device(..) = to {
-            self.absent.insert(to);
+            self.absent.insert(to, now + ABSENCE);
         }
         None
     }
@@ -252,8 +256,14 @@ impl TxRings {
         Ok(Some(ring))
     }
 
-    fn close(&mut self, to: Addressee, control: &Epoll) {
-        if let Some(ring) = self.open.remove(&to) {
+    fn close(&mut self, now: Time, to: Addressee, control: &Epoll) {
+        if let Some(mut ring) = self.open.remove(&to) {
+            if self.conduct.has_udp
+                && matches!(to, Addressee::Device(..))
+                && ring.writer.was_never_read()
+            {
+                self.absent.insert(to, now + REFUSAL);
+            }
             tracing::info!(peer = %to.gid(), "a peer has left shared memory");
             ring.connection.unwatch(control);
             self.needs_trim = true;
@@ -272,13 +282,13 @@ impl TxRings {
     }
 
     /// A reader speaks only to say that it has made room.
-    pub(super) fn on_readable(&mut self, descriptor: RawFd, control: &Epoll) {
+    pub(super) fn on_readable(&mut self, now: Time, descriptor: RawFd, control: &Epoll) {
         let is_it = |(_, ring): &(_, &TxRing)| ring.connection.0.as_raw_fd() == descriptor;
         if let Some((&to, ring)) = self.open.iter().find(is_it)
             && let Err(error) = ring.connection.hear(&mut [0])
             && error.kind() != io::ErrorKind::WouldBlock
         {
-            self.close(to, control);
+            self.close(now, to, control);
         }
     }
 

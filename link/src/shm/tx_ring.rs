@@ -93,7 +93,7 @@ impl TxRing {
     ) -> u64 {
         let (mut lost, mut unpublished) = (0, 0);
         let (time, has_icrc) = (timestamp(now), always_icrc || self.writer.needs_icrc());
-        for index in slots.clone() {
+        for index in slots {
             if !batch.slots[index].is_due() {
                 continue;
             } else if has_icrc {
@@ -113,10 +113,6 @@ impl TxRing {
             }
         }
         if unpublished > 0 {
-            // Later packets of the batch may have been promised room here.
-            if slots.end == batch.len() {
-                self.writer.rewind_if_idle();
-            }
             self.publish();
         }
         lost

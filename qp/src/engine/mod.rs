@@ -63,6 +63,8 @@ pub(crate) struct Shared {
     /// The latest time that the driver has told.
     pub(crate) now: Time,
     completions: u64,
+    /// The completions from this number on are hidden.
+    shown: u64,
     /// The WRITEs of peers that have been executed to their end.
     pub(crate) remote_writes: u64,
 }
@@ -97,7 +99,7 @@ impl Shared {
     ) -> bool {
         completion.timestamp = self.now.since_start();
         let cq = self.cqs.get_mut(id.0).expect("a queue pair holds its completion queues");
-        self.events.extend(cq.push(id, completion, solicited));
+        self.events.extend(cq.push(id, self.completions, completion, solicited));
         self.completions += 1;
         !cq.has_overrun()
     }
@@ -124,6 +126,7 @@ impl Engine {
                 counters: Counters::default(),
                 events: VecDeque::new(),
                 completions: 0,
+                shown: u64::MAX,
                 remote_writes: 0,
                 now: Time::ZERO,
                 srqs: Table::new("shared receive queue", "shared receive queues", &mut random),
@@ -202,7 +205,11 @@ impl Engine {
     /// `ibv_modify_qp`.
     pub fn modify_qp(&mut self, qpn: Qpn, change: &QpAttributes) -> Result<(), Error> {
         self.with_pair(qpn, |pair, shared| pair.modify(change, shared)).ok_or(NO_SUCH_QP)??;
-        if matches!(change.state, QpState::Reset | QpState::Error) {
+        let has_stopped = matches!(change.state, QpState::Reset | QpState::Error);
+        if has_stopped || change.route.is_some() {
+            self.schedule.unpark_one(qpn);
+        }
+        if has_stopped {
             self.manager.withdraw(self.shared.now, qpn);
         }
         Ok(())

@@ -25,12 +25,12 @@ impl Engine {
         into: &mut Vec<Completion>,
         most: usize,
     ) -> Result<usize, Error> {
-        self.shared.cqs.get_mut(cq.0)?.poll(into, most)
+        self.shared.cqs.get_mut(cq.0)?.poll(into, most, self.shared.shown)
     }
 
     /// Whether [`Engine::poll_cq`] would return nothing, and no error either.
     pub fn cq_is_idle(&mut self, cq: CqId) -> bool {
-        self.shared.cqs.get_mut(cq.0).is_ok_and(|cq| cq.is_idle())
+        self.shared.cqs.get_mut(cq.0).is_ok_and(|cq| cq.is_idle(self.shared.shown))
     }
 
     /// Drops the completions of one queue pair that have not been polled.
@@ -43,6 +43,25 @@ impl Engine {
     /// How many completions there have been, on all queues.
     pub fn completions(&self) -> u64 {
         self.shared.completions
+    }
+
+    /// The same, without those that are hidden.
+    pub fn shown_completions(&self) -> u64 {
+        self.shared.completions.min(self.shared.shown)
+    }
+
+    /// Hides the completions after the first `count`, or none. A driver does so while their ACKs
+    /// are stuck, since the program may end as soon as it sees them.
+    #[inline]
+    pub fn hide_completions_after(&mut self, count: Option<u64>) {
+        let shown = count.unwrap_or(u64::MAX);
+        let newly_shown = std::mem::replace(&mut self.shared.shown, shown)..shown;
+        if !newly_shown.is_empty() {
+            let queues = self.shared.cqs.iter_mut();
+            self.shared
+                .events
+                .extend(queues.filter_map(|(id, cq)| cq.show(CqId(id), &newly_shown)));
+        }
     }
 
     /// `ibv_req_notify_cq`: the next such completion raises

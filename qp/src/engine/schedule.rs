@@ -15,7 +15,7 @@ pub(super) struct Schedule {
     /// Those that are ready, and whose priority is paused.
     parked: [VecDeque<Qpn>; 8],
     /// Those that are ready, by the peer that the link has no room for, and whether they are UD.
-    blocked: FxHashMap<(Peer, bool), Vec<Qpn>>,
+    blocked: FxHashMap<(Peer, bool), VecDeque<Qpn>>,
     /// Those that have owed an ACK since they were last taken from here.
     acks: VecDeque<Qpn>,
     alarms: BTreeSet<(Time, u32)>,
@@ -53,14 +53,8 @@ impl Schedule {
     pub(super) fn forget(&mut self, qpn: Qpn, booking: &mut Booking) {
         self.cancel_alarm(qpn, booking);
         if booking.ready {
-            self.parked
-                .iter_mut()
-                .chain([&mut self.ready])
-                .for_each(|list| list.retain(|ready| *ready != qpn));
-            self.blocked.retain(|_, list| {
-                list.retain(|blocked| *blocked != qpn);
-                !list.is_empty()
-            });
+            self.unpark_one(qpn);
+            self.ready.retain(|ready| *ready != qpn);
         }
         if booking.owes_ack {
             self.acks.retain(|owing| *owing != qpn);
@@ -89,8 +83,17 @@ impl Schedule {
         self.ready.extend(self.parked[priority].drain(..));
     }
 
+    /// For a queue pair that no longer has the peer or the priority that it may be waiting for.
+    pub(super) fn unpark_one(&mut self, qpn: Qpn) {
+        for list in self.parked.iter_mut().chain(self.blocked.values_mut()) {
+            let index = list.iter().position(|&parked| parked == qpn);
+            self.ready.extend(index.and_then(|index| list.remove(index)));
+        }
+        self.blocked.retain(|_, list| !list.is_empty());
+    }
+
     pub(super) fn block(&mut self, qpn: Qpn, peer: Peer, is_datagram: bool) {
-        self.blocked.entry((peer, is_datagram)).or_default().push(qpn);
+        self.blocked.entry((peer, is_datagram)).or_default().push_back(qpn);
     }
 
     pub(super) fn has_blocked(&self) -> bool {

@@ -39,6 +39,10 @@ impl<T> Table<T> {
         self.entries.get_mut(&id).map(|entry| &mut entry.value).ok_or(Error::NoSuch(self.singular))
     }
 
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = (u64, &mut T)> {
+        self.entries.iter_mut().map(|(&id, entry)| (id, &mut entry.value))
+    }
+
     pub(super) fn remove(&mut self, id: u64) -> Result<T, Error> {
         let unused = self.entries.get(&id).is_none_or(|entry| entry.users == 0);
         require(unused, Error::InUse(self.singular))?;

@@ -243,6 +243,36 @@ fn a_full_link_blocks_a_queue_pair_with_no_timer_and_its_acks_go_all_the_same() 
 }
 
 #[test]
+fn a_blocked_queue_pair_that_is_reset_does_not_wait_for_its_former_peer() {
+    let mut t = with_window(64);
+    t.link_room.bytes = 0;
+    t.post_send(1, 8);
+    t.expect(&[]);
+    t.move_to(QpState::Reset);
+    t.link_room = Room::UNLIMITED;
+    t.connect("10.0.0.3".parse().unwrap(), Qpn::new(9));
+    t.post_send(2, 8);
+    t.expect(&["SEND_ONLY 0 qp=0x9"]);
+}
+
+#[test]
+fn a_hidden_completion_notifies_a_queue_that_was_armed_meanwhile() {
+    let mut t = with_window(64);
+    let cq = t.cq;
+    for id in 0..2 {
+        t.post_recv(id, 0, 8);
+        t.inject(&format!("SEND_ONLY {id} len=8"));
+    }
+    t.engine.hide_completions_after(Some(1));
+    t.engine.arm_cq(cq, Notify::Any).unwrap();
+    t.expect_completions(&[(0, Success)]);
+    assert!(t.engine.cq_is_idle(cq) && t.events().is_empty());
+    t.engine.hide_completions_after(None);
+    assert_eq!(t.events(), [Event::Notified(cq)]);
+    t.expect_completions(&[(1, Success)]);
+}
+
+#[test]
 fn a_crowd_takes_whole_turns() {
     let mut t = with_window(64);
     for _ in 0..100 {

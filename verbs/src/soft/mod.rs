@@ -146,7 +146,8 @@ impl Soft {
             let due = if nic.can_send() { Some(now) } else { nic.link_deadline() };
             due.filter(|&due| due.max(now) < end).map(|due| due.since(now))
         }) {
-            std::thread::sleep(wait);
+            // A full ring may have room much sooner.
+            std::thread::sleep(wait.min(Duration::from_millis(1)));
         }
     }
 }
@@ -304,7 +305,7 @@ impl Backend for Soft {
     }
 
     fn await_completions(&self, cq: CqId, timeout: Duration) {
-        self.reactor.block_while(timeout, |nic| nic.engine.cq_is_idle(cq) || nic.has_unsent_ack());
+        self.reactor.block_while(timeout, |nic| nic.engine.cq_is_idle(cq));
     }
 
     fn arm_cq(&self, cq: CqId, notify: Notify) -> Result<(), Error> {

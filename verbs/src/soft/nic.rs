@@ -82,14 +82,17 @@ impl Nic {
 
     /// One batch in, the timers, and one batch out, with every ACK that is owed.
     pub(super) fn poll(&mut self, now: Time) -> Work {
+        self.tx.note_shown(&self.engine);
         let has_received = self.receive(now);
         self.run_timers(now, has_received);
         self.engine
             .unblock(|peer, is_datagram| self.link.room_for(now, peer, is_datagram).bytes > 0);
         self.last_poll = if has_received { self.now() } else { now };
-        let has_sent = self.transmit(self.last_poll);
-        self.polls_since_answered += 1;
-        if !self.engine.has_packets() || self.polls_since_answered == POLLS_TO_ANSWER {
+        let has_sent = self.send(self.last_poll);
+        self.polls_since_answered = self.polls_since_answered.saturating_add(1);
+        let has_answered =
+            !self.engine.has_packets() || self.polls_since_answered >= POLLS_TO_ANSWER;
+        if has_answered && !self.tx.is_blocked() {
             self.polls_since_answered = 0;
             self.link.mark_answered();
         }
@@ -133,18 +136,19 @@ impl Nic {
     /// One batch out, with every ACK that is owed. Returns whether any packet left.
     #[inline]
     pub(super) fn transmit(&mut self, now: Time) -> bool {
-        (self.engine.has_packets() || self.tx.is_blocked())
+        self.tx.note_shown(&self.engine);
+        self.send(now)
+    }
+
+    #[inline]
+    fn send(&mut self, now: Time) -> bool {
+        (self.engine.has_packets() || self.engine.owes_acks() || self.tx.is_blocked())
             && self.tx.transmit(now, &mut self.engine, &mut *self.link)
     }
 
     /// Whether another poll would send something.
     pub(super) fn can_send(&self) -> bool {
         self.engine.has_packets() && !self.tx.is_blocked()
-    }
-
-    /// The program may end as soon as it sees a completion, so those wait for their ACKs.
-    pub(super) fn has_unsent_ack(&self) -> bool {
-        self.tx.has_unsent_ack(&self.engine)
     }
 
     /// When a poll is next needed even if no packet arrives.

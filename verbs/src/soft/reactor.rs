@@ -157,7 +157,6 @@ impl Reactor {
         }
         let is_due = state.nic.engine.cq_is_idle(cq) || now.since(state.nic.last_poll) > POLL_GAP;
         let work = if is_due { state.nic.poll(now) } else { Work::default() };
-        let most = if state.nic.has_unsent_ack() { 0 } else { most };
         let completions = state.nic.engine.poll_cq(cq, into, most);
         let has_any = completions.as_ref().is_ok_and(|&count| count > 0);
         if work.any() && state.mode == Mode::Program {
@@ -276,14 +275,11 @@ impl Shared {
 
     #[inline]
     fn announce(&self, state: &mut State) {
-        if state.nic.has_unsent_ack() {
-            return;
-        }
         let engine = &mut state.nic.engine;
         if engine.has_events() {
             (state.on_events)(engine);
         }
-        let changes = engine.completions() + engine.connection_changes();
+        let changes = engine.shown_completions() + engine.connection_changes();
         if std::mem::replace(&mut state.announced, changes) != changes {
             self.changed.notify_all();
         }
@@ -344,8 +340,14 @@ impl Shared {
 
     /// Polls until the link is armed, or the program polls.
     fn serve(&self, mut state: MutexGuard<'_, State>) {
-        let mut busy_poll_until = Time::ZERO;
+        let (mut busy_poll_until, mut polls) = (Time::ZERO, 0_u32);
         while !self.is_closing.load(Relaxed) {
+            // One poll that finds a packet and one that does not are not worth it. But a link that
+            // is armed leaves its idle sockets to the poller, which nobody now waits on.
+            polls = polls.saturating_add(1);
+            if polls > 2 {
+                state.nic.link.disarm();
+            }
             let now = state.nic.now();
             let work = state.nic.poll(now);
             self.announce(&mut state);
@@ -356,7 +358,6 @@ impl Shared {
             let is_passive = now.since(state.program_called) >= PASSIVE;
             if work.has_received && is_passive {
                 busy_poll_until = state.nic.last_poll + BUSY_POLL;
-                state.nic.link.disarm();
             }
             if !work.any() && (now >= busy_poll_until || !is_passive) && state.arm() {
                 return self.finish_call(&mut state);

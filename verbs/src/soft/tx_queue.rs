@@ -12,6 +12,10 @@ pub(super) struct TxQueue {
     batch: Batch,
     blocked: Option<Blocked>,
     timed_out: u64,
+    /// The ACKs for this many completions have left.
+    acknowledged: u64,
+    /// The same, once the batch has.
+    acknowledged_in_batch: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -24,15 +28,17 @@ struct Blocked {
 
 impl TxQueue {
     pub(super) fn new(batch: Batch) -> Self {
-        Self { batch, blocked: None, timed_out: 0 }
+        Self { batch, blocked: None, timed_out: 0, acknowledged: 0, acknowledged_in_batch: 0 }
     }
 
     pub(super) fn is_blocked(&self) -> bool {
         self.blocked.is_some()
     }
 
-    pub(super) fn has_unsent_ack(&self, engine: &Engine) -> bool {
-        self.is_blocked() && (engine.owes_acks() || self.batch.has_unsent_ack())
+    /// Call it before anything that may owe an ACK: what the program can see stays visible.
+    #[inline]
+    pub(super) fn note_shown(&mut self, engine: &Engine) {
+        self.acknowledged = self.acknowledged.max(engine.shown_completions());
     }
 
     pub(super) fn deadline(&self) -> Option<Time> {
@@ -41,16 +47,23 @@ impl TxQueue {
 
     /// Returns whether any packet left.
     pub(super) fn transmit(&mut self, now: Time, engine: &mut Engine, link: &mut dyn Link) -> bool {
-        if self.blocked.is_some_and(|blocked| now < blocked.retry) {
-            return false;
-        }
+        let is_due = self.blocked.is_none_or(|blocked| now >= blocked.retry);
+        let has_sent = is_due && self.fill_and_send(now, engine, link);
+        let is_ack_stuck = self.is_blocked() && (engine.owes_acks() || self.batch.has_unsent_ack());
+        engine.hide_completions_after(is_ack_stuck.then_some(self.acknowledged));
+        has_sent
+    }
+
+    fn fill_and_send(&mut self, now: Time, engine: &mut Engine, link: &mut dyn Link) -> bool {
+        let was_blocked = self.is_blocked();
         let mut filling = Filling { queue: self, link, now, sent: 0 };
-        if filling.flush() {
-            engine.poll_transmit(now, &mut filling);
+        // Otherwise the ACKs go last, where they can end a GSO batch.
+        if was_blocked && filling.flush() {
+            filling.send_acks(engine);
         }
-        while engine.owes_acks() && !filling.queue.is_blocked() {
-            engine.poll_acks(&mut filling.queue.batch);
-            filling.flush();
+        if !filling.queue.is_blocked() {
+            engine.poll_transmit(now, &mut filling);
+            filling.send_acks(engine);
         }
         if !filling.queue.is_blocked() {
             filling.flush();
@@ -73,6 +86,7 @@ impl TxQueue {
     fn clear(&mut self) {
         self.batch.clear();
         self.blocked = None;
+        self.acknowledged = self.acknowledged.max(self.acknowledged_in_batch);
     }
 
     pub(super) fn report(&self, interface: &str, report: &mut Report) {
@@ -94,6 +108,16 @@ struct Filling<'a> {
 }
 
 impl Filling<'_> {
+    fn send_acks(&mut self, engine: &mut Engine) {
+        while engine.owes_acks() && !self.queue.is_blocked() {
+            engine.poll_acks(&mut self.queue.batch);
+            if !engine.owes_acks() {
+                self.queue.acknowledged_in_batch = engine.completions();
+            }
+            self.flush();
+        }
+    }
+
     /// Returns whether the batch is now empty.
     fn flush(&mut self) -> bool {
         if !self.queue.batch.is_empty() {

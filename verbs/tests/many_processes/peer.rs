@@ -1,5 +1,6 @@
 //! A child process with a node, which takes orders and answers each, as lines of JSON.
 
+use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
@@ -8,6 +9,7 @@ use std::process::{Child, Command, Stdio};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl::set_pdeathsig;
+use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
@@ -29,6 +31,8 @@ pub enum Order {
     Run,
     AwaitReceives,
     Verify,
+    /// Opens files until only so many more could be opened.
+    LeaveDescriptors(usize),
     /// Answered with the report.
     Report,
     /// Answered at once. It then plays so many rounds, and dies in place of its last reply.
@@ -145,9 +149,17 @@ fn obey(order: Order, node: &mut Node, channel: &mut Channel) {
         Order::Connect(cards) => node.connect(&cards),
         Order::Destroy(flows) => node.destroy(flows),
         Order::AwaitReceives => node.work_until(|flows| !flows.iter().any(Flow::awaits_receives)),
+        Order::LeaveDescriptors(count) => leave_descriptors(count),
         Order::Verify => node.verify(),
     }
     channel.send(&());
+}
+
+fn leave_descriptors(count: usize) {
+    setrlimit(Resource::RLIMIT_NOFILE, 512, 512).unwrap();
+    let mut files = Vec::from_iter(std::iter::from_fn(|| File::open("/dev/null").ok()));
+    files.truncate(files.len() - count);
+    std::mem::forget(files);
 }
 
 /// After its own requests it goes on polling, if a program in its place would.

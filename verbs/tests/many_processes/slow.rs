@@ -89,6 +89,18 @@ fn uc_loses_nothing_to_a_stopped_peer() {
     assert_nothing_lost(&mut node, &mut peer, "UC to a stopped peer");
 }
 
+#[test]
+fn a_peer_with_no_descriptors_for_a_ring_is_reached_by_udp() {
+    let host = Host::new(Link::Default);
+    for count in 0..=3 {
+        let (mut node, mut peer) = (Node::open(host.settings), Peer::start(host.settings));
+        let flows = connect(&mut node, &mut peer, &[Plan::one_way(Op::Write, host.messages(64))]);
+        peer.ask::<()>(&Order::LeaveDescriptors(count));
+        node.run(flows);
+        assert_nothing_lost(&mut node, &mut peer, &format!("{count} descriptors to spare"));
+    }
+}
+
 /// Starts a peer with a UD queue pair that has one receive, and returns its number.
 fn start_receiver(host: &Host) -> (Peer, Qpn) {
     let mut peer = Peer::start(host.settings);

@@ -9,7 +9,7 @@ use memmap2::{Advice, MmapRaw, UncheckedAdvice};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
-use super::{Access, Control, HOT_BYTES, Storage, Word};
+use super::{Access, Control, Storage, Word};
 
 pub(in crate::shm) const CAPACITIES: RangeInclusive<usize> = 64 << 10..=1 << 30;
 pub(super) const CONTROL: usize = 4096;
@@ -45,13 +45,14 @@ impl Mapping {
             return Err(io::ErrorKind::InvalidData.into());
         }
         // It only saves page faults, and a kernel before 5.14 refuses it.
-        let _ = map.advise_range(Advice::PopulateWrite, 0, CONTROL + HOT_BYTES);
+        let _ = map.advise_range(Advice::PopulateWrite, 0, CONTROL + Self::HOT_BYTES);
         Ok(Self { map, capacity })
     }
 }
 
 impl Storage for Mapping {
     type Word = AtomicU64;
+    const HOT_BYTES: usize = 32 << 10;
 
     fn control(&self) -> &Control<AtomicU64> {
         // SAFETY: the first page is mapped and aligned, and any bits are valid atomics.

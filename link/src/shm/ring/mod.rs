@@ -33,12 +33,12 @@ const LINE: usize = 64;
 const LENGTH: usize = size_of::<u32>();
 /// In place of a length: the next record is at the ring's start.
 const SKIP: u32 = u32::MAX;
-/// A ring that carries little traffic stays within this many bytes, which are mapped beforehand.
-const HOT_BYTES: usize = 32 << 10;
 
 /// What a ring is kept in. The model checker has a kind of its own.
 pub(super) trait Storage {
     type Word: Word;
+    /// A ring that carries little traffic stays within this many bytes.
+    const HOT_BYTES: usize;
 
     fn control(&self) -> &Control<Self::Word>;
     /// A power of two.
@@ -50,6 +50,12 @@ pub(super) trait Storage {
 
     fn offset_of(&self, position: u64) -> usize {
         position as usize & (self.capacity() - 1)
+    }
+
+    /// Where the record after `position` is, if the ring has been restarted at `restart`.
+    fn after_restart(&self, position: u64, restart: u64) -> u64 {
+        let mask = self.capacity() as u64 - 1;
+        if position == restart { position.wrapping_add(mask) & !mask } else { position }
     }
 }
 
@@ -84,7 +90,7 @@ pub(super) trait Word {
 #[derive(Default)]
 #[repr(C)]
 pub(super) struct Control<W> {
-    written: Apart<W>,
+    published: Apart<Published<W>>,
     progress: Apart<Progress<W>>,
     wants_doorbell: Apart<W>,
     rare: Apart<RareSignals<W>>,
@@ -93,6 +99,15 @@ pub(super) struct Control<W> {
 #[derive(Default)]
 #[repr(C, align(128))]
 struct Apart<T>(T);
+
+/// From the writer.
+#[derive(Default)]
+#[repr(C)]
+struct Published<W> {
+    written: W,
+    /// The ring was empty at this position, and the next record is at its start.
+    restart: W,
+}
 
 /// From the reader.
 #[derive(Default)]

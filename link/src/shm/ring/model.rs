@@ -20,6 +20,7 @@ struct Model {
 
 impl Storage for Arc<Model> {
     type Word = AtomicU64;
+    const HOT_BYTES: usize = 2 * LINE;
 
     fn control(&self) -> &Control<AtomicU64> {
         &self.control
@@ -132,6 +133,7 @@ fn check(lengths: &'static [usize]) {
 
 #[test]
 fn a_reader_that_sleeps_is_woken_for_each_record() {
+    // The ring is restarted for the second, if the reader is quick.
     check(&[8, 8]);
 }
 

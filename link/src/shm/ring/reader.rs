@@ -19,12 +19,12 @@ impl<S: Storage> Reader<S> {
         Self { storage, read: 0, answered: 0 }
     }
 
-    fn waiting(&self) -> u64 {
-        self.storage.control().written.0.load(Acquire).wrapping_sub(self.read)
+    fn written(&self) -> u64 {
+        self.storage.control().published.0.written.load(Acquire)
     }
 
     pub(in crate::shm) fn is_empty(&self) -> bool {
-        self.waiting() == 0
+        self.written() == self.read
     }
 
     /// Visits the oldest records, for as long as `visit` says to go on. Returns whether there were
@@ -34,8 +34,13 @@ impl<S: Storage> Reader<S> {
         &mut self,
         mut visit: impl FnMut(&[u8]) -> bool,
     ) -> Result<bool, Garbled> {
-        let waiting = match self.waiting() {
-            0 => return Ok(false),
+        let written = self.written();
+        if written == self.read {
+            return Ok(false);
+        }
+        let restart = self.storage.control().published.0.restart.load(Relaxed);
+        self.read = self.storage.after_restart(self.read, restart);
+        let waiting = match written.wrapping_sub(self.read) {
             bytes if bytes > self.storage.capacity() as u64 => return Err(Garbled),
             bytes => bytes as usize,
         };

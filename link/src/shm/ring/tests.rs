@@ -48,7 +48,6 @@ fn records_of_any_length_come_whole_and_in_order_while_the_limit_changes() {
                 std::thread::yield_now();
             }
             writer.append(record.len()).unwrap().copy_from_slice(&record);
-            writer.rewind_if_idle();
             writer.publish();
         }
     });
@@ -91,13 +90,13 @@ fn a_lower_limit_gives_memory_back_once_the_records_there_are_read() {
 }
 
 #[test]
-fn light_traffic_stays_at_the_start() {
+fn light_traffic_stays_at_the_start_and_leaves_the_whole_ring_free() {
     let (mut writer, mut reader, _) = ring_of(1 << 20);
     for _ in 0..10_000 {
         writer.append(100).unwrap();
-        writer.rewind_if_idle();
         writer.publish();
-        assert!(writer.written % (1 << 20) < HOT_BYTES as u64);
+        assert!(writer.written % (1 << 20) < Mapping::HOT_BYTES as u64);
+        assert!(writer.free(usize::MAX) > 1023 << 10);
         drain(&mut reader);
     }
 }

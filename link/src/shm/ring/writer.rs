@@ -2,12 +2,14 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::{Access, HOT_BYTES, LENGTH, LINE, Mapping, SKIP, Storage, Word, footprint};
+use super::{Access, LENGTH, LINE, Mapping, SKIP, Storage, Word, footprint};
+
+const SMALL_RECORD: usize = 1024;
 
 pub(in crate::shm) struct Writer<S = Mapping> {
     storage: S,
     pub(super) written: u64,
-    published: u64,
+    restart: u64,
     /// As the reader last said it. Asking again costs a cache miss.
     read: u64,
     /// How much of the capacity is used.
@@ -18,7 +20,7 @@ pub(in crate::shm) struct Writer<S = Mapping> {
 
 impl<S: Storage> Writer<S> {
     pub(in crate::shm) fn new(storage: S) -> Self {
-        Self { limit: storage.capacity(), storage, written: 0, published: 0, read: 0, touched: 0 }
+        Self { limit: storage.capacity(), storage, written: 0, restart: 0, read: 0, touched: 0 }
     }
 
     pub(in crate::shm) fn limit(&self) -> usize {
@@ -51,7 +53,8 @@ impl<S: Storage> Writer<S> {
     }
 
     fn refresh(&mut self) {
-        self.read = self.storage.control().progress.0.read.load(Acquire);
+        let read = self.storage.control().progress.0.read.load(Acquire);
+        self.read = self.storage.after_restart(read, self.restart);
     }
 
     /// The free bytes, in one or two pieces. It asks the reader only if fewer than `wanted` are
@@ -76,6 +79,11 @@ impl<S: Storage> Writer<S> {
     /// Room for the next record, unless the ring is full. Rather than fail, it goes beyond the limit.
     #[inline]
     pub(in crate::shm) fn append(&mut self, length: usize) -> Option<&mut [u8]> {
+        if length <= SMALL_RECORD
+            && self.offset() % S::HOT_BYTES + footprint(length) >= S::HOT_BYTES
+        {
+            self.restart_if_empty();
+        }
         // The last line is kept for the mark that skips the rest.
         let (end, capacity) = (self.offset() + footprint(length) + LINE, self.storage.capacity());
         if end > self.limit && self.has_room(capacity - self.offset() + footprint(length)) {
@@ -115,25 +123,25 @@ impl<S: Storage> Writer<S> {
     /// Publishes the records so far, and returns whether the reader has to be woken.
     #[inline]
     pub(in crate::shm) fn publish(&mut self) -> bool {
-        self.published = self.written;
         let control = self.storage.control();
-        control.written.0.store(self.written, Release);
+        control.published.0.written.store(self.written, Release);
         control.wants_doorbell.0.take_request()
     }
 
-    /// Light traffic starts over early, and so touches no new pages and stays in the cache. That
-    /// takes away what was [free](Self::free). Call it just before publishing.
-    #[inline]
-    pub(in crate::shm) fn rewind_if_idle(&mut self) {
-        const LIGHT: u64 = 1024;
-        let ahead = self.written.wrapping_sub(self.published);
-        let is_at_edge = ((self.offset() + LIGHT as usize) % HOT_BYTES) < ahead as usize;
-        if ahead <= LIGHT && is_at_edge {
-            self.refresh();
-            if self.read == self.published && self.is_reader_in_this_lap() {
-                self.skip();
-            }
+    /// Light traffic starts over early, and so touches no new pages and stays in the cache.
+    fn restart_if_empty(&mut self) {
+        self.refresh();
+        if self.read == self.written {
+            self.restart = self.written;
+            self.storage.control().published.0.restart.store(self.restart, Relaxed);
+            self.written = self.storage.after_restart(self.written, self.restart);
+            self.read = self.written;
         }
+    }
+
+    pub(in crate::shm) fn was_never_read(&mut self) -> bool {
+        self.refresh();
+        self.read == 0
     }
 
     /// Asks to be woken when the reader next makes room. Look at [`Self::free`] afterwards.

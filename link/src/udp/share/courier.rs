@@ -64,7 +64,7 @@ impl Courier {
 
 pub(super) fn pack(arrival: &Arrival<'_>) -> Vec<u8> {
     let mut frame = Vec::new();
-    arrival.outer.frame(arrival.datagram, &mut frame);
+    arrival.marked().frame(arrival.datagram, &mut frame);
     frame
 }
 
