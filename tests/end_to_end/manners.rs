@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::Value;
-use softrnic_testkit::{Process, has_programs};
+use softrnic_testkit::{Process, terminal_output};
 
 use crate::{server, shell, softrnic};
 
@@ -36,14 +36,12 @@ fn each_command_has_an_example_a_man_page_and_status_2_for_bad_usage() {
 
 #[test]
 fn colour_is_for_a_terminal_without_no_color() {
-    if !has_programs(&["script"]) {
-        return;
-    }
     let scratch = tempfile::tempdir().unwrap();
     let output = |line: &str| {
         let plain = "unset NO_COLOR CLICOLOR CLICOLOR_FORCE; export TERM=xterm";
         shell(&format!("{plain}; {line} 2>&1"), scratch.path()).finish().stdout
     };
+    let on_a_terminal = |line: &str| terminal_output(|path| _ = output(&format!("{line} >{path}")));
     for (arguments, word) in [
         ("conform --only wire/bad-icrc", "\x1b[32mpass\x1b[0m"),
         ("check tests/captures/rxe/loss-read.pcap", "\x1b[33mwarning\x1b[0m[loss]"),
@@ -51,9 +49,9 @@ fn colour_is_for_a_terminal_without_no_color() {
         ("sim", "\x1b[1mlesson"),
         ("decode missing.pcap", "\x1b[31merror\x1b[0m: "),
     ] {
-        let on_a_terminal = format!("script -qc 'softrnic {arguments}' /dev/null </dev/null");
-        assert!(output(&on_a_terminal).contains(word), "{arguments}");
-        let without = output(&format!("NO_COLOR=1 {on_a_terminal}"));
+        let coloured = on_a_terminal(&format!("softrnic {arguments}"));
+        assert!(coloured.contains(word), "{arguments}: {coloured}");
+        let without = on_a_terminal(&format!("NO_COLOR=1 softrnic {arguments}"));
         assert!(!without.is_empty() && !without.contains("\x1b[0m"), "{without}");
         assert!(!output(&format!("softrnic {arguments}")).contains('\x1b'));
     }

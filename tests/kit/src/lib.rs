@@ -5,6 +5,7 @@ mod namespace;
 mod process;
 mod skip;
 mod tasks;
+mod terminal;
 pub mod traffic;
 
 pub use lab::{Job, Lab};
@@ -12,6 +13,7 @@ pub use namespace::{Host, enter_namespace};
 pub use process::{Finished, Process, run, wait_until};
 pub use skip::{has_programs, skip};
 pub use tasks::{is_asleep, this_thread};
+pub use terminal::terminal_output;
 
 /// The middle one of a benchmark's rounds.
 pub fn median(values: impl Iterator<Item = f64>) -> f64 {
