@@ -55,7 +55,7 @@ fn udp(take: Take<'_>) {
     }
     take(Row {
         work: "udp, 8-byte SEND, latency".into(),
-        baseline: "Bare, with RC's system calls",
+        baseline: "Bare, with an ACK first",
         unit: Microseconds,
         goal: None,
         round: &|| [perf_on_udp("send --latency", Microseconds), bare_udp("lat rc", Microseconds)],
