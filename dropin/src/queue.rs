@@ -2,63 +2,45 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
-use nix::sys::eventfd::EventFd;
 use parking_lot::{Condvar, Mutex};
-use softrnic_link::EventQueue;
+use softrnic_link::{EventQueue, Readiness};
 
 use crate::edge::{Outcome, attempt};
 
 /// The queue's descriptor, for this thread's next [`await_event`].
 pub(crate) fn prepare_wait<T>(queue: &EventQueue<T>) -> c_int {
-    let _ = WAIT.try_with(|wait| wait.counter.set(Some(Arc::clone(queue.counter()))));
+    let _ = AWAITED.try_with(|awaited| awaited.set(Some(Arc::clone(queue.readiness()))));
     descriptor(queue)
 }
 
 pub(crate) fn descriptor<T>(queue: &EventQueue<T>) -> c_int {
-    queue.counter().as_raw_fd()
-}
-
-/// A cancellation can act just after `read` has taken a count. The thread's end then gives it back.
-struct Wait {
-    counter: Cell<Option<Arc<EventFd>>>,
-    taken: Cell<u64>,
+    queue.as_fd().as_raw_fd()
 }
 
 thread_local! {
-    static WAIT: Wait = const { Wait { counter: Cell::new(None), taken: Cell::new(0) } };
+    /// It keeps the descriptor open during a wait, and is dropped if the thread is cancelled.
+    static AWAITED: Cell<Option<Arc<Readiness>>> = const { Cell::new(None) };
 }
 
-impl Drop for Wait {
-    fn drop(&mut self) {
-        if let Some(counter) = self.counter.take()
-            && self.taken.get() > 0
-        {
-            let _ = counter.write(1);
-        }
-    }
-}
-
-/// Reads counts from a [prepared](prepare_wait) descriptor, until `take` has an event for
-/// one. Returns 0 or -1.
+/// Waits on a [prepared](prepare_wait) descriptor, until `take` has an event. Returns 0 or -1.
 ///
 /// This is where a program cancels its event thread, so its callers hold nothing to drop.
 pub(crate) fn await_event(fd: c_int, mut take: impl FnMut() -> Outcome<Option<()>>) -> c_int {
     unsafe extern "C-unwind" {
-        fn read(fd: c_int, into: *mut u64, length: usize) -> isize;
+        fn recv(fd: c_int, into: *mut u8, length: usize, flags: c_int) -> isize;
     }
-    let mut spare = 0;
-    let taken = WAIT.try_with(|wait| wait.taken.as_ptr()).unwrap_or(&raw mut spare);
-    // SAFETY: those 8 bytes are this thread's own, and last for as long as it runs here.
-    let take_count = || unsafe { read(fd, taken, 8) > 0 && taken.replace(0) > 0 };
+    let mut byte = 0;
+    // SAFETY: the kernel writes at most the one byte.
+    let mut becomes_readable = || unsafe { recv(fd, &raw mut byte, 1, libc::MSG_PEEK) > 0 };
     let mut outcome = Ok(None);
-    while outcome == Ok(None) && take_count() {
+    while outcome == Ok(None) && becomes_readable() {
         outcome = attempt(&mut take);
     }
     // The queue may have been destroyed meanwhile, and then this closes its descriptor.
-    let _ = attempt(|| Ok(WAIT.try_with(|wait| drop(wait.counter.take()))));
+    let _ = attempt(|| Ok(AWAITED.try_with(|awaited| drop(awaited.take()))));
     if outcome == Ok(Some(())) { 0 } else { -1 }
 }
 

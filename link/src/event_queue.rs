@@ -1,52 +1,60 @@
 //! Events that a program can wait for, or poll a descriptor for.
 
 use std::collections::VecDeque;
+use std::io;
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::{Condvar, Mutex};
+use socket2::{Domain, Socket, Type};
 
-use crate::{Error, sys};
-
-/// A queue with an eventfd that counts its events, and so is readable while there are any.
+/// A queue with a descriptor that is readable while there are events.
 ///
-/// Rust takes events with [`take`](Self::take). A C program waits in a `read` of the descriptor, so
-/// that signals, `O_NONBLOCK` and cancellation act as on the kernel's, and then calls
-/// [`take_counted`](Self::take_counted).
+/// Rust takes events with [`take`](Self::take). A C program first waits in a `recv` with `MSG_PEEK`,
+/// so that signals, `O_NONBLOCK` and cancellation act as on the kernel's descriptors.
 pub struct EventQueue<T> {
     events: Mutex<VecDeque<T>>,
     arrived: Condvar,
-    count: Arc<EventFd>,
-    /// Whether the descriptor may be in blocking mode.
-    may_block: bool,
+    readiness: Arc<Readiness>,
+}
+
+/// A socket pair that holds one byte while its queue has events. Only the holder of the queue's
+/// lock adds or removes that. An eventfd would not do, since nobody can wait on one without
+/// consuming its count.
+pub struct Readiness {
+    reader: Socket,
+    writer: Socket,
+}
+
+impl Readiness {
+    /// Waits as the descriptor's mode says, and consumes nothing.
+    pub fn wait(&self) -> io::Result<()> {
+        self.reader.peek(&mut [MaybeUninit::uninit()]).map(drop)
+    }
+
+    /// This and `remove_byte` fail only if the program has closed the descriptor.
+    fn add_byte(&self) {
+        let _ = self.writer.send_with_flags(&[0], libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
+    }
+
+    fn remove_byte(&self) {
+        let _ = self.reader.recv_with_flags(&mut [MaybeUninit::uninit()], libc::MSG_DONTWAIT);
+    }
 }
 
 impl<T> EventQueue<T> {
-    /// An empty one, whose descriptor nobody else reads.
-    pub fn new() -> Result<Self, Error> {
-        Self::with(EfdFlags::EFD_NONBLOCK).map_err(Error::during("create an eventfd"))
-    }
-
     /// An empty one, whose descriptor blocks until the program says otherwise.
-    pub fn for_reading() -> std::io::Result<Self> {
-        Ok(Self::with(EfdFlags::empty())?)
+    pub fn new() -> io::Result<Self> {
+        let (reader, writer) = Socket::pair(Domain::UNIX, Type::STREAM, None)?;
+        let readiness = Arc::new(Readiness { reader, writer });
+        Ok(Self { events: Mutex::default(), arrived: Condvar::new(), readiness })
     }
 
-    fn with(flags: EfdFlags) -> nix::Result<Self> {
-        let count = EventFd::from_flags(flags | EfdFlags::EFD_SEMAPHORE | EfdFlags::EFD_CLOEXEC)?;
-        Ok(Self {
-            events: Mutex::default(),
-            arrived: Condvar::new(),
-            count: Arc::new(count),
-            may_block: flags.is_empty(),
-        })
-    }
-
-    /// The descriptor, for a reader that may outlive the queue.
-    pub fn counter(&self) -> &Arc<EventFd> {
-        &self.count
+    /// It keeps the descriptor open, for a waiter that may outlive the queue.
+    pub fn readiness(&self) -> &Arc<Readiness> {
+        &self.readiness
     }
 
     /// Adds an event.
@@ -59,9 +67,12 @@ impl<T> EventQueue<T> {
         let mut events = self.events.lock();
         let is_wanted = is_wanted(&events);
         if is_wanted {
+            // A byte for each event, since an edge-triggered epoll expects a wake-up for each.
+            self.readiness.add_byte();
+            if !events.is_empty() {
+                self.readiness.remove_byte();
+            }
             events.push_back(event);
-            // It fails only if the program has closed it.
-            let _ = self.count.write(1);
             self.arrived.notify_one();
         }
         is_wanted
@@ -71,20 +82,14 @@ impl<T> EventQueue<T> {
     pub fn take(&self, timeout: Duration) -> Option<T> {
         let mut events = self.events.lock();
         self.arrived.wait_while_for(&mut events, |events| events.is_empty(), timeout);
-        events.pop_front().inspect(|_| self.uncount())
+        self.pop(&mut events)
     }
 
-    /// The same, without waiting.
-    pub(crate) fn try_take(&self) -> Option<T> {
+    /// The same, without waiting. `hold` runs before the event's kind can be
+    /// [removed](Self::remove).
+    pub fn try_take(&self, hold: impl FnOnce(&T)) -> Option<T> {
         let mut events = self.events.lock();
-        events.pop_front().inspect(|_| self.uncount())
-    }
-
-    /// For whoever has read a count. There is no event if it has been [removed](Self::remove)
-    /// meanwhile, and `hold` runs before it can be.
-    pub fn take_counted(&self, hold: impl FnOnce(&T)) -> Option<T> {
-        let mut events = self.events.lock();
-        events.pop_front().inspect(hold)
+        self.pop(&mut events).inspect(hold)
     }
 
     /// Takes out the events that are no longer wanted.
@@ -92,22 +97,44 @@ impl<T> EventQueue<T> {
         let mut events = self.events.lock();
         let (removed, kept): (VecDeque<T>, _) = events.drain(..).partition(is_unwanted);
         *events = kept;
-        removed.iter().for_each(|_| self.uncount());
+        if events.is_empty() && !removed.is_empty() {
+            self.readiness.remove_byte();
+        }
         removed
     }
 
-    /// It fails if a reader has been quicker, which then finds no event.
-    fn uncount(&self) {
-        if self.may_block {
-            sys::read_without_blocking(&self.count, &mut [0; 8]);
-        } else {
-            let _ = self.count.read();
+    fn pop(&self, events: &mut VecDeque<T>) -> Option<T> {
+        let event = events.pop_front()?;
+        if events.is_empty() {
+            self.readiness.remove_byte();
         }
+        Some(event)
     }
 }
 
 impl<T> AsFd for EventQueue<T> {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.count.as_fd()
+        self.readiness.reader.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_descriptor_is_readable_exactly_while_there_are_events() {
+        let queue = EventQueue::new().unwrap();
+        queue.readiness.reader.set_nonblocking(true).unwrap();
+        let is_readable = || queue.readiness.wait().is_ok();
+        assert!(!is_readable());
+        // Far more than a socket's buffer would hold one by one.
+        (0..10_000).for_each(|event| queue.put(event));
+        assert_eq!(queue.remove(|&event| event < 9_998).len(), 9_998);
+        assert!(is_readable() && queue.try_take(|_| ()) == Some(9_998));
+        assert!(is_readable() && queue.take(Duration::ZERO) == Some(9_999));
+        assert!(!is_readable());
+        queue.put(0);
+        assert!(is_readable() && queue.remove(|_| true) == [0] && !is_readable());
     }
 }

@@ -42,7 +42,7 @@ use softrnic_qp::{Block, Drops, Peer, Priorities, Room, Time};
 pub use batch::Batch;
 pub use cable::cable;
 pub use error::Error;
-pub use event_queue::EventQueue;
+pub use event_queue::{EventQueue, Readiness};
 pub use fault::{Faults, FaultsError};
 pub use host::{Tcp, TcpListener};
 pub use neighbour::Neighbours;

@@ -62,15 +62,6 @@ pub(crate) fn get_option<T: Copy + Default + From<u32> + Into<u64>, const N: usi
     Ok(numbers)
 }
 
-/// Reads from a descriptor that may be in blocking mode, if it has anything.
-pub(crate) fn read_without_blocking(descriptor: impl AsFd, into: &mut [u8]) {
-    let piece = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
-    // SAFETY: the kernel writes only within `into`.
-    unsafe {
-        libc::preadv2(descriptor.as_fd().as_raw_fd(), &raw const piece, 1, -1, libc::RWF_NOWAIT)
-    };
-}
-
 /// Gives this thread the shortest scheduler slice, so that from Linux 6.12 on it preempts a thread
 /// that spins when it wakes. It gets no more of the CPU by that, and needs no privilege.
 pub fn ask_for_short_slice() {

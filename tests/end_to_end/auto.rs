@@ -1,6 +1,7 @@
 //! The default link: shared memory to local devices, and UDP to all others.
 
 use std::net::UdpSocket;
+use std::path::Path;
 use std::process::Command;
 
 use softrnic::*;
@@ -69,18 +70,36 @@ fn on_loopback_it_does_without_a_udp_port_that_another_program_has() {
     assert!(matches!(elsewhere, Err(Error::Link(LinkError::PortTaken(_)))));
 }
 
+/// Builds in `folder` a function that starts softrnic as if under gVisor.
+fn as_on_gvisor(folder: &Path) -> impl Fn(&str) -> Process {
+    let launcher = folder.join("as_gvisor");
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/as_gvisor.c");
+    Process::spawn(Command::new("cc").args(["-Wall", "-Werror", source, "-o"]).arg(&launcher))
+        .succeed();
+    move |arguments| {
+        let mut command = Command::new(&launcher);
+        Process::spawn(command.arg(env!("CARGO_BIN_EXE_softrnic")).args(arguments.split(' ')))
+    }
+}
+
+#[test]
+fn a_stock_program_registers_memory_and_connects_as_on_gvisor() {
+    if !has_programs(&["cc", "ibv_rc_pingpong"]) || !enter_namespace() {
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let start = as_on_gvisor(folder.path());
+    let mut server = start("run ibv_rc_pingpong -g 0 -c");
+    server.await_condition("it to listen", || !run("ss -Hltn").is_empty());
+    assert!(start("run ibv_rc_pingpong -g 0 -c 127.0.0.1").succeed().contains("1000 iters"));
+    server.succeed();
+}
+
 #[test]
 fn where_the_kernel_cannot_steer_another_host_reaches_each_process_on_an_address() {
     let Some(far) = has_programs(&["cc"]).then(far_host).flatten() else { return };
     let folder = tempfile::tempdir().unwrap();
-    let launcher = folder.path().join("no_steering");
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/no_steering.c");
-    Process::spawn(Command::new("cc").args(["-Wall", "-Werror", source, "-o"]).arg(&launcher))
-        .succeed();
-    let start = |arguments: &str| {
-        let mut command = Command::new(&launcher);
-        Process::spawn(command.arg(env!("CARGO_BIN_EXE_softrnic")).args(arguments.split(' ')))
-    };
+    let start = as_on_gvisor(folder.path());
     let mut servers = Vec::from_iter((0..5).map(|_| {
         let mut server = start("perf write --listen --addr 10.0.0.1 --port 0");
         let address = server.await_log("listening on ").split(' ').next().unwrap().to_string();

@@ -69,7 +69,9 @@ impl Device {
 
     /// `ibv_create_comp_channel`.
     pub fn create_channel(&self) -> Result<CompletionChannel, Error> {
-        Ok(CompletionChannel(Arc::new(EventQueue::new()?)))
+        Ok(CompletionChannel(Arc::new(
+            EventQueue::new().map_err(crate::LinkError::during("create an event queue"))?,
+        )))
     }
 
     /// `ibv_create_cq`, for a queue that notifies on `channel`.

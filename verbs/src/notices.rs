@@ -26,7 +26,10 @@ struct Bell {
 
 impl Notices {
     pub(crate) fn new() -> Result<Self, LinkError> {
-        Ok(Self { bells: Mutex::default(), events: EventQueue::new()? })
+        Ok(Self {
+            bells: Mutex::default(),
+            events: EventQueue::new().map_err(LinkError::during("create an event queue"))?,
+        })
     }
 
     pub(crate) fn add_cq(&self, cq: CqId, channel: Option<&CompletionChannel>) {

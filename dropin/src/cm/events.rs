@@ -129,12 +129,12 @@ impl Channel {
             return Ok(letters);
         }
         note_trouble("rdma_get_cm_event: that channel has been destroyed, so no event will come");
-        Ok(Arc::new(EventQueue::for_reading()?))
+        Ok(Arc::new(EventQueue::new()?))
     }
 }
 
 pub(super) fn create_channel() -> Outcome<Box<Channel>> {
-    let queue = Arc::new(EventQueue::for_reading()?);
+    let queue = Arc::new(EventQueue::new()?);
     Ok(Box::new(Channel {
         c: rdma_event_channel { fd: descriptor(&queue) },
         letters: Arc::downgrade(&queue),
@@ -143,9 +143,9 @@ pub(super) fn create_channel() -> Outcome<Box<Channel>> {
     }))
 }
 
-/// For whoever has read a count from the queue. What it stood for may be no news any more.
+/// There is none if another thread has been quicker, or what it stood for is no news any more.
 pub(super) fn take_event(letters: &Letters) -> Outcome<Option<Box<Event>>> {
-    let Some((mailing, news)) = letters.take_counted(|(mailing, _)| mailing.unacknowledged.add())
+    let Some((mailing, news)) = letters.try_take(|(mailing, _)| mailing.unacknowledged.add())
     else {
         return Ok(None);
     };
@@ -174,7 +174,7 @@ pub(super) fn take_event(letters: &Letters) -> Outcome<Option<Box<Event>>> {
 
 fn next_event(letters: &Letters) -> Outcome<Box<Event>> {
     loop {
-        letters.counter().read().map_err(std::io::Error::from)?;
+        letters.readiness().wait()?;
         if let Some(event) = take_event(letters)? {
             return Ok(event);
         }

@@ -87,7 +87,7 @@ extern "C" fn ibv_open_device(device: Option<&ibv_device>) -> *mut Context {
 }
 
 pub(crate) fn open_context(host: &'static Host) -> Outcome<*mut Context> {
-    let events = Arc::new(AsyncQueue::for_reading()?);
+    let events = Arc::new(AsyncQueue::new()?);
     let context = ibv_context {
         device: (&raw const DEVICE.0).cast_mut().cast(),
         ops: plain_calls(),

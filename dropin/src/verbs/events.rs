@@ -164,7 +164,7 @@ extern "C-unwind" fn ibv_get_async_event(
         return -1;
     };
     await_event(prepare_wait(context), || {
-        let event = context.take_counted(|(subject, _)| subject.unacknowledged.add());
+        let event = context.try_take(|(subject, _)| subject.unacknowledged.add());
         Ok(event.map(|(subject, event_type)| {
             let element = std::ptr::with_exposed_provenance_mut(subject.address);
             *into = ibv_async_event { element, event_type };
@@ -201,7 +201,7 @@ pub(super) fn count_users(channel: &Channel) {
 }
 
 pub(crate) fn create_channel(context: &Context) -> Outcome<*mut Channel> {
-    let queue = EventQueue::for_reading()?;
+    let queue = EventQueue::new()?;
     let channel =
         ibv_comp_channel { context: context.pointer(), fd: descriptor(&queue), refcnt: 0 };
     Ok(Handle::new(context.host, channel, Arc::new(queue)).share())
@@ -229,7 +229,7 @@ extern "C-unwind" fn ibv_get_cq_event(
     };
     let Ok((channel, cq, cq_context)) = attempt(prepare) else { return -1 };
     await_event(prepare_wait(channel), || {
-        let Some(subject) = channel.take_counted(|subject| subject.unacknowledged.add()) else {
+        let Some(subject) = channel.try_take(|subject| subject.unacknowledged.add()) else {
             return Ok(None);
         };
         *cq = std::ptr::with_exposed_provenance_mut(subject.address);

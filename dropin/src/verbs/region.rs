@@ -1,6 +1,6 @@
 //! Regions of the program's own memory.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
@@ -113,21 +113,14 @@ impl Foreign {
 
     /// Does what pinning would: brings the pages in, and finds those that cannot be used.
     fn check(self, access: Access) -> Outcome<Self> {
-        // SAFETY: it only asks.
-        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
-        let first = self.start.map_addr(|address| address / page * page).cast();
-        let length = self
-            .length
-            .checked_add(self.start.addr() % page)
-            .ok_or(invalid("the region is too long"))?;
+        let (first, length) = self.pages().ok_or(invalid("the region is too long"))?;
         let is_written = access.intersects(Access::LOCAL_WRITE | Access::MW_BIND);
         let advice = if is_written { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
-        // SAFETY: none of these changes a byte. A kernel before 5.14 refuses the advice even for
-        // no bytes.
+        // SAFETY: neither call changes a byte.
         let result = unsafe {
-            match libc::madvise(first, 0, advice) {
-                _ if self.length == 0 => 0,
-                0 => libc::madvise(first, length, advice),
+            match self.length {
+                0 => 0,
+                _ if can_populate() => libc::madvise(first, length, advice),
                 _ => libc::msync(first, length, libc::MS_ASYNC),
             }
         };
@@ -136,6 +129,24 @@ impl Foreign {
         require(result == 0, unusable)?;
         Ok(self)
     }
+
+    /// The start of its first page, and the length from there.
+    fn pages(self) -> Option<(*mut c_void, usize)> {
+        // SAFETY: it only asks.
+        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let first = self.start.map_addr(|address| address / page * page).cast();
+        Some((first, self.length.checked_add(self.start.addr() % page)?))
+    }
+}
+
+/// Linux before 5.14 cannot, nor can gVisor, which takes any advice for an empty range. So this
+/// tries it on a page of the stack.
+fn can_populate() -> bool {
+    let mut byte = 0;
+    Foreign { start: &raw mut byte, length: 1 }.pages().is_some_and(|(first, length)| {
+        // SAFETY: the advice changes no byte.
+        unsafe { libc::madvise(first, length, libc::MADV_POPULATE_READ) == 0 }
+    })
 }
 
 fn read_access(flags: u32) -> Outcome<Access> {

@@ -56,7 +56,7 @@ impl Member {
         let Seat { address, place, door, sockets, is_founder } = seat;
         let reads_socket = is_founder || sockets.len() > 1;
         let closing = Waker::new()?;
-        let inbox = EventQueue::new()?;
+        let inbox = EventQueue::new().map_err(Error::during("create an event queue"))?;
         let epoll = wake::watch([closing.as_fd(), door.as_fd()])?;
         let doors = Mutex::new([(door.as_fd().as_raw_fd(), door)].into());
 
@@ -105,7 +105,7 @@ impl Member {
     /// Delivers what has been passed to us, and returns whether there was anything.
     pub(in crate::udp) fn receive(&self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
         let mut any = false;
-        for frame in std::iter::from_fn(|| self.shared.inbox.try_take()).take(INBOX) {
+        for frame in std::iter::from_fn(|| self.shared.inbox.try_take(|_| ())).take(INBOX) {
             courier::unpack(&frame, self.shared.address.port(), deliver);
             any = true;
         }

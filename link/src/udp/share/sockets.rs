@@ -26,9 +26,11 @@ const REQUEST_BUFFER: usize = 1 << 20;
 /// The one message that is no packet. Its answer carries the sockets.
 pub(super) const PLEA: &[u8] = b"join 1";
 
+/// gVisor accepts any program and runs none, so the kernel also has to refuse an empty one.
 pub(super) fn can_steer(address: SocketAddr) -> io::Result<bool> {
     let socket = socket::create(address)?;
-    Ok(socket.set_reuse_port(true).and_then(|()| steer(&socket)).is_ok())
+    let accepts = socket.set_reuse_port(true).and_then(|()| steer(&socket)).is_ok();
+    Ok(accepts && attach(&socket, &[]).is_err())
 }
 
 /// The rest of the group, for the socket that has been alone. The kernel numbers them in this
@@ -76,6 +78,10 @@ fn steer(member: &Socket) -> io::Result<()> {
         // For nobody in particular.
         op(BPF_RET, FOR_REQUESTS as u32),
     ];
+    attach(member, &program)
+}
+
+fn attach(member: &Socket, program: &[sock_filter]) -> io::Result<()> {
     let program = Program { len: program.len() as u16, padding: [0; _], filter: program.as_ptr() };
     // SAFETY: the kernel copies `len` instructions, which outlive the call.
     unsafe {
