@@ -42,11 +42,18 @@ fn perf_on_udp(arguments: &str, unit: Unit) -> f64 {
 
 fn udp(take: Take<'_>) {
     for (work, ours, baseline, bare, unit, goal) in [
-        ("1 MiB WRITE", "write -s 1M", "Bare, trains of 15", "bw 4096 15", Gbps, 0.75),
-        ("1 MiB READ", "read -s 1M", "Bare, trains of 15", "bw 4096 15", Gbps, 0.75),
-        ("1 MiB SEND", "send -s 1M", "Bare, trains of 15", "bw 4096 15", Gbps, 0.75),
-        ("64 KiB WRITE", "write", "Bare, trains of 15", "bw 4096 15", Gbps, 0.6),
-        ("64 KiB WRITE, MTU 1024", "write -m 1024", "Bare, trains of 62", "bw 1024 62", Gbps, 0.6),
+        ("1 MiB WRITE", "write -s 1M", "Bare, GSO batches of 15", "bw 4096 15", Gbps, 0.75),
+        ("1 MiB READ", "read -s 1M", "Bare, GSO batches of 15", "bw 4096 15", Gbps, 0.75),
+        ("1 MiB SEND", "send -s 1M", "Bare, GSO batches of 15", "bw 4096 15", Gbps, 0.75),
+        ("64 KiB WRITE", "write", "Bare, GSO batches of 15", "bw 4096 15", Gbps, 0.6),
+        (
+            "64 KiB WRITE, MTU 1024",
+            "write -m 1024",
+            "Bare, GSO batches of 62",
+            "bw 1024 62",
+            Gbps,
+            0.6,
+        ),
         ("64-byte WRITE, in lists", "write -s 64", "Bare, one a call", "bw 64 1", Mpps, 10.0),
         ("8-byte SEND, latency", "send --latency", "Bare ping-pong", "lat", Microseconds, 1.8),
     ] {

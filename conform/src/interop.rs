@@ -12,7 +12,7 @@ use crate::agent::{
 use crate::{Stream, Trouble};
 
 /// For one piece of progress, and longer than all of a queue pair's retries.
-const PATIENCE: Duration = Duration::from_secs(10);
+const COMPLETION_TIMEOUT: Duration = Duration::from_secs(10);
 /// For a message that may have been lost.
 const MOMENT: Duration = Duration::from_millis(30);
 /// A cell under loss sends about this many packets, so that it loses some.
@@ -176,10 +176,10 @@ fn collect(
     end: &mut dyn Control,
     queue: Queue,
     count: u64,
-    patience: Duration,
+    timeout: Duration,
 ) -> Result<Vec<Done>, Stop> {
     let (mut all, mut last) = (Vec::new(), Instant::now());
-    while (all.len() as u64) < count && last.elapsed() < patience {
+    while (all.len() as u64) < count && last.elapsed() < timeout {
         let news = end.poll()?;
         let fresh = match queue {
             Queue::Send => news.sent,
@@ -252,11 +252,11 @@ impl Pair<'_> {
         let receives = if transfer.is_send() || transfer.has_immediate() { count } else { 0 };
         self.post_receives(receives)?;
         self.requester.call(Call::Post((0..count).map(|id| self.work(id)).collect()))?;
-        let sent = collect(self.requester, Queue::Send, count, PATIENCE)?;
+        let sent = collect(self.requester, Queue::Send, count, COMPLETION_TIMEOUT)?;
         require(sent.iter().map(|done| done.id).eq(0..count), || {
             format!("{} of {count} messages completed, or not in order", sent.len())
         })?;
-        let received = collect(self.responder, Queue::Recv, receives, PATIENCE)?;
+        let received = collect(self.responder, Queue::Recv, receives, COMPLETION_TIMEOUT)?;
         let is_right = |(id, done): (u64, &Done)| {
             (done.id, done.length, done.immediate) == (id, self.cell.size, self.work(id).immediate)
         };
@@ -297,9 +297,10 @@ impl Pair<'_> {
         self.post_receives(self.messages + 1)?;
         let mut received = Vec::new();
         for id in 0..self.messages {
-            received.extend(
-                self.try_once(self.work(id), if self.cell.is_lossy { MOMENT } else { PATIENCE })?,
-            );
+            received.extend(self.try_once(
+                self.work(id),
+                if self.cell.is_lossy { MOMENT } else { COMPLETION_TIMEOUT },
+            )?);
             require(self.cell.is_lossy || received.len() as u64 == id + 1, || {
                 format!("message {id} has not come")
             })?;
@@ -311,12 +312,12 @@ impl Pair<'_> {
         Ok(received.len() as u64)
     }
 
-    fn try_once(&mut self, work: Work, patience: Duration) -> Result<Vec<Done>, Stop> {
+    fn try_once(&mut self, work: Work, timeout: Duration) -> Result<Vec<Done>, Stop> {
         self.requester.call(Call::Post(vec![work]))?;
-        require(!collect(self.requester, Queue::Send, 1, PATIENCE)?.is_empty(), || {
+        require(!collect(self.requester, Queue::Send, 1, COMPLETION_TIMEOUT)?.is_empty(), || {
             format!("message {} did not complete", work.id)
         })?;
-        collect(self.responder, Queue::Recv, 1, patience)
+        collect(self.responder, Queue::Recv, 1, timeout)
     }
 
     /// Returns the messages that were only late.

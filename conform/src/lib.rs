@@ -2,7 +2,7 @@
 //!
 //! ```text
 //!  script ── run ── Bench ─┬─ packets ── a link ────────────────── the device
-//!                          └─ calls ──── Control ── (TCP) ── Puppet ── verbs
+//!                          └─ calls ──── Control ── (TCP) ── DutAgent ── verbs
 //! ```
 //!
 //! The tester builds and judges packets itself, and never uses the transport engine for that.

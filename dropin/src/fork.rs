@@ -29,13 +29,13 @@ fn is_of_the_device(fd: RawFd, host: &Host) -> bool {
     // SAFETY: the child has one thread, and a number that has been closed only gives an error.
     let fd = unsafe { BorrowedFd::borrow_raw(fd) };
     let socket = SockRef::from(&fd);
-    let is_door = |address: SockAddr| {
+    let is_ours = |address: SockAddr| {
         address.as_abstract_namespace().is_some_and(|name| name.starts_with(b"softrnic/"))
     };
     let is_at_the_port =
         socket.local_addr().ok().and_then(|own| own.as_socket()).is_some_and(|own| {
             own.port() == host.udp_port && (own.ip() == host.gid().ip() || own.ip().is_multicast())
         });
-    [socket.local_addr(), socket.peer_addr()].into_iter().flatten().any(is_door)
+    [socket.local_addr(), socket.peer_addr()].into_iter().flatten().any(is_ours)
         || is_at_the_port && socket.r#type().is_ok_and(|kind| kind == Type::DGRAM)
 }

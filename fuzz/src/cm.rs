@@ -5,7 +5,7 @@ use std::time::Duration;
 use arbitrary::{Arbitrary, Unstructured};
 use softrnic_packet::cm::{CommId, Mad};
 use softrnic_packet::{Packet, Qkey};
-use softrnic_qp::{Access, ByHand, CmOptions, QpAttributes, QpState, QpType};
+use softrnic_qp::{Access, CmOptions, QpAttributes, QpState, QpType, UserManagedQp};
 
 use crate::rig::{Parcel, Rig, Setup};
 
@@ -19,8 +19,8 @@ const BEFORE_THE_MAD: usize = 20;
 enum Call {
     Listen,
     StopListening,
-    Connect { by_hand: bool, data: u8 },
-    Accept { by_hand: bool, data: u8 },
+    Connect { user_managed: bool, data: u8 },
+    Accept { user_managed: bool, data: u8 },
     Reject(u8),
     TakeRequest,
     ReportReady,
@@ -90,25 +90,26 @@ impl Play {
         let node = &mut self.rig.nodes[side];
         let known = &mut self.connections[side];
         let qp_type = PAIRS[pair];
-        let own = ByHand { qp_type, qpn: node.qpn(pair), qkey: Qkey(1), has_srq: false, port: 9 };
+        let own =
+            UserManagedQp { qp_type, qpn: node.qpn(pair), qkey: Qkey(1), has_srq: false, port: 9 };
         let engine = &mut node.engine;
         let options = |length: u8| CmOptions::with_private_data(&[5; 256][..length.into()]);
         match (call, id) {
             (Call::Listen, _) => _ = engine.listen(qp_type, PORT, 3),
             (Call::StopListening, _) => engine.stop_listening(qp_type, PORT),
-            (Call::Connect { by_hand: true, data }, _) => {
-                known.extend(engine.connect_by_hand(own, listener, &options(data)))
+            (Call::Connect { user_managed: true, data }, _) => {
+                known.extend(engine.connect_user_managed(own, listener, &options(data)))
             }
             (Call::Connect { data, .. }, _) => {
                 known.extend(engine.connect(own.qpn, listener, &options(data)))
             }
             (Call::TakeRequest, _) if pair == 1 => {
-                known.extend(engine.next_request_by_hand(qp_type, PORT))
+                known.extend(engine.next_request_user_managed(qp_type, PORT))
             }
             (Call::TakeRequest, _) => known.extend(engine.next_request(qp_type, PORT)),
-            (Call::Accept { by_hand: true, data }, Some(id)) => {
+            (Call::Accept { user_managed: true, data }, Some(id)) => {
                 _ = engine.terms(id);
-                _ = engine.accept_by_hand(id, own, &options(data));
+                _ = engine.accept_user_managed(id, own, &options(data));
             }
             (Call::Accept { data, .. }, Some(id)) => _ = engine.accept(id, own.qpn, &options(data)),
             (Call::Reject(data), Some(id)) => _ = engine.reject(id, options(data).private_data),

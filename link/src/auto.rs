@@ -1,5 +1,5 @@
 //! One device on two links: shared memory to the same user's devices on this host, and UDP to all
-//! others. Both have the same address and block, so a peer cannot tell which a packet took.
+//! others. Both have the same address and QPN prefix, so a peer cannot tell which a packet took.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use softrnic_packet::Gid;
 use softrnic_packet::cm::ServiceId;
 use softrnic_qp::units::Rate;
-use softrnic_qp::{Block, Peer, Room, Time};
+use softrnic_qp::{Peer, QpnPrefix, Room, Time};
 
 use crate::poller::Source;
 use crate::shm::{self, Address, Shm};
@@ -22,7 +22,7 @@ use crate::{
 const UDP_ACTIVITY: Duration = Duration::from_millis(100);
 /// An idle socket is left to the poller, and is read this often in case nobody waits on that.
 const IDLE_UDP_INTERVAL: Duration = Duration::from_micros(500);
-/// A device on shared memory alone may have the block that UDP has given.
+/// A device on shared memory alone may have the QPN prefix that UDP has given.
 const BLOCK_ATTEMPTS: usize = 16;
 
 struct Auto {
@@ -52,15 +52,16 @@ pub(crate) fn open(options: &Options, role: Role) -> Result<Box<dyn Link>, Error
 
 impl Auto {
     fn open(options: &Options, role: Role) -> Result<Self, Error> {
-        let ((ip, door), mut udp) = take_address(&interface::find(options)?.addresses, options)?;
+        let ((ip, listener), mut udp) =
+            take_address(&interface::find(options)?.addresses, options)?;
         let port = Port {
             kind: Kind::Auto,
             mode: "shared memory on this host, and a UDP socket".into(),
             ..udp.port().clone()
         };
-        let mut shm = Shm::new(port.clone(), door, Arc::clone(udp.poller()), options, role)?;
+        let mut shm = Shm::new(port.clone(), listener, Arc::clone(udp.poller()), options, role)?;
         for _ in 0..BLOCK_ATTEMPTS {
-            if shm.take_block(udp.block())? {
+            if shm.take_qpn_prefix(udp.qpn_prefix())? {
                 let (udp_active_until, next_idle_read) = (Time::ZERO, Time::ZERO);
                 return Ok(Self {
                     port,
@@ -174,8 +175,8 @@ impl Link for Auto {
 }
 
 impl Base for Auto {
-    fn block(&self) -> Block {
-        self.udp.block()
+    fn qpn_prefix(&self) -> QpnPrefix {
+        self.udp.qpn_prefix()
     }
 
     fn line_rate(&self) -> Option<Rate> {

@@ -6,26 +6,27 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use softrnic_packet::{Opcode, Operation, Service, icrc};
-use softrnic_qp::{Block, Lender, Loan, MAX_PACKET_LEN, Outbox, Room, Route};
+use softrnic_qp::{MAX_PACKET_LEN, Outbox, QpnPrefix, Room, Route, ZeroCopyRef, ZeroCopySource};
 
-use crate::outer::{Outer, Stamp};
+use crate::outer::{HeaderTemplate, Outer};
 use crate::{Transmitted, recipient};
 
-/// Eight full GSO trains: enough to spread a system call's cost, and still in the L2 cache.
+/// Eight full GSO batches: enough to spread a system call's cost, and still in the L2 cache.
 const BYTES: usize = 483 << 10;
 const PACKETS: usize = 256;
-/// Below this, a copy costs less than cutting a train into further pieces for the kernel to gather.
-const LEAST_HOLE_IN_A_TRAIN: usize = 2048;
-/// The most holes in a batch of trains.
-pub(crate) const MAX_HOLES: usize = BYTES / LEAST_HOLE_IN_A_TRAIN;
+/// Below this, a copy costs less than cutting a GSO batch into further pieces for the kernel to
+/// gather.
+const LEAST_GSO_HOLE: usize = 2048;
+/// The most holes in one `Batch` that leaves by UDP.
+pub(crate) const MAX_HOLES: usize = BYTES / LEAST_GSO_HOLE;
 
 /// The buffer that an engine builds its packets in.
 pub struct Batch {
     pub(crate) bytes: Box<[u8]>,
     pub(crate) slots: Vec<Slot>,
-    stamp: Stamp,
+    template: HeaderTemplate,
     /// The one region that payloads are borrowed from. Any other's are copied.
-    lender: Option<Arc<dyn Lender>>,
+    source: Option<Arc<dyn ZeroCopySource>>,
     /// The packets before this are done with. A link that was blocked goes on from here.
     pub(crate) sent: usize,
     /// The packets before this have met the faults.
@@ -38,18 +39,18 @@ pub(crate) struct Slot {
     /// From BTH to ICRC.
     pub(crate) range: Range<usize>,
     pub(crate) fate: Fate,
-    pub(crate) recipient: Block,
+    pub(crate) recipient: QpnPrefix,
     /// It is for this very device. Faults and the capture meet it once, on its way in.
     pub(crate) comes_back: bool,
-    /// The lender's bytes that belong just before the ICRC, where the batch has a hole for them.
-    pub(crate) lent: Range<usize>,
+    /// The source's bytes that belong just before the ICRC, where the batch has a hole for them.
+    pub(crate) zero_copy: Range<usize>,
 }
 
 impl Slot {
-    /// Where the lent bytes belong in the batch.
+    /// Where the zero-copy payload belongs in the batch.
     pub(crate) fn hole(&self) -> Range<usize> {
         let end = self.range.end - icrc::LEN;
-        end - self.lent.len()..end
+        end - self.zero_copy.len()..end
     }
 
     /// Whether it is still to go.
@@ -80,12 +81,12 @@ pub(crate) enum Fate {
 }
 
 impl Batch {
-    pub(crate) fn new(stamp: Stamp) -> Self {
+    pub(crate) fn new(template: HeaderTemplate) -> Self {
         Self {
             bytes: vec![0; BYTES].into(),
             slots: Vec::with_capacity(PACKETS),
-            stamp,
-            lender: None,
+            template,
+            source: None,
             sent: 0,
             faulted: 0,
         }
@@ -99,7 +100,7 @@ impl Batch {
     /// Makes it ready for the next packets.
     pub fn clear(&mut self) {
         self.slots.clear();
-        (self.lender, self.sent, self.faulted) = (None, 0, 0);
+        (self.source, self.sent, self.faulted) = (None, 0, 0);
     }
 
     /// How many packets it holds.
@@ -129,7 +130,7 @@ impl Batch {
         Transmitted::All
     }
 
-    /// A loan ends with the call, so what is left gets its payloads.
+    /// Zero-copy references end with the call, so unsent packets get copies of their payloads.
     pub(crate) fn outcome(&mut self) -> Transmitted {
         if self.sent == self.slots.len() {
             return Transmitted::All;
@@ -145,7 +146,8 @@ impl Batch {
         }
     }
 
-    /// Each packet from BTH to ICRC. Unless a payload was lent, they are as a link has sent them.
+    /// Each packet from BTH to ICRC. Unless a payload is zero-copy, they are as a link has sent
+    /// them.
     pub fn packets(&self) -> impl Iterator<Item = (&Outer, &[u8])> {
         self.slots.iter().map(|slot| (&slot.outer, &self.bytes[slot.range.clone()]))
     }
@@ -163,20 +165,20 @@ impl Batch {
 
     #[inline]
     fn add_slot(&mut self, outer: Outer, range: Range<usize>, fate: Fate) {
-        let recipient = recipient::block(&self.bytes[range.clone()]);
-        let comes_back =
-            recipient == self.stamp.block && outer.envelope.destination == outer.envelope.source;
-        self.slots.push(Slot { outer, range, fate, recipient, comes_back, lent: 0..0 });
+        let recipient = recipient::qpn_prefix(&self.bytes[range.clone()]);
+        let comes_back = recipient == self.template.qpn_prefix
+            && outer.envelope.destination == outer.envelope.source;
+        self.slots.push(Slot { outer, range, fate, recipient, comes_back, zero_copy: 0..0 });
     }
 
-    /// Calls `act` once, with the lender's bytes if they can be kept from changing meanwhile, and
+    /// Calls `act` once, with the source's bytes if they can be kept from changing meanwhile, and
     /// else with every hole filled.
-    pub(crate) fn with_lent(&mut self, mut act: impl FnMut(&mut Self, &[u8])) {
+    pub(crate) fn with_source_bytes(&mut self, mut act: impl FnMut(&mut Self, &[u8])) {
         let mut has_acted = false;
-        if let Some(lender) = self.lender.clone() {
-            lender.lend(&mut |lent| {
+        if let Some(source) = self.source.clone() {
+            source.with_bytes(&mut |source_bytes| {
                 has_acted = true;
-                act(self, lent);
+                act(self, source_bytes);
             });
         }
         if !has_acted {
@@ -185,21 +187,23 @@ impl Batch {
         }
     }
 
-    /// Copies in what was lent, for a link that needs each packet in one piece.
+    /// Copies in the zero-copy payloads, for a link that needs each packet in one piece.
     pub(crate) fn fill_holes(&mut self) {
         self.fill_holes_below(usize::MAX);
-        self.lender = None;
+        self.source = None;
     }
 
     /// The same, of those that are too short for the kernel to gather at a gain.
     pub(crate) fn fill_short_holes(&mut self) {
-        self.fill_holes_below(LEAST_HOLE_IN_A_TRAIN);
+        self.fill_holes_below(LEAST_GSO_HOLE);
     }
 
     fn fill_holes_below(&mut self, length: usize) {
-        if self.lender.is_some() {
+        if self.source.is_some() {
             for index in self.sent..self.slots.len() {
-                if self.slots[index].lent.len() < length && self.slots[index].fate != Fate::Sent {
+                if self.slots[index].zero_copy.len() < length
+                    && self.slots[index].fate != Fate::Sent
+                {
                     self.fill_hole(index);
                 }
             }
@@ -208,48 +212,48 @@ impl Batch {
 
     pub(crate) fn fill_hole(&mut self, index: usize) {
         let slot = &mut self.slots[index];
-        if let Some(lender) = self.lender.as_ref().filter(|_| !slot.lent.is_empty()) {
-            lender.copy(slot.lent.start, &mut self.bytes[slot.hole()]);
-            slot.lent = 0..0;
+        if let Some(source) = self.source.as_ref().filter(|_| !slot.zero_copy.is_empty()) {
+            source.copy(slot.zero_copy.start, &mut self.bytes[slot.hole()]);
+            slot.zero_copy = 0..0;
         }
     }
 
-    /// Copies a packet out, with its payload straight from the lender.
+    /// Copies a packet out, with its payload straight from the source.
     #[inline]
     pub(crate) fn copy_packet(&self, index: usize, into: &mut [u8]) {
         let slot = &self.slots[index];
-        let Some(lender) = self.lender.as_ref().filter(|_| !slot.lent.is_empty()) else {
+        let Some(source) = self.source.as_ref().filter(|_| !slot.zero_copy.is_empty()) else {
             return into.copy_from_slice(&self.bytes[slot.range.clone()]);
         };
         let (head, rest) = into.split_at_mut(slot.hole().start - slot.range.start);
         head.copy_from_slice(&self.bytes[slot.range.start..slot.hole().start]);
-        lender.copy(slot.lent.start, &mut rest[..slot.lent.len()]);
+        source.copy(slot.zero_copy.start, &mut rest[..slot.zero_copy.len()]);
     }
 
     /// Writes the ICRC of a packet whose outer headers are final.
-    pub(crate) fn seal(&mut self, index: usize, lent: &[u8]) {
+    pub(crate) fn seal(&mut self, index: usize, source_bytes: &[u8]) {
         let slot = &mut self.slots[index];
         let hole = slot.hole();
         let network = slot.outer.network();
         let head = &self.bytes[slot.range.start..hole.start];
-        let icrc = icrc::compute_gathered(&network, head, &lent[slot.lent.clone()]);
+        let icrc = icrc::compute_gathered(&network, head, &source_bytes[slot.zero_copy.clone()]);
         self.bytes[hole.end..slot.range.end].copy_from_slice(&icrc.to_le_bytes());
         if let Fate::Damage(bit) = slot.fate {
             flip(&mut self.bytes[slot.range.clone()], bit);
         }
     }
 
-    /// The bytes of a run of packets: the batch's own, with what was lent in each hole.
+    /// The bytes of a run of packets: the batch's own, with a zero-copy payload in each hole.
     pub(crate) fn pieces<'a>(
         &'a self,
         run: Range<usize>,
-        lent: &'a [u8],
+        source_bytes: &'a [u8],
         mut visit: impl FnMut(&'a [u8]),
     ) {
         let mut start = self.slots[run.start].range.start;
-        for slot in self.slots[run.clone()].iter().filter(|slot| !slot.lent.is_empty()) {
+        for slot in self.slots[run.clone()].iter().filter(|slot| !slot.zero_copy.is_empty()) {
             visit(&self.bytes[start..slot.hole().start]);
-            visit(&lent[slot.lent.clone()]);
+            visit(&source_bytes[slot.zero_copy.clone()]);
             start = slot.hole().end;
         }
         visit(&self.bytes[start..self.slots[run.end - 1].range.end]);
@@ -270,19 +274,22 @@ impl Outbox for Batch {
     fn commit(&mut self, route: &Route, length: usize) {
         let range = self.used()..self.used() + length + icrc::LEN;
         let outer = match Opcode(self.bytes[range.start]) {
-            Opcode::CNP => self.stamp.outer_of_cnp(route),
-            _ => self.stamp.outer(route),
+            Opcode::CNP => self.template.outer_of_cnp(route),
+            _ => self.template.outer(route),
         };
         self.add_slot(outer, range, Fate::Send);
     }
 
-    fn commit_lent(&mut self, route: &Route, length: usize, loan: Loan<'_>) {
+    fn commit_zero_copy(&mut self, route: &Route, length: usize, reference: ZeroCopyRef<'_>) {
         self.commit(route, length);
         let Some(slot) = self.slots.last_mut() else { return };
-        slot.lent = loan.range.clone();
-        if !Arc::ptr_eq(self.lender.get_or_insert_with(|| Arc::clone(loan.lender)), loan.lender) {
-            loan.copy_to(&mut self.bytes[slot.hole()]);
-            slot.lent = 0..0;
+        slot.zero_copy = reference.range.clone();
+        if !Arc::ptr_eq(
+            self.source.get_or_insert_with(|| Arc::clone(reference.source)),
+            reference.source,
+        ) {
+            reference.copy_to(&mut self.bytes[slot.hole()]);
+            slot.zero_copy = 0..0;
         }
     }
 }

@@ -6,9 +6,9 @@ use parking_lot::Mutex;
 use softrnic_packet::{Envelope, Ethernet, Gid, Mtu, Pause, icrc};
 use softrnic_pcap::made_up_mac;
 use softrnic_qp::units::Rate;
-use softrnic_qp::{Block, Time};
+use softrnic_qp::{QpnPrefix, Time};
 
-use crate::outer::Stamp;
+use crate::outer::HeaderTemplate;
 use crate::pauses::Pauses;
 use crate::{
     Arrival, Base, Batch, Error, Kind, Link, Options, Outer, PauseFrame, Poller, Port, Report,
@@ -25,7 +25,7 @@ struct OnTheWay {
 
 struct End {
     port: Port,
-    stamp: Stamp,
+    template: HeaderTemplate,
     groups: Vec<Gid>,
     incoming: Lane,
     outgoing: Lane,
@@ -41,14 +41,15 @@ pub fn cable(addresses: [Gid; 2]) -> Result<[Box<dyn Link>; 2], Error> {
         let gid = addresses[side];
         let (source, destination) = (made_up_mac(gid), made_up_mac(addresses[1 - side]));
         let ethernet = Ethernet { source, destination, ..Ethernet::default() };
-        let mut stamp = Stamp::of_frames(ethernet, Envelope::new(gid, gid), &Options::default());
-        stamp.block = Block(1 + side as u8);
+        let mut template =
+            HeaderTemplate::of_frames(ethernet, Envelope::new(gid, gid), &Options::default());
+        template.qpn_prefix = QpnPrefix(1 + side as u8);
         let mut port = Port::new(Kind::Raw, gid, "cable".into(), Mtu::B4096);
         port.window_bytes = 16 << 20;
         port.mac = Some(source);
         Box::new(End {
             port,
-            stamp,
+            template,
             groups: Vec::new(),
             incoming: lanes[side].clone(),
             outgoing: lanes[1 - side].clone(),
@@ -63,7 +64,7 @@ impl Link for End {
     }
 
     fn new_batch(&self) -> Batch {
-        Batch::new(self.stamp)
+        Batch::new(self.template)
     }
 
     fn transmit(&mut self, _: Time, batch: &mut Batch) -> Transmitted {
@@ -111,8 +112,8 @@ impl Link for End {
 }
 
 impl Base for End {
-    fn block(&self) -> Block {
-        self.stamp.block
+    fn qpn_prefix(&self) -> QpnPrefix {
+        self.template.qpn_prefix
     }
 
     fn line_rate(&self) -> Option<Rate> {

@@ -34,7 +34,7 @@ pub enum Error {
 
     /// As many devices share an address as can.
     #[error(
-        "all {limit} places on UDP {address} are held (`ss -xlp` says by whom): choose another \
+        "{limit} devices already share UDP {address} (`ss -xlp` says which): choose another \
          address (--addr)"
     )]
     #[non_exhaustive]

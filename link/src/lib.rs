@@ -11,7 +11,6 @@ mod auto;
 mod batch;
 mod cable;
 mod capture;
-pub mod door;
 mod error;
 mod event_queue;
 mod fault;
@@ -28,6 +27,7 @@ mod shm;
 pub mod survey;
 mod sys;
 mod udp;
+pub mod unix_socket;
 mod wake;
 mod worker;
 
@@ -37,7 +37,7 @@ use std::time::Duration;
 use softrnic_packet::cm::ServiceId;
 use softrnic_packet::{Gid, Mac, Mtu, Network, Pause};
 use softrnic_qp::units::Rate;
-use softrnic_qp::{Block, Drops, Peer, Priorities, Room, Time};
+use softrnic_qp::{Drops, Peer, Priorities, QpnPrefix, Room, Time};
 
 pub use batch::Batch;
 pub use cable::cable;
@@ -57,7 +57,7 @@ pub use worker::{Shift, Worker};
 pub const TRANSMIT_RETRY: Duration = Duration::from_micros(100);
 /// If the kernel takes none of a batch for this long, its sender should give it up.
 pub const TRANSMIT_TIMEOUT: Duration = Duration::from_millis(100);
-/// A GSO train, or a TCP segment from this machine, can be as long as any IP datagram.
+/// A GSO batch, or a TCP segment from this machine, can be as long as any IP datagram.
 const LONGEST_FRAME: usize = (1 << 16) + 128;
 
 /// A whole PAUSE or PFC frame.
@@ -147,7 +147,7 @@ pub trait Link: Send {
 /// What a link does for its address, besides moving packets.
 pub trait Base {
     /// The numbers that the link gets packets for.
-    fn block(&self) -> Block;
+    fn qpn_prefix(&self) -> QpnPrefix;
 
     /// Joins a multicast group that it is not in, and tells the network.
     fn join(&mut self, group: Gid) -> Result<(), Error>;

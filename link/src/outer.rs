@@ -2,7 +2,7 @@
 
 use softrnic_packet::{Envelope, Ethernet, Grh, Network};
 use softrnic_pcap::made_up_mac;
-use softrnic_qp::{Block, Priorities, Route};
+use softrnic_qp::{Priorities, QpnPrefix, Route};
 
 use crate::Options;
 
@@ -85,19 +85,19 @@ impl Outer {
 
 /// What a link puts on every packet.
 #[derive(Clone, Copy)]
-pub(crate) struct Stamp {
+pub(crate) struct HeaderTemplate {
     template: Outer,
     /// The bits of a route's traffic class that stay. The template has the others.
     kept: u8,
     hop_limit: Option<u8>,
     priority: Option<u8>,
-    pub(crate) block: Block,
+    pub(crate) qpn_prefix: QpnPrefix,
     next_identification: u16,
 }
 
-impl Stamp {
-    pub(crate) fn of_socket(local: Envelope, block: Block, options: &Options) -> Self {
-        Self::new(Outer::of_socket(local), block, options)
+impl HeaderTemplate {
+    pub(crate) fn of_socket(local: Envelope, qpn_prefix: QpnPrefix, options: &Options) -> Self {
+        Self::new(Outer::of_socket(local), qpn_prefix, options)
     }
 
     pub(crate) fn of_frames(ethernet: Ethernet, local: Envelope, options: &Options) -> Self {
@@ -107,14 +107,14 @@ impl Stamp {
             roce_v1: options.roce_v1,
             priority: 0,
         };
-        Self::new(template, Block::pick(fastrand::u64(..)), options)
+        Self::new(template, QpnPrefix::pick(fastrand::u64(..)), options)
     }
 
-    fn new(mut template: Outer, block: Block, options: &Options) -> Self {
+    fn new(mut template: Outer, qpn_prefix: QpnPrefix, options: &Options) -> Self {
         template.envelope.traffic_class = options.dscp.unwrap_or(0) << 2 | options.ecn.unwrap_or(0);
         let kept = options.dscp.map_or(DSCP, |_| 0) | options.ecn.map_or(!DSCP, |_| 0);
         let &Options { hop_limit, priority, .. } = options;
-        Self { template, kept, hop_limit, priority, block, next_identification: 0 }
+        Self { template, kept, hop_limit, priority, qpn_prefix, next_identification: 0 }
     }
 
     pub(crate) fn network_len(&self) -> usize {

@@ -1,14 +1,14 @@
 //! Which of the devices on an address a packet is for.
 //!
-//! Each device gives out queue pair numbers and connection names from a block of its own, so one
+//! Each device gives out queue pair numbers and connection names with a prefix of its own, so one
 //! byte of a packet decides. Only a request for a connection names neither, and goes by its port.
 
 use softrnic_packet::Packet;
 use softrnic_packet::cm::{self, Mad, Message, ServiceId};
-use softrnic_qp::Block;
+use softrnic_qp::QpnPrefix;
 
 /// The top byte of the BTH's destination QP.
-pub(crate) const QP_BLOCK: u32 = 5;
+pub(crate) const QP_PREFIX: u32 = 5;
 /// After the BTH and the DETH, at this place in the MAD's header.
 pub(crate) const CM_ATTRIBUTE: u32 = 20 + 16;
 const CM_MESSAGE: u32 = 20 + 24;
@@ -17,30 +17,30 @@ pub(crate) const REQUESTS: [u16; 2] = [0x10, 0x17];
 /// A SIDR_REP starts with the recipient's name for the connection.
 pub(crate) const SIDR_REP: (u16, u32) = (0x18, CM_MESSAGE);
 /// In every other message it follows the sender's.
-pub(crate) const CM_BLOCK: u32 = CM_MESSAGE + 4;
+pub(crate) const CM_PREFIX: u32 = CM_MESSAGE + 4;
 
 /// That of QP 1, which is no device's own.
-pub(crate) const NOBODY: Block = Block(0);
+pub(crate) const NOBODY: QpnPrefix = QpnPrefix(0);
 
 #[inline]
-pub(crate) fn block(datagram: &[u8]) -> Block {
+pub(crate) fn qpn_prefix(datagram: &[u8]) -> QpnPrefix {
     let byte = |offset: u32| datagram.get(offset as usize).copied().unwrap_or(0);
-    if Block(byte(QP_BLOCK)) != NOBODY {
-        return Block(byte(QP_BLOCK));
+    if QpnPrefix(byte(QP_PREFIX)) != NOBODY {
+        return QpnPrefix(byte(QP_PREFIX));
     }
     let word = |offset: u32| u16::from_be_bytes([byte(offset), byte(offset + 1)]);
-    let is_for_qp_1 = word(QP_BLOCK + 1) == 1;
+    let is_for_qp_1 = word(QP_PREFIX + 1) == 1;
     if !is_for_qp_1 {
         return NOBODY;
     }
     match word(CM_ATTRIBUTE) {
         attribute if REQUESTS.contains(&attribute) => NOBODY,
-        attribute if attribute == SIDR_REP.0 => Block(byte(SIDR_REP.1)),
-        _ => Block(byte(CM_BLOCK)),
+        attribute if attribute == SIDR_REP.0 => QpnPrefix(byte(SIDR_REP.1)),
+        _ => QpnPrefix(byte(CM_PREFIX)),
     }
 }
 
-/// Whom a packet of no block concerns.
+/// Whom a packet with no QPN prefix concerns.
 pub(crate) enum Concerned {
     Listener(ServiceId),
     /// One that gives up before the REP knows no name of the listener's, and does not say the port.

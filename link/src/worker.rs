@@ -21,13 +21,13 @@ pub struct Shift {
 }
 
 impl Worker {
-    /// Calls `turn` again and again. It should sleep through its [`Shift`].
-    pub fn start(name: &str, mut turn: impl FnMut(&Shift) + Send + 'static) -> Result<Self, Error> {
+    /// Calls `step` again and again. It should sleep through its [`Shift`].
+    pub fn start(name: &str, mut step: impl FnMut(&Shift) + Send + 'static) -> Result<Self, Error> {
         let shift = Arc::new(Shift { is_over: AtomicBool::new(false), waker: Waker::new()? });
         let theirs = Arc::clone(&shift);
         let thread = thread::Builder::new().name(name.into()).spawn(move || {
             while !theirs.is_over.load(Relaxed) {
-                turn(&theirs);
+                step(&theirs);
             }
         });
         Ok(Self { shift, thread: Some(thread.map_err(Error::during("start a thread"))?) })

@@ -8,7 +8,7 @@ use softrnic_link::{Batch, Kind, Link, Options, Report, Role, Transmitted};
 use softrnic_packet::{Envelope, Gid, icrc};
 use softrnic_qp::{DropReason, Outbox, Peer, Room, Route, Time};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const HANG_TIMEOUT: Duration = Duration::from_secs(60);
 
 fn open(options: &Options) -> Result<Box<dyn Link>, softrnic_link::Error> {
     softrnic_link::open(options, Role::Device)
@@ -73,7 +73,7 @@ fn drain(link: &mut dyn Link, expected: usize) -> Vec<Received> {
         if is_whole && was_quiet {
             return received;
         }
-        assert!(start.elapsed() < PATIENCE, "{} of {expected} packets came", received.len());
+        assert!(start.elapsed() < HANG_TIMEOUT, "{} of {expected} packets came", received.len());
         link.poller().set_timer(Duration::from_millis(if is_whole { 100 } else { 1 }));
         was_quiet = link.arm() && !link.poller().wait().by_link && is_whole;
     }
@@ -92,7 +92,7 @@ fn plain() -> Box<dyn Link> {
 }
 
 #[test]
-fn packets_of_mixed_lengths_arrive_in_order_as_trains() {
+fn packets_of_mixed_lengths_arrive_in_order_as_gso_batches() {
     let (mut near, mut far) = (plain(), plain());
     let lengths = [[4124].as_slice(), &[4108; 17], &[16, 16, 100], &[64; 70]].concat();
     let mut route = Route::to(far.port().gid);
@@ -233,7 +233,7 @@ fn what_cannot_be_opened_says_what_to_change() {
 fn fill_ring(link: &mut dyn Link, peer: Peer) -> usize {
     let (mut batch, mut count) = (link.new_batch(), 0);
     while link.room_for(now(), peer, false).bytes > 0 {
-        batch.room().unwrap()[5] = peer.block.0;
+        batch.room().unwrap()[5] = peer.qpn_prefix.0;
         batch.commit(&Route::to(peer.gid), 4096);
         transmit(link, &mut batch);
         count += 1;
@@ -244,7 +244,7 @@ fn fill_ring(link: &mut dyn Link, peer: Peer) -> usize {
 fn shm_pair(role: Role) -> (Box<dyn Link>, Box<dyn Link>, Peer) {
     let small = options(|o| (o.kind, o.socket_buffer) = (Kind::Shm, 64 << 10));
     let mut far = softrnic_link::open(&small, role).unwrap();
-    let peer = Peer { gid: far.port().gid, block: far.base().block() };
+    let peer = Peer { gid: far.port().gid, qpn_prefix: far.base().qpn_prefix() };
     (open(&small).unwrap(), far, peer)
 }
 
@@ -254,7 +254,7 @@ fn a_full_ring_blocks_its_sender_and_wakes_it_and_what_is_in_it_outlives_it() {
     let count = fill_ring(&mut *near, peer);
     assert!(count >= 12 && near.arm());
     assert_eq!(drain(&mut *far, count).len(), count);
-    near.poller().set_timer(PATIENCE);
+    near.poller().set_timer(HANG_TIMEOUT);
     assert!(near.poller().wait().by_link);
 
     let count = fill_ring(&mut *near, peer);
@@ -275,7 +275,7 @@ fn a_full_ring_holds_up_datagrams_for_a_second_and_connections_for_as_long_as_it
     assert_eq!([true, false].map(|is_ud| near.room_for(end, peer, is_ud).bytes > 0), [true, false]);
 
     drop(far);
-    near.poller().set_timer(PATIENCE);
+    near.poller().set_timer(HANG_TIMEOUT);
     assert!(near.poller().wait().by_link);
     near.receive(end, &mut |_| ());
     assert_eq!(near.room_for(end, peer, false), Room::UNLIMITED);

@@ -29,9 +29,9 @@ pub struct Bth {
     pub version: u8,
     /// The partition.
     pub pkey: Pkey,
-    /// Forward congestion notice.
+    /// Forward congestion notification.
     pub fecn: bool,
-    /// Backward congestion notice, set on a CNP.
+    /// Backward congestion notification, set on a CNP.
     pub becn: bool,
     /// The queue pair that the packet is for.
     pub dest_qp: Qpn,
@@ -47,7 +47,7 @@ impl Bth {
     /// The length on the wire.
     pub const LEN: usize = 12;
 
-    /// A header in the default partition, with no request or notice set.
+    /// A header in the default partition, with no request or notification set.
     pub const fn new(opcode: Opcode, dest_qp: Qpn, psn: Psn) -> Self {
         Self {
             opcode,

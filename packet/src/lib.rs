@@ -40,11 +40,11 @@ mod extension;
 mod frame;
 mod gid;
 mod grh;
+mod gso_batch;
 pub mod icrc;
 mod number;
 mod opcode;
 mod pause;
-mod train;
 mod transport;
 mod wire;
 

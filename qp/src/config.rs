@@ -5,7 +5,7 @@ use std::time::Duration;
 use softrnic_packet::{Gid, Mtu, Pkey};
 
 use crate::units::Rate;
-use crate::{Block, Congestion, Priorities};
+use crate::{Congestion, Priorities, QpnPrefix};
 
 /// The port that an [`Engine`](crate::Engine) serves.
 #[derive(Clone, Debug)]
@@ -41,7 +41,7 @@ pub struct Config {
     /// How a READ that is asked for again from its middle is answered.
     pub resumed_read: ResumedRead,
     /// Where its numbers come from. No other device on the address may have the same.
-    pub block: Block,
+    pub qpn_prefix: QpnPrefix,
     /// Decides keys and queue pair numbers.
     pub seed: u64,
 }
@@ -64,7 +64,7 @@ impl Config {
             pacing_slack: Duration::from_micros(500),
             priorities: Priorities::default(),
             resumed_read: ResumedRead::default(),
-            block: Block::pick(seed),
+            qpn_prefix: QpnPrefix::pick(seed),
             seed,
         }
     }

@@ -4,7 +4,7 @@ use std::{fmt, ops::AddAssign};
 
 use softrnic_packet::Qpn;
 
-use crate::outbox::Turn;
+use crate::outbox::Quantum;
 use crate::{QpAttributes, QpType};
 
 /// Totals since a device was opened, or a queue pair created.
@@ -76,9 +76,9 @@ pub struct QpStatus {
 }
 
 impl Counters {
-    pub(crate) fn count_sent(&mut self, turn: &Turn<'_>) {
-        self.packets_sent += u64::from(turn.sent());
-        self.bytes_sent += turn.bytes() as u64;
+    pub(crate) fn count_sent(&mut self, quantum: &Quantum<'_>) {
+        self.packets_sent += u64::from(quantum.sent());
+        self.bytes_sent += quantum.bytes() as u64;
     }
 
     pub(crate) fn count_received(&mut self, length: usize) {
@@ -157,7 +157,7 @@ drop_reasons! {
     BadFrame "bad_frame"
     /// The MAC address of its next hop is not known.
     NoNeighbour "no_neighbour"
-    /// The socket's receive buffer was full. The kernel counts a whole train as one.
+    /// The socket's receive buffer was full. The kernel counts a whole GSO batch as one.
     SocketOverflow "socket_overflow"
     /// The kernel refused to send it.
     SendFailed "send_failed"

@@ -1,7 +1,7 @@
 //! The RoCE transport: RC, UC and UD queue pairs, with their keys and completion queues.
 //!
 //! The [`Engine`] has no sockets, threads or clock. Its driver passes in time, a seed and
-//! [`Memory`], and turns this loop:
+//! [`Memory`], and runs this loop:
 //!
 //! | In | Out |
 //! |---|---|
@@ -14,7 +14,6 @@
 #![forbid(unsafe_code)]
 
 mod attributes;
-mod block;
 mod cm;
 mod completion;
 mod config;
@@ -30,6 +29,7 @@ mod outbox;
 mod pair;
 mod path;
 mod pause;
+mod qpn_prefix;
 mod route;
 mod srq;
 mod time;
@@ -38,8 +38,7 @@ pub mod units;
 mod work;
 
 pub use attributes::{QpAttributes, QpCapacity, QpInit, QpState, QpType};
-pub use block::Block;
-pub use cm::{ByHand, CmOptions, CmPeer, CmState, EPHEMERAL_PORTS, Ending, Terms, service};
+pub use cm::{CmOptions, CmPeer, CmState, EPHEMERAL_PORTS, Ending, Terms, UserManagedQp, service};
 pub use completion::{Completion, CompletionKind, Status};
 pub use config::{Config, ResumedRead};
 pub use congestion::{Congestion, CongestionError};
@@ -48,10 +47,13 @@ pub use cq::{CqId, Notify};
 pub use engine::{Backlog, BacklogOf, Engine};
 pub use error::Error;
 pub use event::Event;
-pub use memory::{Access, Bind, DomainId, Keys, Lender, Lkey, Loan, Memory, WindowType};
+pub use memory::{
+    Access, Bind, DomainId, Keys, Lkey, Memory, WindowType, ZeroCopyRef, ZeroCopySource,
+};
 pub use outbox::{MAX_PACKET_LEN, Outbox, Room};
 pub use path::Peer;
 pub use pause::Priorities;
+pub use qpn_prefix::QpnPrefix;
 pub use route::{AhId, Destination, Route};
 pub use srq::{SrqAttributes, SrqId};
 pub use time::Time;

@@ -2,7 +2,7 @@
 
 use softrnic_packet::{Headers, pad_count};
 
-use crate::{DropReason, Loan, Peer, Route};
+use crate::{DropReason, Peer, Route, ZeroCopyRef};
 
 /// The longest packet that the engine writes: BTH, RETH, ImmDt and a full payload.
 pub const MAX_PACKET_LEN: usize = 12 + 16 + 4 + 4096;
@@ -18,11 +18,11 @@ pub trait Outbox {
     fn room(&mut self) -> Option<&mut [u8; MAX_PACKET_LEN]>;
     /// The first `length` bytes of that room are now a packet.
     fn commit(&mut self, route: &Route, length: usize);
-    /// As `commit`, for a packet whose last bytes were not written, and are `loan`. The link has to
-    /// be done with them before the engine is called again.
-    fn commit_lent(&mut self, route: &Route, length: usize, loan: Loan<'_>) {
+    /// As `commit`, for a packet whose last bytes were not written, and are `reference`. The link
+    /// has to be done with them before the engine is called again.
+    fn commit_zero_copy(&mut self, route: &Route, length: usize, reference: ZeroCopyRef<'_>) {
         if let Some(room) = self.room() {
-            loan.copy_to(&mut room[length - loan.range.len()..length]);
+            reference.copy_to(&mut room[length - reference.range.len()..length]);
             self.commit(route, length);
         }
     }
@@ -44,8 +44,8 @@ impl Room {
     pub const PACKET_OVERHEAD: usize = 128;
 }
 
-/// One queue pair's turn at the outbox.
-pub(crate) struct Turn<'a> {
+/// The packets that one queue pair may send before the next is served.
+pub(crate) struct Quantum<'a> {
     outbox: &'a mut dyn Outbox,
     sent: u32,
     bytes: usize,
@@ -53,8 +53,8 @@ pub(crate) struct Turn<'a> {
     room: usize,
 }
 
-impl<'a> Turn<'a> {
-    /// Long enough to fill several GSO trains, short enough that no queue pair starves the rest.
+impl<'a> Quantum<'a> {
+    /// Long enough to fill several GSO batches, short enough that no queue pair starves the rest.
     pub(crate) const PACKETS: u32 = 64;
 
     pub(crate) fn new(outbox: &'a mut dyn Outbox) -> Self {
@@ -91,7 +91,7 @@ impl<'a> Turn<'a> {
         route: &Route,
         headers: &mut Headers,
         payload_length: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<Option<Loan<'m>>, DropReason>,
+        fill: impl FnOnce(&mut [u8]) -> Result<Option<ZeroCopyRef<'m>>, DropReason>,
     ) -> Result<(), DropReason> {
         let room = self.outbox.room().expect("has_room is asked before each packet");
         headers.bth.pad_count = pad_count(payload_length);
@@ -99,7 +99,7 @@ impl<'a> Turn<'a> {
         let end = start + payload_length;
         let padded_end = end + usize::from(headers.bth.pad_count);
         match fill(&mut room[start..end])? {
-            Some(loan) => self.outbox.commit_lent(route, end, loan),
+            Some(reference) => self.outbox.commit_zero_copy(route, end, reference),
             None => {
                 room[end..padded_end].fill(0);
                 self.outbox.commit(route, padded_end);

@@ -128,7 +128,7 @@ pub enum SendOp {
 
 impl SendOp {
     /// READs and atomics bring something back, so only their own response completes them.
-    pub(crate) const fn fetches(&self) -> bool {
+    pub(crate) const fn is_rd_atomic(&self) -> bool {
         matches!(
             self,
             Self::Read(_)

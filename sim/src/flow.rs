@@ -11,7 +11,7 @@ use softrnic_qp::{
     QpState, QpType, RecvRequest, Remote, Route, SendRequest, Sge, Status,
 };
 
-use crate::agenda::{Alarms, Event, NEVER, Ps, engine_time, ps};
+use crate::event_queue::{Event, NEVER, Ps, Timers, engine_time, ps};
 use crate::frame;
 use crate::host::Host;
 use crate::memory::{MESSAGE, Pattern, Tally};
@@ -104,7 +104,7 @@ pub(crate) struct Flow {
     messages_left: u64,
     /// When each message in the send queue was due.
     outstanding: VecDeque<Ps>,
-    pub(crate) alarms: Alarms,
+    pub(crate) timers: Timers,
     pub(crate) sent: u64,
     pub(crate) messages: u64,
     pub(crate) failure: Option<Status>,
@@ -208,7 +208,7 @@ impl Flow {
             next_message: start,
             messages_left: workload.messages.unwrap_or(u64::MAX),
             outstanding: VecDeque::new(),
-            alarms: Alarms::default(),
+            timers: Timers::default(),
             sent: 0,
             messages: 0,
             failure: None,
@@ -293,7 +293,7 @@ impl Flow {
         let next = if is_waiting { self.next_message } else { NEVER };
         let stop = group.workload.stop.map_or(NEVER, ps);
         if self.end.is_none() {
-            self.alarms.set(next.min(stop), Event::Flow, id, &mut wires.agenda);
+            self.timers.set(next.min(stop), Event::Flow, id, &mut wires.event_queue);
         }
         Ok(())
     }

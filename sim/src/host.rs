@@ -7,7 +7,7 @@ use softrnic_qp::{
     Config, CqId, DomainId, Engine, Error, MAX_PACKET_LEN, Outbox, Priorities, Route, limits,
 };
 
-use crate::agenda::{NEVER, Ps, engine_time, ps};
+use crate::event_queue::{NEVER, Ps, engine_time, ps};
 use crate::frame::{self, Frame, WIRE_OVERHEAD};
 use crate::scenario::{Scenario, Storm, Trust};
 use crate::topology::{Topology, peer};
@@ -94,7 +94,7 @@ impl Host {
         is_intact
     }
 
-    pub(crate) fn ring(&mut self, wires: &mut Wires) {
+    pub(crate) fn expire(&mut self, wires: &mut Wires) {
         let now = wires.now();
         while let Some(pause) = wires.take_pause(self.port) {
             self.engine.handle_pause(engine_time(now), pause);
@@ -123,10 +123,10 @@ impl Host {
     /// Makes sure of being called when there is next something to do.
     pub(crate) fn book(&mut self, wires: &mut Wires) {
         if self.engine.has_packets() && wires.is_free(self.port) {
-            wires.set_alarm(self.port, wires.now());
+            wires.set_timer(self.port, wires.now());
         }
         let timer = self.engine.next_deadline().map_or(NEVER, |time| ps(time.since_start()));
-        wires.set_alarm(self.port, self.storms.iter().map(|&(due, _)| due).fold(timer, Ps::min));
+        wires.set_timer(self.port, self.storms.iter().map(|&(due, _)| due).fold(timer, Ps::min));
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! text ── Plan ── Scenario ── Fabric ─┬─ flow ── host ── wire ── switch ─┐
-//!         sweeps  one run     events  └──────────── agenda <─────────────┘── Run ── Report
+//!         sweeps  one run     events  └───────── event queue <───────────┘── Run ── Report
 //! ```
 //!
 //! The same scenario and seed give the same bytes.
@@ -10,7 +10,7 @@
 #![forbid(unsafe_code)]
 #![allow(missing_docs, reason = "internal to the command")]
 
-mod agenda;
+mod event_queue;
 mod fabric;
 mod flow;
 mod frame;

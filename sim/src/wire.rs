@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use softrnic_packet::Pause;
 
-use crate::agenda::{Agenda, Alarms, Event, NEVER, Ps, duration, ps};
+use crate::event_queue::{Event, EventQueue, NEVER, Ps, Timers, duration, ps};
 use crate::frame::{self, Frame, Frames, WIRE_OVERHEAD};
 use crate::report::Totals;
 use crate::scenario::Link;
@@ -30,7 +30,7 @@ struct Port {
     pauses_to_send: (u8, [u16; 8]),
     /// Each with when the port acts on it.
     pauses_heard: VecDeque<(Ps, Pause)>,
-    alarms: Alarms,
+    timers: Timers,
 }
 
 impl Port {
@@ -47,14 +47,14 @@ impl Port {
             on_the_wire: VecDeque::new(),
             pauses_to_send: (0, [0; 8]),
             pauses_heard: VecDeque::new(),
-            alarms: Alarms::default(),
+            timers: Timers::default(),
         }
     }
 }
 
 /// What hosts and switches share.
 pub(crate) struct Wires {
-    pub(crate) agenda: Agenda,
+    pub(crate) event_queue: EventQueue,
     pub(crate) frames: Frames,
     pub(crate) random: fastrand::Rng,
     pub(crate) totals: Totals,
@@ -66,7 +66,7 @@ impl Wires {
     pub(crate) fn new(topology: &Topology, end: Ps, random: fastrand::Rng) -> Self {
         let ports = (0..topology.ports()).map(|port| Port::new(topology.link(port))).collect();
         Self {
-            agenda: Agenda::new(topology, end),
+            event_queue: EventQueue::new(topology, end),
             frames: Frames::default(),
             random,
             totals: Totals::default(),
@@ -76,7 +76,7 @@ impl Wires {
     }
 
     pub(crate) fn now(&self) -> Ps {
-        self.agenda.now
+        self.event_queue.now
     }
 
     /// For a port that has a frame: whether that can go now. If not, [`Event::Free`] will say when.
@@ -87,9 +87,9 @@ impl Wires {
 
     fn is_idle(&mut self, id: usize) -> bool {
         let port = &mut self.ports[id];
-        let is_free = port.free_at <= self.agenda.now;
+        let is_free = port.free_at <= self.event_queue.now;
         if !is_free && !std::mem::replace(&mut port.awaits_free, true) {
-            self.agenda.add(port.free_at, Event::Free, id);
+            self.event_queue.add(port.free_at, Event::Free, id);
         }
         is_free
     }
@@ -102,7 +102,7 @@ impl Wires {
         self.show(id, &frame);
         let port = &mut self.ports[id];
         let time = (f64::from(frame.len() + WIRE_OVERHEAD) * port.ps_per_byte) as Ps;
-        port.free_at = self.agenda.now + time;
+        port.free_at = self.event_queue.now + time;
         port.busy += time;
         self.totals.packet_hops += 1;
         if port.loss > 0.0 && self.random.f64() < port.loss {
@@ -112,7 +112,7 @@ impl Wires {
         let late = if port.jitter == 0 { 0 } else { self.random.u64(..port.jitter) };
         let arrival = port.free_at + port.delay + late;
         if port.on_the_wire.is_empty() {
-            self.agenda.add(arrival, Event::Arrival, id);
+            self.event_queue.add(arrival, Event::Arrival, id);
         }
         port.on_the_wire.push_back((arrival, frame));
     }
@@ -122,7 +122,7 @@ impl Wires {
         let on_the_wire = &mut self.ports[sender].on_the_wire;
         let (_, frame) = on_the_wire.pop_front()?;
         if let Some(&(next, _)) = on_the_wire.front() {
-            self.agenda.add(next, Event::Arrival, sender);
+            self.event_queue.add(next, Event::Arrival, sender);
         }
         let receiver = peer(sender);
         self.show(receiver, &frame);
@@ -133,14 +133,14 @@ impl Wires {
         if let Ok((_, pause)) = Pause::parse(&frame.0) {
             self.ports[receiver].pauses_heard.push_back((due, pause));
         }
-        self.set_alarm(receiver, due);
+        self.set_timer(receiver, due);
         self.frames.retire(frame);
         None
     }
 
     fn show(&mut self, port: usize, frame: &Frame) {
         if let Some((_, tap)) = self.tap.as_mut().filter(|(tapped, _)| *tapped == port) {
-            tap(duration(self.agenda.now), &frame.0);
+            tap(duration(self.event_queue.now), &frame.0);
         }
     }
 
@@ -177,16 +177,16 @@ impl Wires {
         self.now() + self.pause_time(id, u16::MAX / 2)
     }
 
-    pub(crate) fn set_alarm(&mut self, id: usize, time: Ps) {
-        self.ports[id].alarms.set(time, Event::Alarm, id, &mut self.agenda);
+    pub(crate) fn set_timer(&mut self, id: usize, time: Ps) {
+        self.ports[id].timers.set(time, Event::Timer, id, &mut self.event_queue);
     }
 
-    pub(crate) fn ring(&mut self, id: usize) {
+    pub(crate) fn expire(&mut self, id: usize) {
         let now = self.now();
         let port = &mut self.ports[id];
-        port.alarms.ring();
+        port.timers.expire();
         let next = port.pauses_heard.iter().map(|&(due, _)| due).find(|&due| due > now);
-        self.set_alarm(id, next.unwrap_or(NEVER));
+        self.set_timer(id, next.unwrap_or(NEVER));
     }
 
     /// How long the port has been sending, up to now.

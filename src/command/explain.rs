@@ -27,7 +27,8 @@ pub struct Arguments {
     #[arg(required_unless_present = "hex", conflicts_with = "hex")]
     file: Option<PathBuf>,
 
-    /// The frame's number, from 1; 7.2 is the second packet of a train [default: the first RoCE]
+    /// The frame's number, from 1; 7.2 is the second packet of a GSO batch [default: the first
+    /// RoCE]
     #[arg(long, alias = "frames", value_name = "N", value_parser = number)]
     frame: Option<(u64, Option<usize>)>,
 

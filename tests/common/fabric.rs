@@ -11,7 +11,7 @@ use std::time::Duration;
 use softrnic::*;
 use softrnic_testkit::{Host, enter_namespace, run, wait_until};
 
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const HANG_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A link, and whether it owns its address.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -169,7 +169,7 @@ impl End {
     }
 
     pub fn complete(&self) -> Completion {
-        self.cq.wait_one(PATIENCE).unwrap_or_else(|error| {
+        self.cq.wait_one(HANG_TIMEOUT).unwrap_or_else(|error| {
             panic!("{error}: {:?} {:?}", self.device.counters(), self.device.warnings())
         })
     }
@@ -239,13 +239,15 @@ pub fn meet([near, far]: [&End; 2]) {
     options.timeout = 15;
     std::thread::scope(|scope| {
         let accepted =
-            scope.spawn(|| listener.next_request(PATIENCE).unwrap().accept(&qps[1], &options));
+            scope.spawn(|| listener.next_request(HANG_TIMEOUT).unwrap().accept(&qps[1], &options));
         let (ours, theirs) =
             (qps[0].connect_to(address, &options).unwrap(), accepted.join().unwrap().unwrap());
         qps[0].post_send(&SendRequest::write(Data::Inline(b"met"), far.region.remote())).unwrap();
         near.complete();
         ours.disconnect();
-        assert!(theirs.wait_disconnected(PATIENCE) && far.region.to_vec(..3).unwrap() == b"met");
+        assert!(
+            theirs.wait_disconnected(HANG_TIMEOUT) && far.region.to_vec(..3).unwrap() == b"met"
+        );
     });
 }
 

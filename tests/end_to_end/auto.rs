@@ -8,7 +8,7 @@ use softrnic::*;
 use softrnic_testkit::{Host, Process, enter_namespace, has_programs, run};
 
 use crate::fabric::{
-    End, PATIENCE, connected, connected_with_timeout, exercise_rc, exercise_ud, meet,
+    End, HANG_TIMEOUT, connected, connected_with_timeout, exercise_rc, exercise_ud, meet,
 };
 use crate::softrnic;
 
@@ -179,7 +179,7 @@ fn behind_a_full_transmit_queue_a_completion_shows_once_its_ack_has_left() {
         ours.cq.request_notify(Notify::Any).unwrap();
         sender.post_send(&SendRequest::send(Data::EMPTY)).unwrap();
         while ours.cq.poll(&mut Vec::new(), 1).unwrap() == 0 {
-            assert!(ours.cq.wait_notification(PATIENCE));
+            assert!(ours.cq.wait_notification(HANG_TIMEOUT));
             ours.cq.request_notify(Notify::Any).unwrap();
         }
     }

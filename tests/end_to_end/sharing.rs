@@ -102,7 +102,7 @@ fn another_user_can_neither_join_nor_look() {
     assert_fails(nobody.run("", &format!("perf write --link udp --addr {ADDRESS}")), 2, "is taken");
     assert_eq!(nobody.run("", "stats").succeed(), "No device of yours is running.\n");
 
-    // The same without the manners of our own caller: how many bytes each door answers with.
+    // The same without the checks of our own client: how many bytes each socket answers with.
     let script = r#"use Socket; $SIG{PIPE} = "IGNORE"; open TABLE, "/proc/net/unix";
         for $name (sort map /@(softrnic\S+)/, <TABLE>) {
             socket(CALL, AF_UNIX, SOCK_SEQPACKET, 0); connect(CALL, pack_sockaddr_un("\0$name")) or die;

@@ -67,7 +67,7 @@ fn work_for_a_device_that_has_gone_runs_out_of_retries_and_others_go_on() {
     );
     drop((doomed, theirs));
     ours.post_send(&SendRequest::write(near.region.sge(..), Remote::default())).unwrap();
-    let failure = near.cq.wait_one(crate::fabric::PATIENCE).unwrap_err();
+    let failure = near.cq.wait_one(crate::fabric::HANG_TIMEOUT).unwrap_err();
     assert!(matches!(failure, Error::Failed(done) if done.status == Status::RetryExceeded));
     assert!(near.device.warnings()[0].contains("there is no device at 127.0.0.1"));
     exercise_rc([&near, &other], &living[0]);

@@ -176,7 +176,7 @@ fn assert_figures_agree(perf: &Value, report: &Value, operation: &str) {
 }
 
 #[test]
-fn tcpdump_s_captures_of_trains_are_legal() {
+fn tcpdump_s_captures_of_gso_batches_are_legal() {
     if !(has_programs(&["tcpdump"]) && enter_namespace()) {
         return;
     }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use softrnic_packet::cm::CommId;
 use softrnic_qp::{AhId, CqId, DomainId, Keys, Memory, QpInit};
 
-use crate::notices::Notices;
+use crate::notifications::Notifications;
 use crate::{
     Access, CmOptions, CmPeer, CmState, Completion, Counters, Error, Gid, Lkey, Notify, Pkey, Port,
     PostError, QpAttributes, QpStatus, QpType, Qpn, RecvRequest, Rkey, Route, SendRequest,
@@ -32,7 +32,7 @@ pub trait Backend: Manager + Send + Sync {
     fn warnings(&self) -> Vec<String> {
         Vec::new()
     }
-    fn notices(&self) -> &Notices;
+    fn notifications(&self) -> &Notifications;
     fn clock(&self) -> Duration;
 
     fn create_domain(&self) -> Result<DomainId, Error>;

@@ -47,9 +47,9 @@ impl CompletionQueue {
         channel: Option<&CompletionChannel>,
     ) -> Result<Self, Error> {
         let id = backend.create_cq(depth)?;
-        backend.notices().add_cq(id, channel);
+        backend.notifications().add_cq(id, channel);
         Ok(Self(Arc::new(Owned::new(backend, id, |backend, id| {
-            backend.notices().remove_cq(id);
+            backend.notifications().remove_cq(id);
             backend.destroy_cq(id)
         }))))
     }
@@ -114,6 +114,6 @@ impl CompletionQueue {
     /// `ibv_get_cq_event`: sleeps until a notification, and returns whether one came in time.
     pub fn wait_notification(&self, timeout: Duration) -> bool {
         self.0.backend.stop_polling();
-        self.0.backend.notices().wait_for_cq(self.0.id, timeout)
+        self.0.backend.notifications().wait_for_cq(self.0.id, timeout)
     }
 }

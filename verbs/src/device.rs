@@ -90,13 +90,13 @@ impl Device {
 
     /// `ibv_get_async_event`. Up to 4,096 events wait to be taken; later ones are dropped.
     pub fn wait_event(&self, timeout: Duration) -> Option<Event> {
-        self.0.notices().wait_for_event(timeout)
+        self.0.notifications().wait_for_event(timeout)
     }
 
     /// `async_fd`: readable while [`wait_event`](Self::wait_event) has an event. Do not read from
     /// it.
     pub fn event_descriptor(&self) -> BorrowedFd<'_> {
-        self.0.notices().event_descriptor()
+        self.0.notifications().event_descriptor()
     }
 
     /// The time on the clock that stamps completions. It starts when the device is opened.

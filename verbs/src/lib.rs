@@ -31,7 +31,7 @@ mod cq;
 mod device;
 mod domain;
 mod error;
-mod notices;
+mod notifications;
 mod options;
 mod qp;
 mod region;

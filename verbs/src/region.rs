@@ -10,8 +10,8 @@ use crate::{Access, Error, Lkey, ProtectionDomain, Remote, Rkey, Sge};
 
 /// Registered memory: `ibv_mr`, together with its buffer.
 ///
-/// A peer may write at any moment, so the bytes are copied in and out and never lent. Dropping the
-/// region under a transfer is safe: that work fails, with `LOC_PROT_ERR` or `REM_ACCESS_ERR`.
+/// A peer may write at any moment, so the bytes are copied in and out and never borrowed. Dropping
+/// the region under a transfer is safe: that work fails, with `LOC_PROT_ERR` or `REM_ACCESS_ERR`.
 ///
 /// ```
 /// # use softrnic_verbs::*;

@@ -8,7 +8,7 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 use softrnic_testkit::{is_asleep, this_thread, wait_until};
 use softrnic_verbs::*;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const HANG_TIMEOUT: Duration = Duration::from_secs(20);
 
 struct Host {
     device: Device,
@@ -42,7 +42,7 @@ fn connected_without_a_timer() -> (Host, Host) {
 
 fn status(host: &Host) -> Status {
     let mut completions = Vec::new();
-    host.cq.wait(&mut completions, 1, PATIENCE).unwrap();
+    host.cq.wait(&mut completions, 1, HANG_TIMEOUT).unwrap();
     completions[0].status
 }
 
@@ -63,7 +63,7 @@ fn one_sided_work_under_faults_needs_no_call_from_the_target() {
         SendRequest::fetch_add(source.sge(8..16), target.remote(), 1).fenced().id(3),
     ];
     near.qp.post_send_list(&requests).unwrap();
-    assert_eq!(near.cq.wait_one(PATIENCE).unwrap().id, 3);
+    assert_eq!(near.cq.wait_one(HANG_TIMEOUT).unwrap().id, 3);
     assert!(copy.to_vec(..).unwrap() == bytes);
     assert_eq!(target.read_u64(0).unwrap(), source.read_u64(8).unwrap() + 1);
     let counters = near.device.counters();
@@ -83,7 +83,7 @@ fn one_batch_gathers_from_several_regions() {
     let target = far.pd.register(30_000, Access::all()).unwrap();
     let sges = [one.sge(..), other.sge(..), one.sge(3..9_000)];
     near.qp.post_send(&SendRequest::write(&sges, target.remote())).unwrap();
-    let length = near.cq.wait_one(PATIENCE).unwrap().length as usize;
+    let length = near.cq.wait_one(HANG_TIMEOUT).unwrap().length as usize;
     assert!(
         target.to_vec(..length).unwrap()
             == [&contents[0], &contents[1], &contents[0][3..9_000]].concat()
@@ -100,7 +100,7 @@ fn a_long_post_finishes_with_nobody_polling() {
     near.cq.request_notify(Notify::Any).unwrap();
     far.cq.request_notify(Notify::Solicited).unwrap();
     near.qp.post_send(&SendRequest::send(source.sge(..)).solicited()).unwrap();
-    assert!(far.cq.wait_notification(PATIENCE) && near.cq.wait_notification(PATIENCE));
+    assert!(far.cq.wait_notification(HANG_TIMEOUT) && near.cq.wait_notification(HANG_TIMEOUT));
     assert_eq!(far.cq.wait_one(Duration::ZERO).unwrap().length, 8 << 20);
 }
 
@@ -140,7 +140,7 @@ fn a_dropped_region_fails_the_work_that_needs_it() {
     let gone = far.pd.register(8, Access::all()).unwrap().remote();
     near.qp.post_send(&SendRequest::write(Data::Inline(b"late"), gone)).unwrap();
     assert_eq!(status(&near), Status::RemoteAccess);
-    assert_eq!(far.device.wait_event(PATIENCE), Some(Event::AccessError(far.qp.qpn())));
+    assert_eq!(far.device.wait_event(HANG_TIMEOUT), Some(Event::AccessError(far.qp.qpn())));
 
     // No receive is posted, so the SEND is still being retried when its buffer goes.
     let (near, _far) = connected(&DeviceOptions::default());
@@ -158,7 +158,7 @@ fn a_peer_that_is_gone_ends_in_retry_exceeded() {
     near.qp.connect_with(&far.qp.endpoint(), &options).unwrap();
     drop(far.qp);
     near.qp.post_send(&SendRequest::send(Data::EMPTY).id(7)).unwrap();
-    let error = near.cq.wait_one(PATIENCE).unwrap_err().to_string();
+    let error = near.cq.wait_one(HANG_TIMEOUT).unwrap_err().to_string();
     assert!(error.contains("work request 7") && error.contains("RETRY_EXC_ERR"), "{error}");
     assert_eq!(near.device.counters().timeouts, 8);
 }
@@ -181,7 +181,7 @@ fn a_datagram_can_be_answered_from_its_header() {
     let refused = near.qp.post_send_list(&[ping, too_long]).unwrap_err();
     assert!(matches!((refused.posted, refused.cause), (1, Error::DatagramTooLong { .. })));
 
-    let source_qp = far.cq.wait_one(PATIENCE).unwrap().source_qp.unwrap();
+    let source_qp = far.cq.wait_one(HANG_TIMEOUT).unwrap().source_qp.unwrap();
     let back = far
         .pd
         .create_ah(Route::reply_to(&theirs.to_vec(..GRH_LEN).unwrap().try_into().unwrap()))
@@ -191,7 +191,7 @@ fn a_datagram_can_be_answered_from_its_header() {
             &SendRequest::send(theirs.sge(GRH_LEN..44)).to(back.destination(source_qp, Qkey(9))),
         )
         .unwrap();
-    assert_eq!(near.cq.wait_one(PATIENCE).unwrap().length, 44);
+    assert_eq!(near.cq.wait_one(HANG_TIMEOUT).unwrap().length, 44);
     assert_eq!(ours.to_vec(GRH_LEN..44).unwrap(), b"ping");
 }
 
@@ -251,12 +251,12 @@ fn a_channel_s_descriptor_wakes_for_a_solicited_receive_and_names_its_queue() {
 
     let before = far.device.clock();
     sender.post_send(&SendRequest::send(Data::EMPTY)).unwrap();
-    let stamp = busy.wait_one(PATIENCE).unwrap().timestamp;
+    let stamp = busy.wait_one(HANG_TIMEOUT).unwrap().timestamp;
     assert!((before..=far.device.clock()).contains(&stamp));
     assert!(!is_readable(channel.as_fd(), Duration::ZERO));
 
     sender.post_send(&SendRequest::send(Data::EMPTY).solicited()).unwrap();
-    assert!(is_readable(channel.as_fd(), PATIENCE));
+    assert!(is_readable(channel.as_fd(), HANG_TIMEOUT));
     assert_eq!(channel.wait(Duration::ZERO), Some(busy.id()));
     assert!(!is_readable(channel.as_fd(), Duration::ZERO));
 }
@@ -266,7 +266,7 @@ fn the_event_descriptor_is_readable_while_an_event_waits() {
     let (near, _far) = connected(&DeviceOptions::default());
     assert!(!is_readable(near.device.event_descriptor(), Duration::ZERO));
     near.qp.modify(&QpAttributes::new(QpState::Sqd)).unwrap();
-    assert!(is_readable(near.device.event_descriptor(), PATIENCE));
+    assert!(is_readable(near.device.event_descriptor(), HANG_TIMEOUT));
     assert_eq!(near.device.wait_event(Duration::ZERO), Some(Event::Drained(near.qp.qpn())));
     assert!(!is_readable(near.device.event_descriptor(), Duration::ZERO));
 }
@@ -325,7 +325,7 @@ fn a_connection_takes_the_callers_partition_and_class_and_the_smaller_mtu() {
     (options.traffic_class, options.service_level) = (0x68, 3);
     let _connections = std::thread::scope(|scope| {
         let accepted = scope.spawn(|| {
-            listener.next_request(PATIENCE).unwrap().accept(&far.qp, &CmOptions::default())
+            listener.next_request(HANG_TIMEOUT).unwrap().accept(&far.qp, &CmOptions::default())
         });
         let address = (far.device.port().gid.ip(), listener.port()).into();
         [near.qp.connect_to(address, &options).unwrap(), accepted.join().unwrap().unwrap()]

@@ -11,7 +11,7 @@ use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const HANG_TIMEOUT: Duration = Duration::from_secs(20);
 
 fn new_qp(device: &Device) -> QueuePair {
     let cq = device.create_cq(1).unwrap();
@@ -23,8 +23,9 @@ fn cycle(client: &Device, server: &Device, count: usize) {
     let address = (server.port().gid.ip(), listener.port()).into();
     let serve = || {
         let qp = new_qp(server);
-        let connection = listener.next_request(PATIENCE).unwrap().accept(&qp, &options).unwrap();
-        assert!(connection.wait_disconnected(PATIENCE));
+        let connection =
+            listener.next_request(HANG_TIMEOUT).unwrap().accept(&qp, &options).unwrap();
+        assert!(connection.wait_disconnected(HANG_TIMEOUT));
     };
     std::thread::scope(|scope| {
         scope.spawn(|| (0..count).for_each(|_| serve()));
@@ -37,7 +38,7 @@ fn ten_thousand_connections_leave_memory_and_descriptors_flat() {
     let mut options = DeviceOptions::default();
     options.link.kind = LinkKind::Udp;
     let client = Device::open(&options).unwrap();
-    // On one address, so that requests pass through the doors too.
+    // On one address, so that requests pass through the Unix sockets too.
     let server = Device::open(&options.addr(client.port().gid.ip())).unwrap();
     // The table of numbers grows until they have gone round once.
     (0..limits::QUEUE_PAIRS).for_each(|_| drop([&client, &server].map(new_qp)));

@@ -21,7 +21,7 @@ const PEERS: usize = 10;
 const LANES_EACH: usize = 100;
 /// A region has what is sent, what is read back, and what the peer writes.
 const PART: usize = 16 << 10;
-const PATIENCE: Duration = Duration::from_secs(60);
+const HANG_TIMEOUT: Duration = Duration::from_secs(60);
 const HUB: &str = "SOFTRNIC_SOAK_HUB";
 
 /// One queue pair, which writes random bytes to its peer and reads them back, again and again.
@@ -194,7 +194,7 @@ fn settle(hub: &mut Station, listener: &Listener, peers: &mut [Peer]) {
             peers.iter_mut().all(|peer| peer.0.try_wait().unwrap().is_none()),
             "a peer has given up"
         );
-        assert!(start.elapsed() < PATIENCE, "it has stalled with {} lanes", hub.lanes.len());
+        assert!(start.elapsed() < HANG_TIMEOUT, "it has stalled with {} lanes", hub.lanes.len());
     }
 }
 

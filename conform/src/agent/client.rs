@@ -8,7 +8,7 @@ use super::{Call, Control, Reply, VERSION};
 use crate::Trouble;
 
 /// Enough to fill the largest region, or to find that a peer does not answer ARP.
-const PATIENCE: Duration = Duration::from_secs(60);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Client(Lines);
 
@@ -29,7 +29,7 @@ impl Client {
 
 impl Control for Client {
     fn call(&mut self, call: Call) -> Result<Reply, Trouble> {
-        match self.0.send(&call).and_then(|()| self.0.receive(LONGEST, PATIENCE)) {
+        match self.0.send(&call).and_then(|()| self.0.receive(LONGEST, REPLY_TIMEOUT)) {
             Ok(Reply::Refused(reason)) => Err(Trouble::Refused(reason)),
             Ok(reply) => Ok(reply),
             Err(error) => {

@@ -4,8 +4,8 @@
 //! offset, so they can touch nothing else. On TCP, each call and each reply is one line of JSON.
 
 mod client;
+mod dut;
 mod lines;
-mod puppet;
 mod server;
 mod work;
 
@@ -16,7 +16,7 @@ pub use softrnic_arguments::values::Transport;
 use softrnic_verbs::Access;
 
 pub use self::client::Client;
-pub use self::puppet::Puppet;
+pub use self::dut::DutAgent;
 pub use self::server::serve;
 use crate::{Stream, Trouble};
 

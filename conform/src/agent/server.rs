@@ -10,7 +10,7 @@ use softrnic_verbs::Device;
 use subtle::ConstantTimeEq;
 
 use super::lines::{LONGEST, Lines};
-use super::{Call, Control, Puppet, Reply, VERSION};
+use super::{Call, Control, DutAgent, Reply, VERSION};
 
 /// Those that have not yet shown a token, and the one that is served.
 const MOST_CALLERS: usize = 32;
@@ -26,15 +26,15 @@ pub fn serve(
     token: Option<&str>,
     log: &(dyn Fn(String) + Sync),
 ) -> ! {
-    let (puppet, callers) = (Mutex::new(Puppet::new(device.clone())), AtomicUsize::new(0));
+    let (agent, callers) = (Mutex::new(DutAgent::new(device.clone())), AtomicUsize::new(0));
     std::thread::scope(|scope| {
         loop {
             match listener.accept() {
                 Ok((stream, peer)) if callers.load(Relaxed) < MOST_CALLERS => {
                     callers.fetch_add(1, Relaxed);
-                    let (puppet, callers) = (&puppet, &callers);
+                    let (agent, callers) = (&agent, &callers);
                     scope.spawn(move || {
-                        let ending = converse(stream, puppet, token)
+                        let ending = converse(stream, agent, token)
                             .unwrap_or_else(|error| error.to_string());
                         log(format!("{peer}: {ending}"));
                         callers.fetch_sub(1, Relaxed);
@@ -49,13 +49,13 @@ pub fn serve(
 }
 
 /// Returns how it ended.
-fn converse(stream: TcpStream, puppet: &Mutex<Puppet>, token: Option<&str>) -> io::Result<String> {
+fn converse(stream: TcpStream, agent: &Mutex<DutAgent>, token: Option<&str>) -> io::Result<String> {
     let mut lines = Lines::new(stream)?;
     let admitted = admit(&lines.receive(LONGEST_HELLO, HELLO)?, token);
-    let mut puppet = match admitted
-        .and_then(|()| puppet.try_lock_for(HELLO).ok_or("the agent is serving another tester"))
+    let mut agent = match admitted
+        .and_then(|()| agent.try_lock_for(HELLO).ok_or("the agent is serving another tester"))
     {
-        Ok(puppet) => puppet,
+        Ok(agent) => agent,
         Err(reason) => {
             return lines
                 .send(&Reply::Refused(reason.into()))
@@ -67,12 +67,12 @@ fn converse(stream: TcpStream, puppet: &Mutex<Puppet>, token: Option<&str>) -> i
         match lines.send(&reply).and_then(|()| lines.receive(LONGEST, IDLE)) {
             Ok(call) => {
                 reply =
-                    puppet.call(call).unwrap_or_else(|trouble| Reply::Refused(trouble.to_string()))
+                    agent.call(call).unwrap_or_else(|trouble| Reply::Refused(trouble.to_string()))
             }
             Err(error) => break error,
         }
     };
-    puppet.close();
+    agent.close();
     if error.kind() == io::ErrorKind::UnexpectedEof { Ok("served".into()) } else { Err(error) }
 }
 

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use softrnic_verbs::*;
 
-use super::puppet::refusal;
+use super::dut::refusal;
 use super::{Done, Operation, Path, Setup, Work};
 
 const INLINE: u32 = 64;

@@ -12,7 +12,7 @@ use super::{About, BareLimits, Bench, Heard, Outgoing, Wire};
 use crate::agent::{Call, Control, Opened, Reply};
 use crate::{Stream, Trouble};
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(2);
 /// After a case, late answers are awaited until it is this quiet, or so many have come.
 const LULL: Duration = Duration::from_millis(20);
 const MOST_LATE_BATCHES: usize = 1000;
@@ -123,7 +123,7 @@ impl Bare {
     fn await_ack(&mut self, psn: Psn) -> Result<Vec<u8>, Instead> {
         let start = Instant::now();
         let mut last = Instead::Nothing;
-        while let Some(left) = PATIENCE.checked_sub(start.elapsed()) {
+        while let Some(left) = REPLY_TIMEOUT.checked_sub(start.elapsed()) {
             for heard in self.receive(left) {
                 if !heard.is_intact {
                     last = Instead::BadIcrc;

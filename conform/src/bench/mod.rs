@@ -47,7 +47,7 @@ pub struct About {
     pub tester: IpAddr,
     pub device: IpAddr,
     /// The top byte of the numbers that the tester may give out.
-    pub block: u8,
+    pub qpn_prefix: u8,
     /// Where the tester's connection manager listens.
     pub cm_port: u16,
     /// The group of `attach`, unless the tester cannot join it.

@@ -7,12 +7,12 @@ use softrnic_verbs::{DeviceOptions, Error, Mtu, ResumedRead, Simulated};
 
 use super::{About, Bench, Heard, Outgoing, Wire};
 use crate::Trouble;
-use crate::agent::{Call, Control, Puppet, Reply};
+use crate::agent::{Call, Control, DutAgent, Reply};
 
 pub struct Virtual {
     about: About,
     wire: Wire,
-    puppet: Puppet,
+    agent: DutAgent,
     simulated: Simulated,
 }
 
@@ -28,13 +28,13 @@ impl Virtual {
             group: wire.join_group(),
             ..wire.about("softrnic's engine, on virtual time".into(), Mtu::B4096)
         };
-        Ok(Self { about, wire, puppet: Puppet::new(simulated.device.clone()), simulated })
+        Ok(Self { about, wire, agent: DutAgent::new(simulated.device.clone()), simulated })
     }
 }
 
 impl Control for Virtual {
     fn call(&mut self, call: Call) -> Result<Reply, Trouble> {
-        let reply = self.puppet.call(call)?;
+        let reply = self.agent.call(call)?;
         self.simulated.settle();
         Ok(reply)
     }

@@ -100,7 +100,7 @@ impl Wire {
             line_rate,
             tester: port.gid.ip(),
             device: self.device,
-            block: base.block().0,
+            qpn_prefix: base.qpn_prefix().0,
             cm_port,
             group: Err("there is no agent to attach a queue pair".into()),
             most_mtu,

@@ -117,7 +117,7 @@ impl fmt::Display for Answer {
 
 /// The recorded answers to the flow's own requests.
 pub(super) fn answers(flow: &Flow, mtu: Mtu) -> Vec<Answer> {
-    let repeats = repeated_fetches(flow, mtu);
+    let repeats = repeated_rd_atomics(flow, mtu);
     let (first_psn, first_msn) = (flow.requests[0].psn(), first_msn(flow, &repeats));
     let end = flow.requests.iter().map(|request| flow.end_of(request, mtu)).max().unwrap_or(0);
     let all = flow.responses.iter().map(|response| {
@@ -146,7 +146,7 @@ pub(super) fn by_psn(answers: Vec<Answer>) -> BTreeMap<i32, Vec<Answer>> {
 }
 
 /// The PSN and frame of each READ or atomic request that goes back behind those before it.
-fn repeated_fetches(flow: &Flow, mtu: Mtu) -> BTreeSet<(i32, u64)> {
+fn repeated_rd_atomics(flow: &Flow, mtu: Mtu) -> BTreeSet<(i32, u64)> {
     let (mut frontier, mut repeats) = (0, BTreeSet::new());
     for request in &flow.requests {
         let psn = flow.relative(request.psn());

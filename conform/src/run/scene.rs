@@ -44,7 +44,7 @@ pub(super) struct Handshake {
 
 impl Scene {
     pub(super) fn new(about: &About, mtu: Option<Mtu>, serial: u16) -> Self {
-        let tester_qpn = u32::from(about.block) << 16 | u32::from(serial);
+        let tester_qpn = u32::from(about.qpn_prefix) << 16 | u32::from(serial);
         Self {
             mtu: mtu.unwrap_or(about.mtu).min(about.most_mtu).bytes(),
             tester_qpn,

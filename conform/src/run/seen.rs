@@ -81,7 +81,7 @@ impl Seen {
             None if about.bare.is_some() => true,
             // A number that the tester never had is the device's mistake, and has to show.
             None => self.raw("dest_qp").is_none_or(|qpn| {
-                qpn == u64::from(scene.tester_qpn) || qpn >> 16 != u64::from(about.block)
+                qpn == u64::from(scene.tester_qpn) || qpn >> 16 != u64::from(about.qpn_prefix)
             }),
         }
     }

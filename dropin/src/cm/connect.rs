@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::net::Ipv4Addr;
 
 use softrnic_packet::cm::{CommId, RejectReason, SidrRep};
-use softrnic_qp::{ByHand, CmState};
+use softrnic_qp::{CmState, UserManagedQp};
 use softrnic_verbs::abi::*;
 use softrnic_verbs::{
     CmOptions, CmPeer, Ending, Qkey, QpAttributes, QpState, QpType, Qpn, Route, limits,
@@ -36,7 +36,7 @@ impl Id {
         // SAFETY: it has just been made.
         let child = unsafe { &*new };
         let found = host.device.with_engine(|engine| {
-            let id = engine.next_request_by_hand(self.qp_type(), port)?;
+            let id = engine.next_request_user_managed(self.qp_type(), port)?;
             let (state, peer) = engine.query_connection(id).ok()?;
             // The end that answers on UD hears no more.
             if peer.qp_type != QpType::Ud {
@@ -123,7 +123,7 @@ impl Id {
     unsafe fn read_parameters<'a>(
         &self,
         asked: Option<&rdma_conn_param>,
-    ) -> Outcome<(ByHand, CmOptions<'a>)> {
+    ) -> Outcome<(UserManagedQp, CmOptions<'a>)> {
         const MOST: u8 = u8::MAX;
         let usual = rdma_conn_param {
             responder_resources: MOST,
@@ -146,7 +146,13 @@ impl Id {
             (qp.qpn, !get!(qp, qp_base.srq).is_null())
         });
         let port = state.source.map_or(0, |source| source.port());
-        let own = ByHand { qp_type: self.qp_type(), qpn, qkey: Qkey(RDMA_UDP_QKEY), has_srq, port };
+        let own = UserManagedQp {
+            qp_type: self.qp_type(),
+            qpn,
+            qkey: Qkey(RDMA_UDP_QKEY),
+            has_srq,
+            port,
+        };
         Ok((own, options))
     }
 }
@@ -231,7 +237,7 @@ unsafe extern "C" fn rdma_connect(id: Option<&Id>, asked: Option<&rdma_conn_para
         };
         let name = id.host.device.with_engine(|engine| {
             engine
-                .connect_by_hand(own, peer, &options)
+                .connect_user_managed(own, peer, &options)
                 .inspect(|&name| id.host.connections.add(Key::Connection(name), &id.mailing))
         })?;
         state.connection = Some(name);
@@ -251,7 +257,7 @@ unsafe extern "C" fn rdma_accept(id: Option<&Id>, asked: Option<&rdma_conn_param
         id.host.device.resolve(given(id.state.lock().destination)?.ip().into())?;
         // In one go, so that the queue pair is ready before the REP leaves.
         id.host.device.with_engine(|engine| {
-            engine.accept_by_hand(name, own, &options)?;
+            engine.accept_user_managed(name, own, &options)?;
             let moves = engine.terms(name)?.moves.filter(|_| id.qp().is_some());
             moves.iter().flatten().try_for_each(|step| engine.modify_qp(own.qpn, step))
         })?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
-use softrnic_qp::{DomainId, Lender, Memory};
+use softrnic_qp::{DomainId, Memory, ZeroCopySource};
 use softrnic_verbs::abi::*;
 use softrnic_verbs::{Access, Lkey};
 
@@ -47,11 +47,11 @@ unsafe impl Send for Foreign {}
 // SAFETY: as above.
 unsafe impl Sync for Foreign {}
 
-impl Lender for Foreign {
+impl ZeroCopySource for Foreign {
     fn copy(&self, offset: usize, into: &mut [u8]) {
         assert!(offset <= self.length && into.len() <= self.length - offset);
         // SAFETY: the range is within the region, which the program keeps mapped while it is
-        // registered. A loan ends before the device's lock is let go.
+        // registered. A reference is dropped before the device's lock is let go.
         unsafe { self.start.add(offset).copy_to(into.as_mut_ptr(), into.len()) };
     }
 }
@@ -59,7 +59,7 @@ impl Lender for Foreign {
 struct Registered {
     memory: Foreign,
     /// The same again, under the type that a link keeps.
-    lender: Arc<dyn Lender>,
+    source: Arc<dyn ZeroCopySource>,
 }
 
 impl Memory for Registered {
@@ -67,8 +67,8 @@ impl Memory for Registered {
         self.memory.length
     }
 
-    fn lender(&self) -> Option<&Arc<dyn Lender>> {
-        Some(&self.lender)
+    fn zero_copy_source(&self) -> Option<&Arc<dyn ZeroCopySource>> {
+        Some(&self.source)
     }
 
     fn read(&self, offset: usize, into: &mut [u8]) {
@@ -78,7 +78,7 @@ impl Memory for Registered {
     /// Programs spin on a message's last byte, so that comes last.
     fn write(&self, offset: usize, bytes: &[u8]) {
         let Some((&last, rest)) = bytes.split_last() else { return };
-        // SAFETY: the gate has checked the range, and the program keeps it mapped while it is
+        // SAFETY: the engine has checked the range, and the program keeps it mapped while it is
         // registered.
         unsafe {
             self.memory.start.add(offset).copy_from(rest.as_ptr(), rest.len());
@@ -108,7 +108,7 @@ impl Memory for Registered {
 
 impl Foreign {
     fn into_memory(self) -> Box<dyn Memory> {
-        Box::new(Registered { memory: self, lender: Arc::new(self) })
+        Box::new(Registered { memory: self, source: Arc::new(self) })
     }
 
     /// Does what pinning would: brings the pages in, and finds those that cannot be used.

@@ -2,13 +2,13 @@
 //!
 //! | Oracle | Holds that |
 //! |---|---|
-//! | `warden.rs` | Memory is touched only under a key and rights, and guard bytes stay |
+//! | `memory_oracle.rs` | Memory is touched only under a key and rights, and guard bytes stay |
 //! | `ledger.rs` | Each work request completes once, and in order |
 //! | [`Rig::check`] | What the engines send passes `softrnic check` |
 
 mod ledger;
+mod memory_oracle;
 mod node;
-mod warden;
 
 use std::time::Duration;
 
@@ -17,8 +17,8 @@ use softrnic_pcap::check::{Checker, Finding, Rule, Severity, Text};
 use softrnic_pcap::{LinkType, Record, dissect};
 use softrnic_qp::{Config, Destination, ResumedRead, Time};
 
+pub(crate) use self::memory_oracle::Region;
 pub(crate) use self::node::{Node, QKEY, Terms};
-pub(crate) use self::warden::Region;
 
 /// The rules that need no connection to judge a packet.
 const OF_ONE_PACKET: [Rule; 12] = [

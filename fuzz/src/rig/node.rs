@@ -8,7 +8,7 @@ use softrnic_qp::{
 };
 
 use super::ledger::Ledger;
-use super::warden::{Binding, Holder, Region, Responder, Warden};
+use super::memory_oracle::{Binding, Holder, MemoryOracle, Region, Responder};
 
 pub(crate) const QKEY: Qkey = Qkey(0x1111);
 
@@ -44,7 +44,7 @@ pub(crate) struct Node {
     srq: SrqId,
     srq_receives: Ledger,
     pairs: Vec<Pair>,
-    warden: Warden,
+    memory_oracle: MemoryOracle,
     /// Each local invalidate that is outstanding, with its key.
     invalidations: Vec<(u64, Rkey)>,
     of_type_two: Vec<Rkey>,
@@ -72,7 +72,7 @@ impl Node {
             srq,
             srq_receives: Ledger::default(),
             pairs: Vec::new(),
-            warden: Warden::default(),
+            memory_oracle: MemoryOracle::default(),
             invalidations: Vec::new(),
             of_type_two: Vec::new(),
             srq_resets: 0,
@@ -119,7 +119,7 @@ impl Node {
     }
 
     pub(crate) fn regions(&self) -> &[Region] {
-        &self.warden.regions
+        &self.memory_oracle.regions
     }
 
     /// Returns its index.
@@ -130,10 +130,10 @@ impl Node {
         contents: &[u8],
         access: Access,
     ) -> Result<usize, Error> {
-        let ram = self.warden.ram(contents);
+        let ram = self.memory_oracle.ram(contents);
         let keys =
             self.engine.register(self.domains[domain], address, Box::new(ram.clone()), access)?;
-        self.warden.regions.push(Region {
+        self.memory_oracle.regions.push(Region {
             keys,
             address,
             length: contents.len() as u64,
@@ -142,11 +142,11 @@ impl Node {
             is_registered: true,
             ram,
         });
-        Ok(self.warden.regions.len() - 1)
+        Ok(self.memory_oracle.regions.len() - 1)
     }
 
     pub(crate) fn deregister(&mut self, region: usize) {
-        let region = &mut self.warden.regions[region];
+        let region = &mut self.memory_oracle.regions[region];
         self.engine.unbind_windows(region.keys.lkey);
         assert_eq!(
             self.engine.deregister(region.keys.lkey).is_ok(),
@@ -161,8 +161,8 @@ impl Node {
         pair.access = change.access.unwrap_or(pair.access);
         if change.state == QpState::Reset {
             let discarded = [pair.sends.discard(), pair.receives.discard()].concat();
-            discarded.into_iter().for_each(|id| self.warden.revoke(Holder::Work(id)));
-            self.warden.forget(index);
+            discarded.into_iter().for_each(|id| self.memory_oracle.revoke(Holder::Work(id)));
+            self.memory_oracle.forget(index);
             self.srq_resets += usize::from(pair.init.srq.is_some() && !was_reset);
         }
         self.settle(|_| false);
@@ -214,10 +214,15 @@ impl Node {
                     .iter()
                     .any(|&key| is_same_window(key, bind.rkey))
                     .then_some(index);
-                self.warden.bindings.push(Binding { bind, domain: pair.domain, work: id, owner });
+                self.memory_oracle.bindings.push(Binding {
+                    bind,
+                    domain: pair.domain,
+                    work: id,
+                    owner,
+                });
             }
             SendOp::Invalidate(rkey) => self.invalidations.push((id, rkey)),
-            op => self.warden.grant_buffers(
+            op => self.memory_oracle.grant_buffers(
                 id,
                 request.data.sges(),
                 pair.domain,
@@ -245,7 +250,7 @@ impl Node {
             }
         };
         ledger.post(id, true);
-        self.warden.grant_buffers(id, sges, domain, true);
+        self.memory_oracle.grant_buffers(id, sges, domain, true);
         self.settle(|_| false);
         Ok(id)
     }
@@ -265,7 +270,7 @@ impl Node {
         if let (Some(index), Some(packet)) = (index, packet)
             && !is_read_response(&packet)
         {
-            self.warden.grant_packet(&packet, self.responder(index));
+            self.memory_oracle.grant_packet(&packet, self.responder(index));
         }
         self.engine.handle_packet(now, network, bytes);
         let is_its = |holder, pair: &Pair| match holder {
@@ -276,7 +281,8 @@ impl Node {
                     || pair.init.srq.is_some() && self.srq_receives.has(id)
             }
         };
-        self.warden.audit(|holder| index.is_some_and(|index| is_its(holder, &self.pairs[index])));
+        self.memory_oracle
+            .audit(|holder| index.is_some_and(|index| is_its(holder, &self.pairs[index])));
         self.settle(|_| false);
     }
 
@@ -294,7 +300,7 @@ impl Node {
             let senders = Vec::from_iter(
                 (0..self.pairs.len()).filter(has_sent).map(|index| self.responder(index)),
             );
-            senders.into_iter().for_each(|sender| self.warden.grant_packet(&packet, sender));
+            senders.into_iter().for_each(|sender| self.memory_oracle.grant_packet(&packet, sender));
         }
         self.settle(|_| true);
         sent
@@ -307,7 +313,7 @@ impl Node {
     }
 
     fn settle(&mut self, may: impl Fn(Holder) -> bool) {
-        self.warden.audit(may);
+        self.memory_oracle.audit(may);
         while self.engine.poll_event().is_some() {}
         let mut completions = Vec::new();
         self.engine.poll_cq(self.cq, &mut completions, usize::MAX).unwrap();
@@ -324,7 +330,7 @@ impl Node {
             CompletionKind::Recv | CompletionKind::RecvWrite => pair.receives.complete(&done),
             _ => pair.sends.complete(&done),
         };
-        ended.into_iter().for_each(|id| self.warden.revoke(Holder::Work(id)));
+        ended.into_iter().for_each(|id| self.memory_oracle.revoke(Holder::Work(id)));
         self.follow_windows(&done);
         self.completions.push((index, done));
     }
@@ -334,7 +340,7 @@ impl Node {
         let invalidated =
             self.invalidations.iter().find(|&&(id, _)| id == done.id).map(|&(_, key)| key);
         let bound = self
-            .warden
+            .memory_oracle
             .bindings
             .iter()
             .find(|binding| binding.work == done.id)
@@ -343,7 +349,7 @@ impl Node {
         let changed = if has_succeeded { invalidated.or(bound).or(done.invalidated) } else { None };
         // One that is still posted may have run since, in the same call.
         let is_posted = |id| self.pairs.iter().any(|pair| pair.sends.has(id));
-        self.warden.bindings.retain(|&Binding { bind, work, .. }| {
+        self.memory_oracle.bindings.retain(|&Binding { bind, work, .. }| {
             if work == done.id {
                 has_succeeded
             } else {
@@ -363,7 +369,7 @@ impl Node {
             self.srq_receives.passed_over() <= self.srq_resets,
             "a receive of the shared queue is lost"
         );
-        self.warden.check_guards();
+        self.memory_oracle.check_guards();
     }
 }
 

@@ -24,7 +24,7 @@ use std::sync::Arc;
 
 use softrnic_packet::{Gid, Mac, Pause, Vlan};
 use softrnic_qp::units::Rate;
-use softrnic_qp::{Block, DropReason, Drops, Priorities, Time};
+use softrnic_qp::{DropReason, Drops, Priorities, QpnPrefix, Time};
 
 use self::groups::Groups;
 pub(crate) use self::identity::Identity;
@@ -34,7 +34,7 @@ use self::unframe::{Refusal, unframe};
 use crate::batch::Slot;
 use crate::host::Forwarder;
 use crate::neighbour::Keeper;
-use crate::outer::Stamp;
+use crate::outer::HeaderTemplate;
 use crate::pauses::Pauses;
 use crate::{
     Arrival, Base, Batch, Error, Link, Neighbours, PauseFrame, Poller, Port, Report,
@@ -47,7 +47,7 @@ const LONGEST_HEADERS: usize = 18 + 48;
 const BURST: usize = 64;
 const MOST_LOOPED: usize = 4096;
 
-/// A frame in pieces: outer headers, transport headers, a lent payload, and the ICRC.
+/// A frame in pieces: outer headers, transport headers, a zero-copy payload, and the ICRC.
 type Pieces<'a> = [&'a [u8]; 4];
 
 /// Takes a frame, and the VLAN tag that the kernel has taken off it.
@@ -77,7 +77,7 @@ pub(crate) struct FrameLink {
     medium: Box<dyn Medium>,
     port: Port,
     identity: Identity,
-    stamp: Stamp,
+    template: HeaderTemplate,
     keeper: Keeper,
     groups: Groups,
     tcp: Option<Tcp>,
@@ -136,13 +136,13 @@ impl FrameLink {
     }
 
     /// Returns how many of `slots` are done with.
-    fn send_burst(&mut self, batch: &Batch, slots: &[Slot], lent: &[u8]) -> usize {
+    fn send_burst(&mut self, batch: &Batch, slots: &[Slot], source_bytes: &[u8]) -> usize {
         let mut rooms = [[0; LONGEST_HEADERS]; BURST];
         let (mut frames, mut indexes, mut count) = ([Pieces::default(); BURST], [0; BURST], 0);
         for (index, (slot, room)) in slots.iter().zip(&mut rooms).enumerate() {
             let is_to_us = slot.outer.envelope.destination == self.identity.gid;
             if slot.is_due() && (self.identity.is_on_loopback || !is_to_us) {
-                (frames[count], indexes[count]) = (frame(batch, slot, lent, room), index);
+                (frames[count], indexes[count]) = (frame(batch, slot, source_bytes, room), index);
                 count += 1;
             }
         }
@@ -151,7 +151,7 @@ impl FrameLink {
         for slot in slots[..done].iter().filter(|slot| slot.is_due()) {
             let to = slot.outer.envelope.destination;
             if !self.identity.is_on_loopback && (to == self.identity.gid || self.groups.has(to)) {
-                self.loop_back(&frame(batch, slot, lent, &mut [0; LONGEST_HEADERS]));
+                self.loop_back(&frame(batch, slot, source_bytes, &mut [0; LONGEST_HEADERS]));
             }
         }
         done
@@ -197,13 +197,18 @@ impl FrameLink {
 }
 
 /// Writes the outer headers into `room`.
-fn frame<'a>(batch: &'a Batch, slot: &Slot, lent: &'a [u8], room: &'a mut [u8]) -> Pieces<'a> {
+fn frame<'a>(
+    batch: &'a Batch,
+    slot: &Slot,
+    source_bytes: &'a [u8],
+    room: &'a mut [u8],
+) -> Pieces<'a> {
     let (ethernet, hole) = (slot.outer.ethernet.unwrap_or_default(), slot.hole());
     let length = slot.outer.network().emit(&ethernet, slot.range.len(), room);
     [
         &room[..length.expect("the room holds any headers")],
         &batch.bytes[slot.range.start..hole.start],
-        &lent[slot.lent.clone()],
+        &source_bytes[slot.zero_copy.clone()],
         &batch.bytes[hole.end..slot.range.end],
     ]
 }
@@ -214,21 +219,21 @@ impl Link for FrameLink {
     }
 
     fn new_batch(&self) -> Batch {
-        Batch::new(self.stamp)
+        Batch::new(self.template)
     }
 
     fn transmit(&mut self, now: Time, batch: &mut Batch) -> Transmitted {
         self.address(&mut batch.slots[batch.sent..]);
-        batch.with_lent(|batch, lent| {
+        batch.with_source_bytes(|batch, source_bytes| {
             // A burst at a time, so that the medium copies what the ICRC has brought into cache.
             while batch.sent < batch.slots.len() {
                 let burst = batch.sent..batch.slots.len().min(batch.sent + BURST);
                 for index in burst.clone() {
                     if batch.slots[index].is_due() {
-                        batch.seal(index, lent);
+                        batch.seal(index, source_bytes);
                     }
                 }
-                batch.sent += self.send_burst(batch, &batch.slots[burst.clone()], lent);
+                batch.sent += self.send_burst(batch, &batch.slots[burst.clone()], source_bytes);
                 if batch.sent < burst.end {
                     break;
                 }
@@ -305,8 +310,8 @@ impl Link for FrameLink {
 }
 
 impl Base for FrameLink {
-    fn block(&self) -> Block {
-        self.stamp.block
+    fn qpn_prefix(&self) -> QpnPrefix {
+        self.template.qpn_prefix
     }
 
     fn line_rate(&self) -> Option<Rate> {
@@ -314,7 +319,7 @@ impl Base for FrameLink {
     }
 
     fn priorities(&self) -> Priorities {
-        self.stamp.priorities()
+        self.template.priorities()
     }
 
     fn send_pause(&mut self, pause: Pause) -> Option<PauseFrame> {

@@ -12,7 +12,7 @@ use super::{FrameLink, Groups, Identity, Medium, PacketSocket, claim, raw, tap, 
 use crate::host::{self, Handles, Wire};
 use crate::interface::{self, Attachment};
 use crate::neighbour::{self, Keeper};
-use crate::outer::Stamp;
+use crate::outer::HeaderTemplate;
 use crate::pauses::Pauses;
 use crate::{Error, Kind, Options, Poller, Port, sys};
 
@@ -39,11 +39,11 @@ impl FrameLink {
         let identity = identify(&attachment, address, options)?;
         let mut local = Envelope::new(identity.gid, identity.gid);
         local.destination_port = options.udp_port;
-        let stamp = Stamp::of_frames(identity.ethernet(identity.mac), local, options);
+        let template = HeaderTemplate::of_frames(identity.ethernet(identity.mac), local, options);
 
         let name = attachment.name.clone();
         let carried = sys::mtu(&name).map_err(Error::during(format!("read the MTU of {name}")))?;
-        let mtu = interface::path_mtu(options.mtu, stamp.network_len(), &name, carried)?;
+        let mtu = interface::path_mtu(options.mtu, template.network_len(), &name, carried)?;
         let opened = match (&tap, options.kind) {
             (Some(file), _) => tap::open(file, mtu),
             (None, Kind::Xdp) => xdp::open(&attachment, &identity, mtu, options),
@@ -66,7 +66,7 @@ impl FrameLink {
             medium: opened.medium,
             port,
             identity,
-            stamp,
+            template,
             keeper,
             tcp,
             forwarder,

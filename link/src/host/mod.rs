@@ -169,7 +169,7 @@ impl Host {
         let mut deadline = None;
         while deadline.is_none_or(|deadline| Instant::now() < deadline) {
             let is_closing = self.neighbours.is_closing();
-            self.turn(is_closing);
+            self.poll(is_closing);
             if is_closing && self.connections.are_flushed() {
                 return;
             }
@@ -189,7 +189,7 @@ impl Host {
         waker.sleep_among(&mut watched, delays.into_iter().flatten().min());
     }
 
-    fn turn(&mut self, is_closing: bool) {
+    fn poll(&mut self, is_closing: bool) {
         self.connections.open(&mut self.interface);
         for peer in self.neighbours.take_questions() {
             self.ask(peer);

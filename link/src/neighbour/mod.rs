@@ -24,7 +24,7 @@ const FRESH: Duration = Duration::from_secs(2);
 /// How often an answer that is in doubt is asked for again, at most.
 const DOUBTFUL: Duration = Duration::from_millis(50);
 /// As long as Linux waits.
-const PATIENCE: Duration = Duration::from_secs(3);
+const RESOLVE_TIMEOUT: Duration = Duration::from_secs(3);
 const MOST_PEERS: usize = 1 << 16;
 
 /// A frame link's table of next hops.
@@ -81,7 +81,7 @@ impl Neighbours {
             table.peers.remove(&peer);
         }
         while self.consult(&mut table, peer).is_none() {
-            if start.elapsed() > PATIENCE {
+            if start.elapsed() > RESOLVE_TIMEOUT {
                 let reason = table.peers.get(&peer).and_then(|entry| entry.mac.clone().err());
                 return Err(Error::Unreachable {
                     peer: peer.ip(),

@@ -1,9 +1,9 @@
 //! RoCEv2 packets through shared memory, between one user's processes on one host.
 //!
-//! A device holds a [door](crate::door) that is named after its address and block. Whoever has a
-//! packet for it connects there and hands over a ring, which carries all that follows with no system
-//! call, and an eventfd as the ring's doorbell. The connection stays open: it wakes a writer that
-//! waits for room, and ends when either process does.
+//! A device listens on a [Unix socket](crate::unix_socket) that is named after its address and QPN
+//! prefix. Whoever has a packet for it connects there and hands over a ring, which carries all that
+//! follows with no system call, and an eventfd as the ring's doorbell. The connection stays open:
+//! it wakes a writer that waits for room, and ends when either process does.
 
 mod names;
 mod receive;
@@ -22,21 +22,21 @@ use nix::sys::epoll::{Epoll, EpollEvent, EpollTimeout};
 use softrnic_packet::cm::ServiceId;
 use softrnic_packet::{Gid, Mtu};
 use softrnic_qp::units::Rate;
-use softrnic_qp::{Block, DropReason, Peer, Room, Time};
+use softrnic_qp::{DropReason, Peer, QpnPrefix, Room, Time};
 
 use self::names::{Addressee, Names};
 use self::receive::RxRings;
 use self::ring::{CAPACITIES, Mapping};
 use self::transmit::TxRings;
-use crate::door::Door;
-use crate::outer::Stamp;
+use crate::outer::HeaderTemplate;
 use crate::poller::Source;
+use crate::unix_socket::UnixListener;
 use crate::{
     Arrival, Base, Batch, Error, Faults, Kind, Link, Options, Poller, Port, Report, Role,
     Transmitted, interface, udp, wake,
 };
 
-const BLOCKS: u8 = 254;
+const QPN_PREFIXES: u8 = 254;
 /// How often the connections are looked at, when no wait on the poller reports them.
 const CONTROL_INTERVAL: Duration = Duration::from_micros(500);
 /// With no descriptor to spare, accepting is tried again after this.
@@ -55,22 +55,22 @@ struct Conduct {
 
 pub(crate) struct Shm {
     port: Port,
-    stamp: Stamp,
+    template: HeaderTemplate,
     names: Names,
     rx: RxRings,
     tx: TxRings,
     poller: Arc<Poller>,
-    /// Of all doors and connections.
+    /// Of all listening sockets and connections.
     control: Epoll,
     next_control: Time,
     retry_accept: Option<Time>,
     is_armed: bool,
-    groups: Vec<(Gid, Door)>,
-    _address: Option<Door>,
+    groups: Vec<(Gid, UnixListener)>,
+    _address: Option<UnixListener>,
 }
 
-/// An address, and unless another device has it too, the door that says that it is taken.
-pub(crate) type Address = (IpAddr, Option<Door>);
+/// An address, and unless another device has it too, the socket whose name says that it is taken.
+pub(crate) type Address = (IpAddr, Option<UnixListener>);
 
 impl Shm {
     pub(crate) fn open(options: &Options, role: Role) -> Result<Self, Error> {
@@ -81,24 +81,24 @@ impl Shm {
         let port = Port::new(Kind::Shm, ip.into(), attachment.name.clone(), mtu);
         let mut shm = Self::new(port, address.1, Poller::new()?, options, role)?;
         // Any that is free, so that a process seldom gets the numbers of one that has just ended.
-        let first = fastrand::u8(1..=BLOCKS);
-        let mut blocks = Vec::from_iter((first..=BLOCKS).chain(1..first).map(Block));
-        blocks.sort_by_key(|&block| udp::is_for_first_member(block));
-        for block in blocks {
-            if shm.take_block(block)? {
+        let first = fastrand::u8(1..=QPN_PREFIXES);
+        let mut prefixes = Vec::from_iter((first..=QPN_PREFIXES).chain(1..first).map(QpnPrefix));
+        prefixes.sort_by_key(|&qpn_prefix| udp::is_for_first_member(qpn_prefix));
+        for qpn_prefix in prefixes {
+            if shm.take_qpn_prefix(qpn_prefix)? {
                 return Ok(shm);
             }
         }
         Err(Error::Options(format!(
-            "{BLOCKS} devices have {ip} already: choose another address (--addr)"
+            "{QPN_PREFIXES} devices have {ip} already: choose another address (--addr)"
         )))
     }
 
-    /// It still has to [take a block](Self::take_block). On any other port than its own kind's, it
-    /// is beside UDP.
+    /// It still has to [take a QPN prefix](Self::take_qpn_prefix). On any other port than its own
+    /// kind's, it is beside UDP.
     pub(crate) fn new(
         port: Port,
-        address: Option<Door>,
+        address: Option<UnixListener>,
         poller: Arc<Poller>,
         options: &Options,
         role: Role,
@@ -120,7 +120,7 @@ impl Shm {
                 mode: "shared memory".into(),
                 ..port
             },
-            stamp: Stamp::of_socket(local, Block(0), options),
+            template: HeaderTemplate::of_socket(local, QpnPrefix(0), options),
             rx: RxRings::new(local, conduct, Arc::clone(&poller)),
             next_control: Time::ZERO,
             retry_accept: None,
@@ -134,11 +134,11 @@ impl Shm {
         })
     }
 
-    /// Returns whether the block was free.
-    pub(crate) fn take_block(&mut self, block: Block) -> Result<bool, Error> {
-        self.stamp.block = block;
-        let device = Addressee::Device(self.port.gid, block);
-        let opened = self.rx.open_door(device, &self.names.of(device), &self.control);
+    /// Returns whether the QPN prefix was free.
+    pub(crate) fn take_qpn_prefix(&mut self, qpn_prefix: QpnPrefix) -> Result<bool, Error> {
+        self.template.qpn_prefix = qpn_prefix;
+        let device = Addressee::Device(self.port.gid, qpn_prefix);
+        let opened = self.rx.listen(device, &self.names.of(device), &self.control);
         opened.map_err(Error::during("open a Unix socket"))
     }
 
@@ -161,7 +161,7 @@ impl Shm {
         let count = self.control.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
         let mut has_callers = self.retry_accept.take().is_some();
         for ready in events[..count].iter().map(|event| event.data() as RawFd) {
-            has_callers |= self.rx.is_door(ready);
+            has_callers |= self.rx.is_listener(ready);
             self.tx.on_readable(now, ready, &self.control);
             self.rx.on_readable(ready, &self.control);
         }
@@ -184,8 +184,12 @@ pub(crate) fn free_addresses(
 ) -> impl Iterator<Item = Result<Address, Error>> {
     let names = Names::new(options.udp_port);
     choices.iter().filter_map(move |&ip| {
-        let door = Door::open(&names.of_address(ip.into())).transpose()?;
-        Some(door.map(|door| (ip, Some(door))).map_err(Error::during("open a Unix socket")))
+        let listener = UnixListener::open(&names.of_address(ip.into())).transpose()?;
+        Some(
+            listener
+                .map(|listener| (ip, Some(listener)))
+                .map_err(Error::during("open a Unix socket")),
+        )
     })
 }
 
@@ -195,7 +199,7 @@ impl Link for Shm {
     }
 
     fn new_batch(&self) -> Batch {
-        Batch::new(self.stamp)
+        Batch::new(self.template)
     }
 
     fn room_for(&mut self, now: Time, peer: Peer, is_datagram: bool) -> Room {
@@ -265,8 +269,8 @@ impl Link for Shm {
 }
 
 impl Base for Shm {
-    fn block(&self) -> Block {
-        self.stamp.block
+    fn qpn_prefix(&self) -> QpnPrefix {
+        self.template.qpn_prefix
     }
 
     fn line_rate(&self) -> Option<Rate> {
@@ -274,9 +278,14 @@ impl Base for Shm {
     }
 
     fn join(&mut self, group: Gid) -> Result<(), Error> {
-        let door = Door::open(&self.names.of_member(group, self.port.gid, self.stamp.block));
-        let door = door.and_then(|door| door.ok_or(io::ErrorKind::AddrInUse.into()));
-        self.groups.push((group, door.map_err(Error::during(format!("join {group}")))?));
+        let listener = UnixListener::open(&self.names.of_member(
+            group,
+            self.port.gid,
+            self.template.qpn_prefix,
+        ));
+        let listener =
+            listener.and_then(|listener| listener.ok_or(io::ErrorKind::AddrInUse.into()));
+        self.groups.push((group, listener.map_err(Error::during(format!("join {group}")))?));
         Ok(())
     }
 
@@ -286,11 +295,11 @@ impl Base for Shm {
 
     fn claim(&mut self, service: ServiceId) -> Result<bool, Error> {
         let listener = Addressee::Listener(self.port.gid, service);
-        let opened = self.rx.open_door(listener, &self.names.of(listener), &self.control);
+        let opened = self.rx.listen(listener, &self.names.of(listener), &self.control);
         opened.map_err(Error::during("hold a port of the connection manager"))
     }
 
     fn release(&mut self, service: ServiceId) {
-        self.rx.close_door(Addressee::Listener(self.port.gid, service), &self.control);
+        self.rx.unlisten(Addressee::Listener(self.port.gid, service), &self.control);
     }
 }

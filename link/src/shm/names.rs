@@ -1,15 +1,15 @@
-//! The names of the [doors](crate::door) by which devices find each other.
+//! The names of the [Unix sockets](crate::unix_socket) by which devices find each other.
 
 use softrnic_packet::Gid;
 use softrnic_packet::cm::ServiceId;
-use softrnic_qp::Block;
+use softrnic_qp::QpnPrefix;
 
-use crate::door;
+use crate::unix_socket;
 
 /// Whom a ring leads to.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Addressee {
-    Device(Gid, Block),
+    Device(Gid, QpnPrefix),
     Listener(Gid, ServiceId),
 }
 
@@ -31,7 +31,9 @@ impl Names {
 
     pub(super) fn of(&self, addressee: Addressee) -> String {
         match addressee {
-            Addressee::Device(gid, block) => format!("{}/{}", self.of_address(gid), block.0),
+            Addressee::Device(gid, qpn_prefix) => {
+                format!("{}/{}", self.of_address(gid), qpn_prefix.0)
+            }
             Addressee::Listener(gid, service) => {
                 format!("{}/service/{:x}", self.of_address(gid), service.0)
             }
@@ -43,25 +45,27 @@ impl Names {
         format!("{}{:x}", self.0, u128::from_be_bytes(gid.0))
     }
 
-    pub(super) fn of_member(&self, group: Gid, gid: Gid, block: Block) -> String {
-        format!("{}/{:x}/{}", self.of_address(group), u128::from_be_bytes(gid.0), block.0)
+    pub(super) fn of_member(&self, group: Gid, gid: Gid, qpn_prefix: QpnPrefix) -> String {
+        format!("{}/{:x}/{}", self.of_address(group), u128::from_be_bytes(gid.0), qpn_prefix.0)
     }
 
     pub(super) fn devices_at(&self, gid: Gid) -> Vec<Addressee> {
-        self.list(gid, |block| Some(Addressee::Device(gid, Block(block.parse().ok()?))))
+        self.list(gid, |qpn_prefix| {
+            Some(Addressee::Device(gid, QpnPrefix(qpn_prefix.parse().ok()?)))
+        })
     }
 
     pub(super) fn members_of(&self, group: Gid) -> Vec<Addressee> {
         self.list(group, |member| {
-            let (gid, block) = member.split_once('/')?;
+            let (gid, qpn_prefix) = member.split_once('/')?;
             let gid = Gid(u128::from_str_radix(gid, 16).ok()?.to_be_bytes());
-            Some(Addressee::Device(gid, Block(block.parse().ok()?)))
+            Some(Addressee::Device(gid, QpnPrefix(qpn_prefix.parse().ok()?)))
         })
     }
 
     fn list(&self, gid: Gid, parse: impl Fn(&str) -> Option<Addressee>) -> Vec<Addressee> {
         let prefix = format!("{}/", self.of_address(gid));
-        door::list(&prefix)
+        unix_socket::list(&prefix)
             .unwrap_or_default()
             .iter()
             .filter_map(|name| parse(&name[prefix.len()..]))

@@ -10,8 +10,8 @@ use softrnic_packet::{Envelope, Gid};
 use super::names::Addressee;
 use super::ring::{Garbled, Mapping, Reader};
 use super::{Conduct, record};
-use crate::door::{Call, Door, Guests};
 use crate::poller::Source;
+use crate::unix_socket::{AllowedUsers, UnixConnection, UnixListener};
 use crate::{Arrival, Poller, Waker, wake};
 
 const MOST_SENDERS: usize = 4096;
@@ -23,7 +23,7 @@ pub(super) struct RxRings {
     local: Envelope,
     conduct: Conduct,
     poller: Arc<Poller>,
-    doors: Vec<(Addressee, Door)>,
+    listeners: Vec<(Addressee, UnixListener)>,
     senders: Vec<Sender>,
     /// Whether any ring has been read since all were marked as answered.
     has_read: bool,
@@ -33,9 +33,9 @@ pub(super) struct RxRings {
 }
 
 struct Sender {
-    door: Addressee,
+    addressee: Addressee,
     /// Until either end hangs up. What is in the ring by then is still delivered.
-    connection: Option<Call>,
+    connection: Option<UnixConnection>,
     /// Once the sender has handed it over.
     ring: Option<RxRing>,
 }
@@ -51,12 +51,12 @@ struct RxRing {
 
 impl RxRings {
     pub(super) fn new(local: Envelope, conduct: Conduct, poller: Arc<Poller>) -> Self {
-        let (doors, senders) = (Vec::new(), Vec::new());
+        let (listeners, senders) = (Vec::new(), Vec::new());
         Self {
             local,
             conduct,
             poller,
-            doors,
+            listeners,
             senders,
             has_read: false,
             spare: Waker::create().ok(),
@@ -65,43 +65,48 @@ impl RxRings {
     }
 
     /// Returns whether the name was free.
-    pub(super) fn open_door(
+    pub(super) fn listen(
         &mut self,
         addressee: Addressee,
         name: &str,
         control: &Epoll,
     ) -> io::Result<bool> {
-        let Some(door) = Door::open(name)? else { return Ok(false) };
+        let Some(listener) = UnixListener::open(name)? else { return Ok(false) };
         // Edge-triggered, since it stays readable while there is no descriptor to accept with.
         let flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLET;
-        control.add(&door, EpollEvent::new(flags, door.as_fd().as_raw_fd() as u64))?;
-        self.doors.push((addressee, door));
+        control.add(&listener, EpollEvent::new(flags, listener.as_fd().as_raw_fd() as u64))?;
+        self.listeners.push((addressee, listener));
         Ok(true)
     }
 
     /// Its senders have to find whoever has the name next.
-    pub(super) fn close_door(&mut self, addressee: Addressee, control: &Epoll) {
-        for (_, door) in self.doors.extract_if(.., |(open, _)| *open == addressee) {
-            wake::unwatch(control, door);
+    pub(super) fn unlisten(&mut self, addressee: Addressee, control: &Epoll) {
+        for (_, listener) in self.listeners.extract_if(.., |(open, _)| *open == addressee) {
+            wake::unwatch(control, listener);
         }
-        for sender in self.senders.iter_mut().filter(|sender| sender.door == addressee) {
+        for sender in self.senders.iter_mut().filter(|sender| sender.addressee == addressee) {
             sender.hang_up(control, &self.poller);
         }
     }
 
-    pub(super) fn is_door(&self, descriptor: RawFd) -> bool {
-        self.doors.iter().any(|(_, door)| door.as_fd().as_raw_fd() == descriptor)
+    pub(super) fn is_listener(&self, descriptor: RawFd) -> bool {
+        self.listeners.iter().any(|(_, listener)| listener.as_fd().as_raw_fd() == descriptor)
     }
 
-    /// Accepts all who wait at any door. Without a descriptor to spare it refuses them, so that
+    /// Accepts all pending connections. Without a descriptor to spare it refuses them, so that
     /// they turn to UDP and do not wait for ever. It fails if it cannot even do that.
     pub(super) fn accept(&mut self, control: &Epoll) -> io::Result<()> {
-        for index in 0..self.doors.len() {
+        for index in 0..self.listeners.len() {
             while let Some(connection) = self.admit(index)? {
                 if self.senders.len() < MOST_SENDERS {
                     control.add(&connection.0, wake::readable(&connection.0))?;
-                    let (door, descriptor) = (self.doors[index].0, connection.0.as_raw_fd());
-                    self.senders.push(Sender { door, connection: Some(connection), ring: None });
+                    let (addressee, descriptor) =
+                        (self.listeners[index].0, connection.0.as_raw_fd());
+                    self.senders.push(Sender {
+                        addressee,
+                        connection: Some(connection),
+                        ring: None,
+                    });
                     self.on_readable(descriptor, control);
                 }
             }
@@ -109,11 +114,12 @@ impl RxRings {
         Ok(())
     }
 
-    fn admit(&mut self, index: usize) -> io::Result<Option<Call>> {
-        let door = &self.doors[index].1;
-        door.admit(Guests::None).or_else(|_| {
+    fn admit(&mut self, index: usize) -> io::Result<Option<UnixConnection>> {
+        let listener = &self.listeners[index].1;
+        listener.accept(AllowedUsers::SameUser).or_else(|_| {
             drop(self.spare.take());
-            let callers = std::iter::from_fn(|| door.admit(Guests::None).transpose());
+            let callers =
+                std::iter::from_fn(|| listener.accept(AllowedUsers::SameUser).transpose());
             let refused = callers.take(MOST_SENDERS).try_for_each(|caller| caller.map(drop));
             self.spare = Waker::create().ok();
             refused.map(|()| None)
@@ -122,7 +128,7 @@ impl RxRings {
 
     /// A sender's one message is its address, with its ring. After that it can only have gone.
     pub(super) fn on_readable(&mut self, descriptor: RawFd, control: &Epoll) {
-        let is_it = |connection: &Call| connection.0.as_raw_fd() == descriptor;
+        let is_it = |connection: &UnixConnection| connection.0.as_raw_fd() == descriptor;
         let found = self.senders.iter_mut().find(|one| one.connection.as_ref().is_some_and(is_it));
         if let Some(sender) = found
             && let Err(error) = sender.take_ring(self.local, self.conduct, &self.poller)
@@ -203,7 +209,7 @@ impl Sender {
             && let Some(connection) = &self.connection
         {
             // It fails only if the writer has wake-ups enough, or has gone.
-            let _ = connection.say(&[0]);
+            let _ = connection.send(&[0]);
         }
         if is_whole { Ok(any) } else { Err(Garbled) }
     }
@@ -214,7 +220,7 @@ impl Sender {
         envelope.source = Gid::default();
         // The kernel would install the descriptors that fit, and `nix` would not say which.
         drop([connection.0.try_clone()?, connection.0.try_clone()?]);
-        let descriptors = connection.take_over(&mut envelope.source.0)?;
+        let descriptors = connection.recv_with_fds(&mut envelope.source.0)?;
         let is_expected =
             self.ring.is_none() && envelope.source.is_ipv4() == local.source.is_ipv4();
         let (Ok([memory, doorbell]), true) = (<[_; 2]>::try_from(descriptors), is_expected) else {

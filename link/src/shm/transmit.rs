@@ -18,8 +18,8 @@ use super::names::{Addressee, Names};
 use super::ring::CAPACITIES;
 use super::tx_ring::{TxRing, timestamp};
 use crate::batch::{Fate, Slot};
-use crate::door::{self, Guests};
 use crate::recipient::{self, Concerned, NOBODY};
+use crate::unix_socket::{self, AllowedUsers};
 use crate::{Batch, Report, wake};
 
 /// A device that was not there is looked for again after this, or twice this.
@@ -91,7 +91,7 @@ impl TxRings {
         if !peer.gid.is_multicast() {
             return self.room_at(
                 now,
-                Addressee::Device(peer.gid, peer.block),
+                Addressee::Device(peer.gid, peer.qpn_prefix),
                 is_datagram,
                 control,
             );
@@ -125,7 +125,7 @@ impl TxRings {
     }
 
     pub(super) fn has_unanswered(&self, peer: Peer, sent: Time) -> bool {
-        let ring = self.open.get(&Addressee::Device(peer.gid, peer.block));
+        let ring = self.open.get(&Addressee::Device(peer.gid, peer.qpn_prefix));
         ring.is_some_and(|ring| {
             !ring.writer.is_closed() && ring.writer.has_unanswered(timestamp(sent))
         })
@@ -248,7 +248,8 @@ impl TxRings {
     }
 
     fn dial(&self, to: Addressee, control: &Epoll) -> io::Result<Option<TxRing>> {
-        let Some(connection) = door::call(&self.names.of(to), Guests::None)? else {
+        let Some(connection) = unix_socket::connect(&self.names.of(to), AllowedUsers::SameUser)?
+        else {
             return Ok(None);
         };
         let ring = TxRing::create(connection, self.local, self.share(1).next_power_of_two())?;
@@ -285,7 +286,7 @@ impl TxRings {
     pub(super) fn on_readable(&mut self, now: Time, descriptor: RawFd, control: &Epoll) {
         let is_it = |(_, ring): &(_, &TxRing)| ring.connection.0.as_raw_fd() == descriptor;
         if let Some((&to, ring)) = self.open.iter().find(is_it)
-            && let Err(error) = ring.connection.hear(&mut [0])
+            && let Err(error) = ring.connection.recv(&mut [0])
             && error.kind() != io::ErrorKind::WouldBlock
         {
             self.close(now, to, control);
@@ -326,7 +327,7 @@ impl TxRings {
     }
 }
 
-/// A packet of no block goes by what it says, and so alone.
+/// A packet with no QPN prefix goes by what it says, and so alone.
 fn run_length(slots: &[Slot]) -> usize {
     let way = |slot: &Slot| (slot.outer.envelope.destination, slot.recipient);
     1 + slots[1..]

@@ -10,7 +10,7 @@ use softrnic_qp::{MAX_PACKET_LEN, Room, Time};
 
 use super::record;
 use super::ring::{Mapping, Writer};
-use crate::door::Call;
+use crate::unix_socket::UnixConnection;
 use crate::{Batch, Waker};
 
 /// A full ring holds up a UD queue pair for this long. After that its datagrams are dropped, so
@@ -18,7 +18,7 @@ use crate::{Batch, Waker};
 const DATAGRAM_TIMEOUT: Duration = Duration::from_secs(1);
 /// This part of a ring is for ACKs and CM messages, which do not wait for room.
 const RESERVE: usize = 16;
-/// The last packet of a turn may overrun its room, and a wrap leaves up to one more unused.
+/// The last packet of a quantum may overrun its room, and a wrap leaves up to one more unused.
 const SLACK: usize = 2 * (MAX_PACKET_LEN + Room::PACKET_OVERHEAD);
 /// The reader may start after this many bytes of a long batch.
 const STRIDE: usize = 16 << 10;
@@ -27,7 +27,7 @@ pub(super) struct TxRing {
     pub(super) writer: Writer,
     doorbell: Waker,
     /// It tells when the reader has made room, and ends when the reader's process does.
-    pub(super) connection: Call,
+    pub(super) connection: UnixConnection,
     state: State,
 }
 
@@ -41,10 +41,14 @@ enum State {
 
 impl TxRing {
     /// Makes a ring, and hands it to whoever is at the other end of `connection`.
-    pub(super) fn create(connection: Call, local: Gid, capacity: usize) -> io::Result<Self> {
+    pub(super) fn create(
+        connection: UnixConnection,
+        local: Gid,
+        capacity: usize,
+    ) -> io::Result<Self> {
         let (mapping, file) = Mapping::create(capacity)?;
         let doorbell = Waker::create()?;
-        connection.hand_over(&local.0, &[file.as_raw_fd(), doorbell.as_fd().as_raw_fd()])?;
+        connection.send_with_fds(&local.0, &[file.as_raw_fd(), doorbell.as_fd().as_raw_fd()])?;
         Ok(Self { writer: Writer::new(mapping), doorbell, connection, state: State::Open })
     }
 

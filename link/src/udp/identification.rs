@@ -6,12 +6,12 @@
 //! | Peer | Known by | IDs believed | Corrupt packets that pass |
 //! |---|---|---|---|
 //! | IPv6 | | there is none | 1 in 2^32 |
-//! | softrnic | it sends from the port that it listens on | its place in a train | 1 in 2^26 |
+//! | softrnic | it sends from the port that it listens on | its index in a GSO batch | 1 in 2^26 |
 //! | rxe, NICs | any other source port | all | 1 in 2^16 |
 
 use softrnic_packet::{Envelope, icrc};
 
-use super::transmit::MAX_TRAIN_PACKETS;
+use super::transmit::MAX_GSO_SEGMENTS;
 
 /// The last ID of each recent peer. Peers that share an entry cost only a wrong first guess.
 pub(super) struct Identifications([u16; 256]);
@@ -26,12 +26,12 @@ impl Identifications {
         &mut self,
         envelope: &mut Envelope,
         datagram: &[u8],
-        opens_train: bool,
+        opens_gso_batch: bool,
     ) -> bool {
         let last = &mut self.0[usize::from(envelope.source.0[15])];
         let counted = last.wrapping_add(1);
         let from_socket = envelope.source_port == envelope.destination_port;
-        let starts_over = !envelope.is_ipv4() || from_socket && opens_train;
+        let starts_over = !envelope.is_ipv4() || from_socket && opens_gso_batch;
         envelope.identification = if starts_over { 0 } else { counted };
 
         let Some(solved) = icrc::solve_identification(envelope, datagram) else {
@@ -40,7 +40,7 @@ impl Identifications {
         };
         *last = solved;
         // Some FPGA stacks also send from 4791, and count their IDs up. A jump costs them a packet.
-        let believed = !from_socket || usize::from(solved) < MAX_TRAIN_PACKETS || solved == counted;
+        let believed = !from_socket || usize::from(solved) < MAX_GSO_SEGMENTS || solved == counted;
         if believed {
             envelope.identification = solved;
         }
@@ -74,7 +74,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_place_in_a_train_is_believed_of_a_softrnic() {
+    fn only_an_index_in_a_gso_batch_is_believed_of_a_softrnic() {
         assert_eq!(accepted(ROCE_V2_PORT, &[0, 1, 5, 64, 63, 0, 40_000, 40_000]), [0, 1, 5, 63, 0]);
     }
 

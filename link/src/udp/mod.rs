@@ -4,12 +4,12 @@
 //! kernel writes predictable, and `identification.rs` recovers what it hides on the way in.
 
 mod groups;
+mod gso_batch;
 mod identification;
 mod receive;
 mod share;
 pub(crate) mod socket;
 mod sys;
-mod train;
 mod transmit;
 
 use std::net::{IpAddr, SocketAddr};
@@ -19,16 +19,16 @@ use socket2::Socket;
 use softrnic_packet::cm::ServiceId;
 use softrnic_packet::{Envelope, Gid};
 use softrnic_qp::units::Rate;
-use softrnic_qp::{Block, DropReason, Time};
+use softrnic_qp::{DropReason, QpnPrefix, Time};
 
 use self::groups::Groups;
 use self::receive::Receiver;
 pub(crate) use self::share::is_for_first_member;
-use self::share::{Member, Seat};
+use self::share::{Member, Membership};
 use self::socket::socket_address;
 use self::transmit::Transmitter;
 use crate::interface::Attachment;
-use crate::outer::Stamp;
+use crate::outer::HeaderTemplate;
 use crate::poller::Source;
 use crate::{
     Arrival, Base, Batch, Error, Kind, Link, Options, Poller, Port, Report, Transmitted, interface,
@@ -41,7 +41,7 @@ pub(crate) struct Udp {
     port: Port,
     /// Our own address and port, at both ends.
     local: Envelope,
-    stamp: Stamp,
+    template: HeaderTemplate,
     transmitter: Transmitter,
     receiver: Receiver,
     /// The socket may have had other holders, and counts on from theirs.
@@ -65,8 +65,8 @@ impl Udp {
     ) -> Result<Self, Error> {
         let attachment = interface::find(options)?;
         let at = |&ip| socket_address(ip, options.udp_port, attachment.index);
-        let seat = share::take_seat(&Vec::from_iter(choices.iter().map(at)))?;
-        Self::new(seat, attachment, options, poller)
+        let membership = share::bind_or_join(&Vec::from_iter(choices.iter().map(at)))?;
+        Self::new(membership, attachment, options, poller)
     }
 
     /// At an address that nobody else has.
@@ -76,24 +76,26 @@ impl Udp {
         poller: Arc<Poller>,
     ) -> Result<Option<Self>, Error> {
         // Addresses to choose among are on loopback, and have no scope.
-        let seat = share::found(SocketAddr::new(ip, options.udp_port))?;
-        seat.map(|seat| Self::new(seat, interface::find(options)?, options, poller)).transpose()
+        let membership = share::found(SocketAddr::new(ip, options.udp_port))?;
+        membership
+            .map(|membership| Self::new(membership, interface::find(options)?, options, poller))
+            .transpose()
     }
 
     fn new(
-        seat: Seat,
+        membership: Membership,
         attachment: Attachment,
         options: &Options,
         poller: Arc<Poller>,
     ) -> Result<Self, Error> {
         let carried = crate::sys::mtu(&attachment.name)
             .map_err(Error::during(format!("read the MTU of {}", attachment.name)))?;
-        let headers = socket::envelope(seat.address).wire_len();
+        let headers = socket::envelope(membership.address).wire_len();
         let mtu = interface::path_mtu(options.mtu, headers, &attachment.name, carried)?;
 
-        let address = seat.address;
-        let local = socket::envelope(seat.address);
-        let (member, socket) = Member::start(seat)?;
+        let address = membership.address;
+        let local = socket::envelope(membership.address);
+        let (member, socket) = Member::start(membership)?;
         poller.watch(&member, Source::Socket).map_err(Error::during("watch a descriptor"))?;
         let buffer = socket::set_buffers(&socket, options.socket_buffer)
             .and_then(|()| socket::send_multicast_from(&socket, address, attachment.index))
@@ -107,7 +109,7 @@ impl Udp {
                 mode: "a UDP socket".into(),
                 ..Port::new(Kind::Udp, local.source, attachment.name, mtu)
             },
-            stamp: Stamp::of_socket(local, member.block, options),
+            template: HeaderTemplate::of_socket(local, member.qpn_prefix, options),
             local,
             groups: Groups::new(attachment.index, options.socket_buffer)?,
             transmitter: Transmitter::new(socket::has_gso(&socket), attachment.index),
@@ -151,15 +153,15 @@ impl Udp {
         if !self.member.reads_socket {
             return false;
         }
-        let Some(mut courier) = self.member.courier() else {
+        let Some(mut forwarder) = self.member.forwarder() else {
             return self.receiver.receive(&self.socket, &self.local, deliver);
         };
         let any = self.receiver.receive(&self.socket, &self.local, &mut |arrival| {
-            if !courier.passes_on(&arrival) {
+            if !forwarder.forwards(&arrival) {
                 deliver(arrival);
             }
         });
-        self.not_passed_on += courier.lost;
+        self.not_passed_on += forwarder.lost;
         any
     }
 }
@@ -177,7 +179,7 @@ impl Link for Udp {
     }
 
     fn new_batch(&self) -> Batch {
-        Batch::new(self.stamp)
+        Batch::new(self.template)
     }
 
     fn transmit(&mut self, _: Time, batch: &mut Batch) -> Transmitted {
@@ -220,8 +222,8 @@ impl Link for Udp {
 }
 
 impl Base for Udp {
-    fn block(&self) -> Block {
-        self.member.block
+    fn qpn_prefix(&self) -> QpnPrefix {
+        self.member.qpn_prefix
     }
 
     fn line_rate(&self) -> Option<Rate> {
@@ -264,9 +266,9 @@ mod tests {
         arrived
     }
 
-    /// With UDP checksums off, the kernel refuses every train, as it does on some interfaces.
+    /// With UDP checksums off, the kernel refuses every GSO batch, as it does on some interfaces.
     #[test]
-    fn a_train_that_the_kernel_refuses_is_sent_singly_with_new_icrcs() {
+    fn a_gso_batch_that_the_kernel_refuses_is_sent_singly_with_new_icrcs() {
         let [mut near, mut far] = [(); 2].map(|()| Udp::open(&Options::default()).unwrap());
         crate::sys::set_option(&near.socket, libc::SOL_SOCKET, libc::SO_NO_CHECK, &1_i32).unwrap();
         let mut batch = near.new_batch();
@@ -282,19 +284,19 @@ mod tests {
         assert!(report.warnings[0].contains("GSO"), "{report:?}");
     }
 
-    /// A NIC's GRO can make such a train. Here the sender is told that all are for one device.
+    /// A NIC's GRO can make such a batch. Here the sender is told that all are for one device.
     #[test]
-    fn a_train_for_two_members_reaches_both() {
+    fn a_gso_batch_for_two_members_reaches_both() {
         let [mut near, first] = [(); 2].map(|()| Udp::open(&Options::default()).unwrap());
         let second =
             Udp::open(&Options { addr: Some(first.port.gid.ip()), ..Options::default() }).unwrap();
         let (mut members, mut batch) = ([first, second], near.new_batch());
         for index in 0..6 {
             let room = batch.room().unwrap();
-            (room[0], room[5]) = (index, members[usize::from(index % 2)].block().0);
+            (room[0], room[5]) = (index, members[usize::from(index % 2)].qpn_prefix().0);
             batch.commit(&Route::to(members[0].port.gid), 64);
         }
-        batch.slots.iter_mut().for_each(|slot| slot.recipient = Block(1));
+        batch.slots.iter_mut().for_each(|slot| slot.recipient = QpnPrefix(1));
         assert_eq!(near.transmit(Time::ZERO, &mut batch), Transmitted::All);
 
         let arrived = members

@@ -1,11 +1,11 @@
-//! Receiving: several trains in one call, each cut back into its packets.
+//! Receiving: several GRO batches in one call, each cut back into its packets.
 
 use socket2::Socket;
 use softrnic_packet::Envelope;
 
+use super::gso_batch::GsoBatch;
 use super::identification::Identifications;
 use super::sys::{self, RECEIVE_BATCH, RECEIVE_BUFFER};
-use super::train::Train;
 use crate::{Arrival, Outer};
 
 const SMALL_MESSAGE: usize = 256;
@@ -13,7 +13,7 @@ const SMALL_MESSAGE: usize = 256;
 pub(super) struct Receiver {
     buffers: Box<[u8]>,
     identifications: Identifications,
-    /// After a silence only one train is asked for, so that a lone packet need not wait for a
+    /// After a silence only one batch is asked for, so that a lone packet need not wait for a
     /// search for more.
     is_busy: bool,
     /// The last call brought more than one small message, so the buffer may be filling.
@@ -39,17 +39,18 @@ impl Receiver {
     ) -> bool {
         let is_congested = self.may_be_congested && sys::is_congested(socket);
         let mut length = 0;
-        let visit = |train: Train, bytes: &[u8]| {
+        let visit = |gso_batch: GsoBatch, bytes: &[u8]| {
             length += bytes.len();
             let mut envelope = *local;
-            envelope.source = train.peer.ip().into();
-            envelope.source_port = train.peer.port();
-            envelope.traffic_class = train.traffic_class;
-            envelope.hop_limit = train.hop_limit;
-            envelope.flow_label = train.flow_label;
+            envelope.source = gso_batch.peer.ip().into();
+            envelope.source_port = gso_batch.peer.port();
+            envelope.traffic_class = gso_batch.traffic_class;
+            envelope.hop_limit = gso_batch.hop_limit;
+            envelope.flow_label = gso_batch.flow_label;
             // An empty datagram has no chunks, and is still to be counted.
             let empty = bytes.is_empty().then_some(bytes);
-            for (index, datagram) in bytes.chunks(train.segment.max(1)).chain(empty).enumerate() {
+            for (index, datagram) in bytes.chunks(gso_batch.segment.max(1)).chain(empty).enumerate()
+            {
                 let intact = self.identifications.check(&mut envelope, datagram, index == 0);
                 deliver(Arrival {
                     outer: &Outer::of_socket(envelope),
@@ -59,12 +60,12 @@ impl Receiver {
                 });
             }
         };
-        let trains = match self.is_busy {
+        let gso_batches = match self.is_busy {
             true => sys::receive::<RECEIVE_BATCH>(socket, &mut self.buffers, visit),
             false => sys::receive::<1>(socket, &mut self.buffers, visit),
         };
-        self.may_be_congested = trains > 1 || length > SMALL_MESSAGE;
-        self.is_busy = trains > 0;
+        self.may_be_congested = gso_batches > 1 || length > SMALL_MESSAGE;
+        self.is_busy = gso_batches > 0;
         self.is_busy
     }
 }

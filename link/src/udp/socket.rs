@@ -8,11 +8,11 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_UDP, c_int};
 use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
 use softrnic_packet::Envelope;
 
-use super::train::DEFAULT_HOP_LIMIT;
+use super::gso_batch::DEFAULT_HOP_LIMIT;
 use crate::sys;
 
 const IPV4_OPTIONS: &[(c_int, c_int, c_int)] = &[
-    // On a socket that is never connected, this gives DF and ID 0, and 0, 1, 2, ... in a train.
+    // On a socket that is never connected, this gives DF and ID 0, and 0, 1, 2, ... in a GSO batch.
     (IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO),
     (IPPROTO_IP, libc::IP_TTL, DEFAULT_HOP_LIMIT as c_int),
     (IPPROTO_IP, libc::IP_MULTICAST_TTL, DEFAULT_HOP_LIMIT as c_int),
@@ -84,7 +84,8 @@ pub(crate) fn envelope(address: SocketAddr) -> Envelope {
     local
 }
 
-/// A kernel without GSO would ignore the request and send a train as one datagram, so ask first.
+/// A kernel without GSO would ignore the request and send a GSO batch as one datagram, so ask
+/// first.
 pub(super) fn has_gso(socket: &Socket) -> bool {
     sys::set_option(socket, SOL_UDP, libc::UDP_SEGMENT, &0_i32).is_ok()
 }

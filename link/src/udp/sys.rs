@@ -1,4 +1,5 @@
-//! Sending and receiving several trains in one system call. The calls for one are a little quicker.
+//! Sending and receiving several GSO batches in one system call. The calls for one are a little
+//! quicker.
 
 #![expect(unsafe_code, reason = "system calls")]
 
@@ -8,26 +9,26 @@ use std::{io, ptr};
 
 use socket2::Socket;
 
-use super::train::{Address, Control, Train, decode_address, encode_address};
+use super::gso_batch::{Address, Control, GsoBatch, decode_address, encode_address};
 use crate::sys::{EMPTY_HEADER, check, get_option};
 
 pub(super) const SEND_BATCH: usize = 16;
 pub(super) const RECEIVE_BATCH: usize = 8;
-/// No datagram or train is longer.
+/// No datagram or GSO batch is longer.
 pub(super) const RECEIVE_BUFFER: usize = 1 << 16;
 
-/// Sends the first `MOST` trains, each gathered from its pieces. Returns how many went, or
+/// Sends the first `MOST` GSO batches, each gathered from its pieces. Returns how many went, or
 /// why the first did not.
 pub(super) fn send<'a, const MOST: usize>(
     socket: &Socket,
-    trains: impl Iterator<Item = (Train, &'a [IoSlice<'a>])>,
+    gso_batches: impl Iterator<Item = (GsoBatch, &'a [IoSlice<'a>])>,
 ) -> io::Result<usize> {
     let mut parts = [Parts::EMPTY; MOST];
     let mut headers = [EMPTY_HEADER; MOST];
     let mut count = 0;
-    for (((train, pieces), parts), header) in trains.zip(&mut parts).zip(&mut headers) {
-        parts.address = encode_address(train.peer);
-        let control_length = parts.control.describe(&train);
+    for (((gso_batch, pieces), parts), header) in gso_batches.zip(&mut parts).zip(&mut headers) {
+        parts.address = encode_address(gso_batch.peer);
+        let control_length = parts.control.describe(&gso_batch);
         *header = parts.header(pieces.as_ptr().cast_mut().cast(), pieces.len(), control_length);
         count += 1;
     }
@@ -51,11 +52,11 @@ pub(super) fn send<'a, const MOST: usize>(
     }
 }
 
-/// Receives up to `MOST` trains without blocking, and returns how many.
+/// Receives up to `MOST` GSO batches without blocking, and returns how many.
 pub(super) fn receive<const MOST: usize>(
     socket: &Socket,
     buffers: &mut [u8],
-    mut visit: impl FnMut(Train, &[u8]),
+    mut visit: impl FnMut(GsoBatch, &[u8]),
 ) -> usize {
     let mut parts = [Parts::EMPTY; MOST];
     let mut headers = [EMPTY_HEADER; MOST];
@@ -86,7 +87,7 @@ pub(super) fn receive<const MOST: usize>(
     {
         let bytes = &buffer[..header.msg_len as usize];
         let peer = decode_address(&parts.address);
-        let mut train = Train {
+        let mut gso_batch = GsoBatch {
             peer,
             length: bytes.len(),
             segment: bytes.len(),
@@ -94,13 +95,13 @@ pub(super) fn receive<const MOST: usize>(
             hop_limit: 0,
             flow_label: 0,
         };
-        parts.control.annotate(header.msg_hdr.msg_controllen as _, &mut train);
-        visit(train, bytes);
+        parts.control.annotate(header.msg_hdr.msg_controllen as _, &mut gso_batch);
+        visit(gso_batch, bytes);
     }
     received
 }
 
-/// How many datagrams or trains the socket has had no room for.
+/// How many datagrams or GSO batches the socket has had no room for.
 pub(super) fn dropped(socket: &Socket) -> io::Result<u32> {
     let figures: [u32; libc::SK_MEMINFO_DROPS as usize + 1] =
         get_option(socket, libc::SOL_SOCKET, libc::SO_MEMINFO)?;

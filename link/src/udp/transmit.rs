@@ -1,7 +1,8 @@
-//! Sending: a batch is cut into GSO trains, and the trains go in one call.
+//! Sending: the queued packets are grouped into GSO batches, which go in one system call.
 //!
-//! A train is a run of packets to one device, all of one length but for a shorter last. The kernel
-//! gives them the IPv4 IDs 0, 1, 2, ..., so a packet's ICRC depends on its place in its train.
+//! A GSO batch is a run of packets to one device, all of one length but for a shorter last. The
+//! kernel gives them the IPv4 IDs 0, 1, 2, ..., so a packet's ICRC depends on its index in its
+//! batch.
 
 use std::io::{self, IoSlice};
 use std::ops::Range;
@@ -10,16 +11,16 @@ use socket2::Socket;
 use softrnic_packet::Gid;
 use softrnic_qp::DropReason;
 
+use super::gso_batch::GsoBatch;
 use super::socket::socket_address;
 use super::sys::{self, SEND_BATCH};
-use super::train::Train;
 use crate::batch::{MAX_HOLES, Slot};
 use crate::sys::set_option;
 use crate::{Batch, Outer, Report, Transmitted};
 
-pub(super) const MAX_TRAIN_PACKETS: usize = 64;
-/// A train has to fit one IPv4 datagram.
-const MAX_TRAIN_BYTES: usize = 65_507;
+pub(super) const MAX_GSO_SEGMENTS: usize = 64;
+/// A GSO batch has to fit one IPv4 datagram.
+const MAX_GSO_BYTES: usize = 65_507;
 
 /// A traffic class and a priority.
 type Class = (u8, u8);
@@ -33,8 +34,8 @@ pub(super) struct Transmitter {
     interface: u32,
     /// The socket's, once it has been set.
     class: Option<Class>,
-    /// The trains of the current call, as ranges of slots.
-    trains: Vec<Range<usize>>,
+    /// The GSO batches of the current call, as ranges of slots.
+    gso_batches: Vec<Range<usize>>,
     gso_failure: Option<io::Error>,
     last_failure: Option<(Gid, io::Error)>,
     lost: u64,
@@ -42,16 +43,24 @@ pub(super) struct Transmitter {
 
 impl Transmitter {
     pub(super) fn new(gso: bool, interface: u32) -> Self {
-        let trains = Vec::with_capacity(SEND_BATCH);
-        Self { gso, interface, class: None, trains, gso_failure: None, last_failure: None, lost: 0 }
+        let gso_batches = Vec::with_capacity(SEND_BATCH);
+        Self {
+            gso,
+            interface,
+            class: None,
+            gso_batches,
+            gso_failure: None,
+            last_failure: None,
+            lost: 0,
+        }
     }
 
     pub(super) fn transmit(&mut self, socket: &Socket, batch: &mut Batch) -> Transmitted {
-        let longest = if self.gso { MAX_TRAIN_PACKETS } else { 1 };
+        let longest = if self.gso { MAX_GSO_SEGMENTS } else { 1 };
         batch.fill_short_holes();
-        batch.with_lent(|batch, lent| {
+        batch.with_source_bytes(|batch, source_bytes| {
             batch.sent =
-                self.send_slots(socket, batch, lent, batch.sent..batch.slots.len(), longest)
+                self.send_slots(socket, batch, source_bytes, batch.sent..batch.slots.len(), longest)
         });
         batch.outcome()
     }
@@ -66,18 +75,19 @@ impl Transmitter {
         &mut self,
         socket: &Socket,
         batch: &mut Batch,
-        lent: &[u8],
+        source_bytes: &[u8],
         mut slots: Range<usize>,
         longest: usize,
     ) -> usize {
-        while self.form_trains(batch, lent, slots.clone(), longest) {
-            let first = self.trains[0].clone();
+        while self.form_gso_batches(batch, source_bytes, slots.clone(), longest) {
+            let first = self.gso_batches[0].clone();
             self.set_class(socket, &batch.slots[first.start].outer);
-            slots.start = match self.send_trains(socket, batch, lent) {
-                Ok(sent) => self.trains[sent - 1].end,
+            slots.start = match self.send_gso_batches(socket, batch, source_bytes) {
+                Ok(sent) => self.gso_batches[sent - 1].end,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => slots.start,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return first.start,
-                Err(error) => match self.recover(socket, batch, lent, first.clone(), error) {
+                Err(error) => match self.recover(socket, batch, source_bytes, first.clone(), error)
+                {
                     blocked if blocked < first.end => return blocked,
                     end => end,
                 },
@@ -86,8 +96,9 @@ impl Transmitter {
         slots.end
     }
 
-    /// Linux takes a priority from any IPv4 TOS, so that is set first, and not with each train. The
-    /// priority chooses the queue, and the tag of a VLAN interface. Above 6 takes CAP_NET_ADMIN.
+    /// Linux takes a priority from any IPv4 TOS, so that is set first, and not with each GSO batch.
+    /// The priority chooses the queue, and the tag of a VLAN interface. Above 6 takes
+    /// CAP_NET_ADMIN.
     fn set_class(&mut self, socket: &Socket, outer: &Outer) {
         let wanted @ (traffic_class, priority) = class(outer);
         if self.class.replace(wanted) != Some(wanted) {
@@ -100,64 +111,72 @@ impl Transmitter {
         }
     }
 
-    /// Finds and seals the next trains of one class, and returns whether there are any.
-    fn form_trains(
+    /// Finds and seals the next GSO batches of one class, and returns whether there are any.
+    fn form_gso_batches(
         &mut self,
         batch: &mut Batch,
-        lent: &[u8],
+        source_bytes: &[u8],
         mut slots: Range<usize>,
         longest: usize,
     ) -> bool {
-        self.trains.clear();
-        while self.trains.len() < SEND_BATCH
+        self.gso_batches.clear();
+        while self.gso_batches.len() < SEND_BATCH
             && let Some(start) = slots.find(|&index| batch.slots[index].is_due())
-            && self.trains.first().is_none_or(|first| {
+            && self.gso_batches.first().is_none_or(|first| {
                 class(&batch.slots[first.start].outer) == class(&batch.slots[start].outer)
             })
         {
-            slots.start = start + train_length(&batch.slots[start..slots.end.min(start + longest)]);
+            slots.start =
+                start + gso_batch_length(&batch.slots[start..slots.end.min(start + longest)]);
             for (index, place) in (start..slots.start).zip(0..) {
                 batch.slots[index].outer.identify(place);
-                batch.seal(index, lent);
+                batch.seal(index, source_bytes);
             }
-            self.trains.push(start..slots.start);
+            self.gso_batches.push(start..slots.start);
         }
-        !self.trains.is_empty()
+        !self.gso_batches.is_empty()
     }
 
-    fn send_trains(&self, socket: &Socket, batch: &Batch, lent: &[u8]) -> io::Result<usize> {
-        // Clearing the room for a full batch would show in a lone packet's latency.
-        match (self.trains.len(), lent) {
-            (1, []) => self.send_within::<1, 1>(socket, batch, lent),
-            _ => {
-                self.send_within::<SEND_BATCH, { 2 * MAX_HOLES + SEND_BATCH }>(socket, batch, lent)
-            }
-        }
-    }
-
-    fn send_within<const TRAINS: usize, const PIECES: usize>(
+    fn send_gso_batches(
         &self,
         socket: &Socket,
         batch: &Batch,
-        lent: &[u8],
+        source_bytes: &[u8],
+    ) -> io::Result<usize> {
+        // Clearing the room for a full batch would show in a lone packet's latency.
+        match (self.gso_batches.len(), source_bytes) {
+            (1, []) => self.send_within::<1, 1>(socket, batch, source_bytes),
+            _ => self.send_within::<SEND_BATCH, { 2 * MAX_HOLES + SEND_BATCH }>(
+                socket,
+                batch,
+                source_bytes,
+            ),
+        }
+    }
+
+    fn send_within<const BATCHES: usize, const PIECES: usize>(
+        &self,
+        socket: &Socket,
+        batch: &Batch,
+        source_bytes: &[u8],
     ) -> io::Result<usize> {
         let mut pieces = [IoSlice::new(&[]); PIECES];
         let mut unused = &mut pieces[..];
-        let trains = self.trains.iter().map(|train| {
+        let gso_batches = self.gso_batches.iter().map(|gso_batch| {
             let mut count = 0;
-            batch.pieces(train.clone(), lent, |piece| {
+            batch.pieces(gso_batch.clone(), source_bytes, |piece| {
                 unused[count] = IoSlice::new(piece);
                 count += 1;
             });
-            (self.describe(batch, train), &*unused.split_off_mut(..count).unwrap_or_default())
+            (self.describe(batch, gso_batch), &*unused.split_off_mut(..count).unwrap_or_default())
         });
-        sys::send::<TRAINS>(socket, trains)
+        sys::send::<BATCHES>(socket, gso_batches)
     }
 
-    fn describe(&self, batch: &Batch, train: &Range<usize>) -> Train {
-        let (first, last) = (&batch.slots[train.start], &batch.slots[train.end - 1]);
+    fn describe(&self, batch: &Batch, gso_batch: &Range<usize>) -> GsoBatch {
+        let (first, last) = (&batch.slots[gso_batch.start], &batch.slots[gso_batch.end - 1]);
         let envelope = &first.outer.envelope;
-        Train {
+        GsoBatch {
             peer: socket_address(
                 envelope.destination.ip(),
                 envelope.destination_port,
@@ -171,26 +190,26 @@ impl Transmitter {
         }
     }
 
-    /// Tries a refused train again packet by packet. If that works, GSO was at fault.
+    /// Tries a refused GSO batch again packet by packet. If that works, GSO was at fault.
     /// Returns the slot to go on from.
     fn recover(
         &mut self,
         socket: &Socket,
         batch: &mut Batch,
-        lent: &[u8],
-        train: Range<usize>,
+        source_bytes: &[u8],
+        gso_batch: Range<usize>,
         error: io::Error,
     ) -> usize {
         let may_be_gso = matches!(
             error.raw_os_error(),
             Some(libc::EIO | libc::EINVAL | libc::EOPNOTSUPP | libc::EMSGSIZE)
         );
-        if train.len() == 1 || !may_be_gso {
-            return self.lose(batch, train, error);
+        if gso_batch.len() == 1 || !may_be_gso {
+            return self.lose(batch, gso_batch, error);
         }
         let lost_before = self.lost;
-        let end = self.send_slots(socket, batch, lent, train.clone(), 1);
-        if self.lost == lost_before && end > train.start {
+        let end = self.send_slots(socket, batch, source_bytes, gso_batch.clone(), 1);
+        if self.lost == lost_before && end > gso_batch.start {
             self.gso = false;
             self.gso_failure = Some(error);
         }
@@ -231,8 +250,8 @@ impl Transmitter {
     }
 }
 
-/// How many of `slots`, from the first, can travel as one train.
-fn train_length(slots: &[Slot]) -> usize {
+/// How many of `slots`, from the first, can travel as one GSO batch.
+fn gso_batch_length(slots: &[Slot]) -> usize {
     let way = |Slot { outer, recipient, .. }: &Slot| {
         (outer.envelope.destination, *recipient, outer.envelope.hop_limit, class(outer))
     };
@@ -242,7 +261,7 @@ fn train_length(slots: &[Slot]) -> usize {
         let (previous, slot) = (&pair[0], &pair[1]);
         previous.range.len() == segment
             && slot.range.len() <= segment
-            && slot.range.end - first.range.start <= MAX_TRAIN_BYTES
+            && slot.range.end - first.range.start <= MAX_GSO_BYTES
             && slot.is_due()
             && way(slot) == way(first)
     };

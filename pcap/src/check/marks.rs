@@ -10,7 +10,7 @@ use super::{Mark, Placement};
 use crate::dissect::Roce;
 
 /// A receiver that is still talking this long after a mark has had time for its CNP.
-const PATIENCE: Duration = Duration::from_millis(10);
+const CNP_TIMEOUT: Duration = Duration::from_millis(10);
 
 impl Table {
     pub(super) fn note_congestion(
@@ -42,7 +42,7 @@ impl Table {
         }
         if let (0, Some((peer, _))) = (direction.cnps, direction.peer)
             && let Some((frame, marked)) = self.directions[peer].first_mark
-            && time.saturating_sub(marked) >= PATIENCE
+            && time.saturating_sub(marked) >= CNP_TIMEOUT
         {
             self.directions[placement.direction].unanswered_mark = Some(frame);
         }

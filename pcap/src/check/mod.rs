@@ -1,14 +1,14 @@
 //! Judging a capture, in one pass and in bounded memory.
 //!
 //! ```text
-//! Sighting ── echo ── packet ─┬─ handshake ─┐
+//! Sighting ── duplicate ── packet ─┬─ handshake ─┐
 //!             seen    its own └─ table ── direction ── flow ── closing ── Report
 //!             twice?  rules      pairing               PSNs
 //! ```
 
 mod closing;
 mod direction;
-mod echo;
+mod duplicate;
 mod findings;
 mod flow;
 mod handshake;
@@ -38,7 +38,7 @@ pub use text::Text;
 use crate::dissect::{Content, Roce, Sighting};
 use crate::icrc::Diagnoser;
 use direction::Key;
-use echo::{Echoes, Print};
+use duplicate::{Duplicates, Print};
 use findings::{At, Findings};
 use packet::Inspection;
 use passage::Passage;
@@ -80,7 +80,7 @@ pub struct Checker {
     packets: u64,
     pauses: Pauses,
     times: Option<Times>,
-    echoes: Echoes,
+    duplicates: Duplicates,
     diagnoses: Diagnoser,
     handshakes: handshake::Handshakes,
     table: Table,
@@ -103,7 +103,7 @@ impl Checker {
             packets: 0,
             pauses: Pauses::default(),
             times: None,
-            echoes: Echoes::new(),
+            duplicates: Duplicates::new(),
             diagnoses: Diagnoser::default(),
             handshakes: handshake::Handshakes::default(),
             table: Table::new(messages),
@@ -146,7 +146,7 @@ impl Checker {
 
     fn roce(&mut self, sighting: &Sighting<'_>, roce: &Roce<'_>) -> Option<Placement> {
         let (frame, print) = (sighting.number.frame, Print::new(sighting, roce));
-        if self.echoes.is_echo(&print) {
+        if self.duplicates.is_duplicate(&print) {
             self.findings.add(Rule::SeenTwice, At::capture(frame), || {
                 "it copies an earlier frame, as a mirror port or tcpdump -i any can, and \
                  counts once"
@@ -184,7 +184,7 @@ impl Checker {
             }
             self.table.note_congestion(at, sighting.time, roce, placement);
         }
-        self.echoes.remember(print, placement.map_or(Mark::Plain, |placement| placement.mark));
+        self.duplicates.remember(print, placement.map_or(Mark::Plain, |placement| placement.mark));
         placement
     }
 

@@ -17,7 +17,7 @@ pub(super) struct Passage {
     pub(super) source: Gid,
     pub(super) destination: Gid,
     /// Unless it is 4791. Then a mirror has overwritten it, or the sender is a UDP socket, whose IP
-    /// IDs count only within a train.
+    /// IDs count only within a GSO batch.
     pub(super) source_port: Option<u16>,
     pub(super) ip_id: u16,
     pub(super) is_from_a_socket: bool,

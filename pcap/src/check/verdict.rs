@@ -18,7 +18,7 @@ impl Checker {
         self.note_time_paused();
         self.findings = excuse_rewritten_ports(self.findings, &heard(&self.table));
         let seconds = self.times.map_or(0.0, |times| (times.latest - times.earliest).as_secs_f64());
-        let trusts_times = seconds > 0.0 && self.echoes.count == 0;
+        let trusts_times = seconds > 0.0 && self.duplicates.count == 0;
         let (connections, directions) =
             closing::close(self.table, trusts_times, &mut self.findings);
         let mut findings = self.findings.0;

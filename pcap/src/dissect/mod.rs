@@ -42,7 +42,7 @@ pub struct Sighting<'a> {
 pub struct Number {
     /// The frame, from 1.
     pub frame: u64,
-    /// The packet, from 1, if the frame is a train of several.
+    /// The packet, from 1, if the frame is a GSO batch of several.
     pub segment: Option<usize>,
 }
 
@@ -147,7 +147,7 @@ impl<'a> Roce<'a> {
         (self.icrc == IcrcVerdict::Bad).then(|| crate::icrc::diagnose(self).to_string())
     }
 
-    /// Whether it could be a train, cut off before its second packet. GSO needs a UDP checksum.
+    /// Whether it could be a GSO batch, cut off before its second packet. GSO needs a UDP checksum.
     pub(crate) fn may_hide_packets(&self) -> bool {
         self.icrc == IcrcVerdict::Truncated
             && matches!(self.view.network, Network::Udp(envelope) if envelope.udp_checksum != 0)
@@ -215,11 +215,11 @@ fn see_packets(
     mut see: impl FnMut(Option<usize>, Content<'_>),
 ) {
     let whole = Roce::new(view, &from_network[..view.network.wire_len()]);
-    let train = (whole.icrc != IcrcVerdict::Ok).then(|| view.train()).flatten();
-    let Some(packets) = train else { return see(None, Content::Roce(&whole)) };
+    let gso_batch = (whole.icrc != IcrcVerdict::Ok).then(|| view.train()).flatten();
+    let Some(packets) = gso_batch else { return see(None, Content::Roce(&whole)) };
     let (ethernet, mut headers) = (Ethernet::default(), [0; 64]);
     for (segment, packet) in (1..).zip(packets) {
-        // A packet is shorter than its train, so this cannot fail.
+        // A packet is shorter than its GSO batch, so this cannot fail.
         let end = packet.network.emit(&ethernet, packet.announced_len, &mut headers).unwrap_or(0);
         let network = headers.get(ethernet.wire_len()..end).unwrap_or_default();
         see(Some(segment), Content::Roce(&Roce::new(packet, network)));

@@ -107,7 +107,7 @@ pub(crate) struct Diagnoser {
 
 impl Diagnoser {
     /// After this many corrupt packets, the rarer mistakes and flipped bits are no longer sought.
-    const PATIENCE: u32 = 1000;
+    const MOST_FAILURES: u32 = 1000;
 
     pub(crate) fn diagnose(&mut self, roce: &Roce<'_>) -> Diagnosis {
         let Some((packet, stored)) = roce.view.datagram.split_last_chunk() else {
@@ -144,7 +144,7 @@ impl Diagnoser {
         if let Some(diagnosis) = rewritten {
             return diagnosis;
         }
-        if self.failures >= Self::PATIENCE {
+        if self.failures >= Self::MOST_FAILURES {
             return Diagnosis::Unknown;
         }
         flipped_bit(covered, stored)

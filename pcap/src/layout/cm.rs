@@ -185,7 +185,7 @@ macro_rules! messages {
 
 messages! {
     0x10 "REQ" "asks for a connection", REQ, 92 or 56;
-    0x11 "MRA" "asks for patience",
+    0x11 "MRA" "asks for more time",
         &[LOCAL_ID, REMOTE_ID, ABOUT, reserved(6), timeout("cm_service_timeout"), reserved(3)], 222;
     0x12 "REJ" "refuses a connection", REJ, 148;
     0x13 "REP" "accepts a connection", REP, 196;

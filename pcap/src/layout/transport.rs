@@ -22,8 +22,8 @@ pub(crate) const BTH: Header = Header {
                 partition => format!("{member} member of partition {partition:#06x}"),
             }
         }),
-        field("fecn", 1, Flag, "forward congestion notice"),
-        field("becn", 1, Flag, "backward congestion notice, on a CNP"),
+        field("fecn", 1, Flag, "forward congestion notification"),
+        field("becn", 1, Flag, "backward congestion notification, on a CNP"),
         field("reserved4", 6, Hex, ""),
         field("dest_qp", 24, Hex, "the receiver's queue pair"),
         field("ack_request", 1, Flag, "if 1, asks for an ACK"),

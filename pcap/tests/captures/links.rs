@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::script::{file, frame, frames, relabelled, train};
+use crate::script::{file, frame, frames, gso_batch, relabelled};
 use crate::{check, decode, rules_of};
 
 const PACKET: &str = "WRITE_ONLY psn=77 text=hello";
@@ -79,7 +79,7 @@ fn native_infiniband_is_named() {
 }
 
 #[test]
-fn a_train_is_cut_into_its_packets_even_if_one_is_corrupt() {
+fn a_gso_batch_is_cut_into_its_packets_even_if_one_is_corrupt() {
     let packets = frames(
         "> SEND_ONLY psn=1 payload_len=40; > SEND_ONLY psn=2 payload_len=40; > SEND_ONLY psn=3 payload_len=40; > ACK psn=9",
     );
@@ -91,7 +91,7 @@ fn a_train_is_cut_into_its_packets_even_if_one_is_corrupt() {
             })
             .collect::<Vec<_>>()
     };
-    let mut frame = train(&packets);
+    let mut frame = gso_batch(&packets);
     assert_eq!(seen(frame.clone()), ["1:1:ok", "2:2:ok", "3:3:ok", "4:9:ok"]);
     frame.1[60] ^= 1;
     assert_eq!(seen(frame.clone()), ["1:1:bad", "2:2:ok", "3:3:ok", "4:9:ok"]);
@@ -100,11 +100,11 @@ fn a_train_is_cut_into_its_packets_even_if_one_is_corrupt() {
 }
 
 #[test]
-fn a_train_that_is_cut_inside_its_first_packet_is_no_error() {
+fn a_gso_batch_that_is_cut_inside_its_first_packet_is_no_error() {
     let packets = frames(
         "> UC_WRITE_FIRST dma_len=4096; > UC_WRITE_MIDDLE psn=1; > UC_WRITE_MIDDLE psn=2; > UC_WRITE_LAST psn=3",
     );
-    let mut trains = [train(&packets[..2]), train(&packets[2..])];
-    trains.iter_mut().for_each(|(_, bytes)| bytes.truncate(128));
-    assert_eq!(rules_of(&check(&file(trains))), ["uc-gap", "truncated"]);
+    let mut gso_batches = [gso_batch(&packets[..2]), gso_batch(&packets[2..])];
+    gso_batches.iter_mut().for_each(|(_, bytes)| bytes.truncate(128));
+    assert_eq!(rules_of(&check(&file(gso_batches))), ["uc-gap", "truncated"]);
 }

@@ -10,7 +10,7 @@ use softrnic_pcap::{Explanation, Reader, hex};
 
 use crate::files::Order;
 use crate::read;
-use crate::script::{capture, file, frames, relabelled, train};
+use crate::script::{capture, file, frames, gso_batch, relabelled};
 
 fn seeded() -> Rng {
     let seed = std::env::var("SOFTRNIC_TEST_SEED").map_or(4791, |seed| seed.parse().unwrap());
@@ -42,7 +42,7 @@ fn files_with_bytes_changed() {
     let mut frames = frames(
         "> CM_REQ; < CM_REP; > SEND_ONLY vlan=1 text=hello; < ACK protocol=rocev1; > READ_REQUEST psn=1; > ACK; > ACK psn=1",
     );
-    frames.push(train(&frames[5..]));
+    frames.push(gso_batch(&frames[5..]));
     let mut packets = 0;
     for _ in 0..2000 {
         let mut bytes = match random.u8(..3) {

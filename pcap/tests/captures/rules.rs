@@ -5,7 +5,7 @@ use std::time::Duration;
 use softrnic_packet::{Mac, Pause};
 use softrnic_pcap::check::{Rule, Text};
 
-use crate::script::{capture, file, frame, frames, relabelled, train};
+use crate::script::{capture, file, frame, frames, gso_batch, relabelled};
 use crate::{check, rules_of};
 
 /// A handshake after which both ends expect PSN 10.
@@ -209,7 +209,7 @@ fn cases() -> Vec<(&'static str, u64, Vec<u8>)> {
         ("file-cut", 2, [&hello[..], &[0; 7]].concat()),
         ("file-damaged", 2, [&hello[..], &[0x7f; 16]].concat()),
         ("icrc-mirrored", 1, mirrored()),
-        ("train", 1, file([train(&frames("> UC_SEND_FIRST; > UC_SEND_LAST psn=1"))])),
+        ("train", 1, file([gso_batch(&frames("> UC_SEND_FIRST; > UC_SEND_LAST psn=1"))])),
         ("no-roce unreadable", 0, relabelled(hello, 105)),
         ("truncated limit", 1, crowded()),
     ];

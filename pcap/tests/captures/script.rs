@@ -79,7 +79,7 @@ pub fn relabelled(mut file: Vec<u8>, link_type: u32) -> Vec<u8> {
 }
 
 /// The packets as one datagram, as GSO hands them to the driver. Their IP IDs must count up.
-pub fn train(packets: &[Frame]) -> Frame {
+pub fn gso_batch(packets: &[Frame]) -> Frame {
     const HEADERS: usize = 42;
     let datagrams: Vec<u8> =
         packets.iter().flat_map(|(_, bytes)| &bytes[HEADERS..]).copied().collect();

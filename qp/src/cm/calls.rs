@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 use softrnic_packet::cm::{CommId, Dreq, IpHeader, Mad, Message, RejectReason, SidrRep, SidrReq};
 use softrnic_packet::{Psn, Qpn};
 
-use super::by_hand::{SECOND_CHANCES, first_psn};
 use super::connection::{Connection, RESPONSE_TIMEOUT, RETRIES, Retry, TIME_WAIT, fill};
 use super::handshake::{self, ABOUT_NEITHER, ABOUT_REQ, Local, service};
+use super::user_managed::{SECOND_CHANCES, first_psn};
 use super::{CmOptions, CmState, Ending, Listener, Manager, Way};
 use crate::error::{require, within};
 use crate::{Error, QpType, Route, Time, limits};
@@ -69,7 +69,7 @@ impl Manager {
             _ => {}
         }
         self.attach(id, local);
-        if local.by_hand.is_some() {
+        if local.user_port.is_some() {
             self.at(id).second_chances = SECOND_CHANCES;
         }
         let mad = self.at(id).request;
@@ -86,7 +86,7 @@ impl Manager {
     ) -> Result<Message, Error> {
         let source = SocketAddr::new(
             self.port.gid.ip(),
-            local.by_hand.unwrap_or_else(|| self.random.u16(EPHEMERAL_PORTS)),
+            local.user_port.unwrap_or_else(|| self.random.u16(EPHEMERAL_PORTS)),
         );
         let introduce = |field: &mut [u8]| {
             field[..IpHeader::LEN].copy_from_slice(&IpHeader::new(source, to).to_bytes());
@@ -108,14 +108,14 @@ impl Manager {
 
     fn check_free(&self, local: Local, options: &CmOptions<'_>) -> Result<(), Error> {
         require(
-            local.by_hand.is_some() || !self.by_qp.contains_key(&local.qpn),
+            local.user_port.is_some() || !self.by_qp.contains_key(&local.qpn),
             Error::Invalid("the QP has a connection already"),
         )?;
         options.check()
     }
 
     fn attach(&mut self, id: CommId, local: Local) {
-        if local.qp_type != QpType::Ud && local.by_hand.is_none() {
+        if local.qp_type != QpType::Ud && local.user_port.is_none() {
             self.at(id).qpn = Some(local.qpn);
             self.by_qp.insert(local.qpn, id);
         }
@@ -144,7 +144,7 @@ impl Manager {
         let Message::Req(req) = request.message else {
             return self.name_datagram_qp(now, id, local, options.private_data);
         };
-        let psn = local.by_hand.map_or_else(|| Psn::new(self.random.u32(..)), |_| first_psn(id));
+        let psn = local.user_port.map_or_else(|| Psn::new(self.random.u32(..)), |_| first_psn(id));
         let mut rep = handshake::rep(&self.port, &req, local, psn, options);
         rep.local_id = id;
         fill(&mut rep.private_data, options.private_data)?;

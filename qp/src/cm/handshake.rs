@@ -36,7 +36,7 @@ pub(crate) struct Local {
     pub(crate) has_srq: bool,
     pub(crate) partition: Partition,
     /// If the program moves the queue pair itself: the port that it says it has.
-    pub(crate) by_hand: Option<u16>,
+    pub(crate) user_port: Option<u16>,
 }
 
 pub(super) fn req(

@@ -7,11 +7,11 @@
 //!  connect on UD ── SIDR_REQ ──> Requested ── accept ── SIDR_REP ──> Established
 //! ```
 
-mod by_hand;
 mod calls;
 mod connection;
 mod handshake;
 mod messages;
+mod user_managed;
 
 use std::collections::{BTreeSet, VecDeque};
 
@@ -19,12 +19,12 @@ use rustc_hash::FxHashMap;
 use softrnic_packet::cm::{CommId, Mad, ServiceId};
 use softrnic_packet::{Gid, Qpn};
 
-pub use self::by_hand::{ByHand, Terms};
 pub use self::calls::EPHEMERAL_PORTS;
 pub use self::connection::{CmOptions, CmPeer, CmState, Ending};
 use self::connection::{Connection, Retry};
 pub(crate) use self::handshake::Local;
 pub use self::handshake::service;
+pub use self::user_managed::{Terms, UserManagedQp};
 use crate::config::Partition;
 use crate::{Config, Error, QpAttributes, Route, Time};
 
@@ -107,7 +107,7 @@ impl Manager {
     fn insert(&mut self, connection: Connection) -> Result<CommId, Error> {
         let limit = crate::limits::CONNECTIONS;
         crate::error::require(self.len() < limit, Error::TooMany { what: "connections", limit })?;
-        let mut ids = std::iter::repeat_with(|| self.port.block.comm_id(self.random.u32(..)));
+        let mut ids = std::iter::repeat_with(|| self.port.qpn_prefix.comm_id(self.random.u32(..)));
         let id = ids.find(|id| !self.connections.contains_key(id)).unwrap_or_default();
         self.note(id, connection.state);
         self.connections.insert(id, Box::new(connection));

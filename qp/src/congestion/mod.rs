@@ -17,7 +17,7 @@ mod timely;
 
 use std::time::Duration;
 
-pub(crate) use self::notifier::{Notice, Notifier};
+pub(crate) use self::notifier::{Notifier, PendingCnp};
 use self::settings::Kind;
 pub use self::settings::{Congestion, CongestionError};
 pub(crate) use self::throttle::Throttle;

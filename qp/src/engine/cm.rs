@@ -9,11 +9,11 @@ use super::{Engine, NO_SUCH_QP};
 use crate::cm::{Effect, Local, Way};
 use crate::config::Partition;
 use crate::error::require;
-use crate::outbox::Turn;
+use crate::outbox::Quantum;
 use crate::pair::Arrival;
 use crate::{
-    ByHand, CmOptions, CmPeer, CmState, DropReason, Error, Outbox, QpAttributes, QpState, QpType,
-    Route, Terms,
+    CmOptions, CmPeer, CmState, DropReason, Error, Outbox, QpAttributes, QpState, QpType, Route,
+    Terms, UserManagedQp,
 };
 
 /// These calls start timers, so tell the time first with [`Engine::set_time`].
@@ -96,7 +96,7 @@ impl Engine {
             qp_type: init.qp_type,
             qkey: qkey.unwrap_or_default(),
             has_srq: init.srq.is_some(),
-            by_hand: None,
+            user_port: None,
         })
     }
 
@@ -135,30 +135,30 @@ impl Engine {
             .is_some_and(|(way, _)| self.shared.pauses.stopped.holds(&way.route).is_none())
     }
 
-    /// One turn, so that a flood of requests cannot starve the queue pairs.
+    /// One quantum, so that a flood of requests cannot starve the queue pairs.
     pub(super) fn transmit_management(&mut self, outbox: &mut dyn Outbox) {
-        let mut turn = Turn::new(outbox);
+        let mut quantum = Quantum::new(outbox);
         while self.has_management()
-            && turn.has_room()
+            && quantum.has_room()
             && let Some((way, mad)) = self.manager.unsent.pop_front()
         {
             let opcode = Opcode::new(Service::Ud, Operation::SendOnly);
-            let psn = Psn::new(self.shared.counters.packets_sent as u32) + turn.sent();
+            let psn = Psn::new(self.shared.counters.packets_sent as u32) + quantum.sent();
             let bth = Bth::new(opcode, cm::QPN, psn);
             let mut headers = Headers::new(Bth { pkey: way.partition.pkey, ..bth });
             headers.deth = Some(Deth { qkey: cm::QKEY, reserved: 0, source_qp: cm::QPN });
-            turn.send_bytes(&way.route, &mut headers, &mad.to_bytes());
+            quantum.send_bytes(&way.route, &mut headers, &mad.to_bytes());
         }
-        self.shared.counters.count_sent(&turn);
+        self.shared.counters.count_sent(&quantum);
     }
 }
 
 /// For a program that moves its queue pairs itself.
 impl Engine {
     /// As [`Engine::connect`]. Once it is established, call [`Engine::report_ready`].
-    pub fn connect_by_hand(
+    pub fn connect_user_managed(
         &mut self,
-        own: ByHand,
+        own: UserManagedQp,
         listener: SocketAddr,
         options: &CmOptions<'_>,
     ) -> Result<CommId, Error> {
@@ -166,15 +166,15 @@ impl Engine {
     }
 
     /// As [`Engine::next_request`], but also one that its sender has given up.
-    pub fn next_request_by_hand(&mut self, qp_type: QpType, port: u16) -> Option<CommId> {
+    pub fn next_request_user_managed(&mut self, qp_type: QpType, port: u16) -> Option<CommId> {
         self.manager.pop_request(qp_type, port)
     }
 
     /// As [`Engine::accept`].
-    pub fn accept_by_hand(
+    pub fn accept_user_managed(
         &mut self,
         id: CommId,
-        own: ByHand,
+        own: UserManagedQp,
         options: &CmOptions<'_>,
     ) -> Result<(), Error> {
         self.manager.accept(self.shared.now, id, own.local(&self.shared.config), options)

@@ -21,7 +21,7 @@ use self::schedule::Schedule;
 use self::table::Table;
 pub use self::timers::{Backlog, BacklogOf};
 use crate::cm::Manager;
-use crate::congestion::Notice;
+use crate::congestion::PendingCnp;
 use crate::cq::CompletionQueue;
 use crate::error::require;
 use crate::memory::Regions;
@@ -55,7 +55,7 @@ pub(crate) struct Shared {
     pub(crate) paths: Paths,
     pub(crate) pauses: Pauses,
     /// The CNPs to send. They wait behind nothing else.
-    pub(crate) notices: VecDeque<Notice>,
+    pub(crate) pending_cnps: VecDeque<PendingCnp>,
     /// The first packet that each reason has dropped, until it is taken.
     first_drops: VecDeque<(DropReason, Headers)>,
     cqs: Table<CompletionQueue>,
@@ -110,7 +110,7 @@ impl Engine {
     pub fn new(config: Config) -> Self {
         let mut random = fastrand::Rng::with_seed(config.seed);
         Self {
-            pairs: QueuePairs::new(config.block, &mut random),
+            pairs: QueuePairs::new(config.qpn_prefix, &mut random),
             groups: Groups::default(),
             schedule: Schedule::default(),
             manager: Manager::new(config.clone(), fastrand::Rng::with_seed(!config.seed)),
@@ -119,7 +119,7 @@ impl Engine {
             shared: Shared {
                 paths: Paths::new(&config),
                 pauses: Pauses::new(config.priorities),
-                notices: VecDeque::new(),
+                pending_cnps: VecDeque::new(),
                 first_drops: VecDeque::new(),
                 config,
                 regions: Regions::default(),
@@ -193,7 +193,7 @@ impl Engine {
         let mut slot = self.pairs.remove(qpn).ok_or(NO_SUCH_QP)?;
         self.manager.disconnect_qp(self.shared.now, qpn);
         self.obey_manager();
-        self.schedule.forget(qpn, &mut slot.booking);
+        self.schedule.forget(qpn, &mut slot.scheduled);
         let init = slot.pair.init();
         self.domains.release(init.domain.0);
         self.shared.cqs.release(init.send_cq.0);

@@ -3,21 +3,21 @@
 use bitvec::vec::BitVec;
 use softrnic_packet::Qpn;
 
-use super::schedule::Booking;
+use super::schedule::ScheduleState;
 use crate::pair::QueuePair;
-use crate::{Block, Error, limits};
+use crate::{Error, QpnPrefix, limits};
 
 pub(super) struct Slot {
     pub(super) pair: QueuePair,
-    pub(super) booking: Booking,
+    pub(super) scheduled: ScheduleState,
 }
 
-/// A number is the device's block, over a 16-bit index.
+/// A number is the device's QPN prefix, over a 16-bit index.
 ///
 /// The index starts anywhere and goes all the way round before it repeats, so that a late packet
 /// does not reach the successor of a destroyed queue pair, or of a process.
 pub(super) struct QueuePairs {
-    block: Block,
+    qpn_prefix: QpnPrefix,
     /// The index of the first slot.
     start: u16,
     slots: Vec<Option<Box<Slot>>>,
@@ -26,9 +26,9 @@ pub(super) struct QueuePairs {
 }
 
 impl QueuePairs {
-    pub(super) fn new(block: Block, random: &mut fastrand::Rng) -> Self {
+    pub(super) fn new(qpn_prefix: QpnPrefix, random: &mut fastrand::Rng) -> Self {
         let taken = BitVec::repeat(false, limits::QUEUE_PAIRS);
-        Self { block, start: random.u16(..), slots: Vec::new(), taken, next: 0 }
+        Self { qpn_prefix, start: random.u16(..), slots: Vec::new(), taken, next: 0 }
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &Slot> {
@@ -39,11 +39,12 @@ impl QueuePairs {
         let ahead = self.taken[self.next..].first_zero().map(|free| self.next + free);
         let full = Error::TooMany { what: "queue pairs", limit: limits::QUEUE_PAIRS };
         let index = ahead.or_else(|| self.taken.first_zero()).ok_or(full)?;
-        let qpn = self.block.qpn(self.start.wrapping_add(index as u16));
+        let qpn = self.qpn_prefix.qpn(self.start.wrapping_add(index as u16));
         if index == self.slots.len() {
             self.slots.push(None);
         }
-        self.slots[index] = Some(Box::new(Slot { pair: make(qpn), booking: Booking::default() }));
+        self.slots[index] =
+            Some(Box::new(Slot { pair: make(qpn), scheduled: ScheduleState::default() }));
         self.taken.set(index, true);
         self.next = index + 1;
         Ok(qpn)
@@ -65,9 +66,9 @@ impl QueuePairs {
         Some(slot)
     }
 
-    /// A number of another block is beyond every slot.
+    /// A number with another prefix is beyond every slot.
     fn index(&self, qpn: Qpn) -> usize {
         let index = (qpn.get() as u16).wrapping_sub(self.start).into();
-        if Block::of(qpn) == self.block { index } else { usize::MAX }
+        if QpnPrefix::of(qpn) == self.qpn_prefix { index } else { usize::MAX }
     }
 }

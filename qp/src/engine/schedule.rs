@@ -18,52 +18,57 @@ pub(super) struct Schedule {
     blocked: FxHashMap<(Peer, bool), VecDeque<Qpn>>,
     /// Those that have owed an ACK since they were last taken from here.
     acks: VecDeque<Qpn>,
-    alarms: BTreeSet<(Time, u32)>,
+    timers: BTreeSet<(Time, u32)>,
 }
 
 /// Where one queue pair stands in the schedule.
 #[derive(Default)]
-pub(super) struct Booking {
+pub(super) struct ScheduleState {
     pub(super) ready: bool,
     pub(super) owes_ack: bool,
-    pub(super) alarm: Option<Time>,
+    pub(super) timer: Option<Time>,
 }
 
 impl Schedule {
-    /// Every ACK pushes a deadline back, so an alarm that is early is left to ring and is booked
+    /// Every ACK pushes a deadline back, so a timer that is early is left to expire and is set
     /// again then. Only a deadline that has come closer costs anything here.
-    pub(super) fn follow(&mut self, qpn: Qpn, Slot { pair, booking }: &mut Slot, shared: &Shared) {
-        if !booking.ready && pair.has_packets(shared) {
-            booking.ready = true;
+    pub(super) fn follow(
+        &mut self,
+        qpn: Qpn,
+        Slot { pair, scheduled }: &mut Slot,
+        shared: &Shared,
+    ) {
+        if !scheduled.ready && pair.has_packets(shared) {
+            scheduled.ready = true;
             self.ready.push_back(qpn);
         }
-        if !booking.owes_ack && pair.owes_only_ack() {
-            booking.owes_ack = true;
+        if !scheduled.owes_ack && pair.owes_only_ack() {
+            scheduled.owes_ack = true;
             self.acks.push_back(qpn);
         }
         if let Some(deadline) = pair.deadline(shared.now)
-            && booking.alarm.is_none_or(|alarm| deadline < alarm)
+            && scheduled.timer.is_none_or(|timer| deadline < timer)
         {
-            self.cancel_alarm(qpn, booking);
-            booking.alarm = Some(deadline);
-            self.alarms.insert((deadline, qpn.get()));
+            self.cancel_timer(qpn, scheduled);
+            scheduled.timer = Some(deadline);
+            self.timers.insert((deadline, qpn.get()));
         }
     }
 
-    pub(super) fn forget(&mut self, qpn: Qpn, booking: &mut Booking) {
-        self.cancel_alarm(qpn, booking);
-        if booking.ready {
+    pub(super) fn forget(&mut self, qpn: Qpn, scheduled: &mut ScheduleState) {
+        self.cancel_timer(qpn, scheduled);
+        if scheduled.ready {
             self.unpark_one(qpn);
             self.ready.retain(|ready| *ready != qpn);
         }
-        if booking.owes_ack {
+        if scheduled.owes_ack {
             self.acks.retain(|owing| *owing != qpn);
         }
     }
 
-    fn cancel_alarm(&mut self, qpn: Qpn, booking: &mut Booking) {
-        if let Some(alarm) = booking.alarm.take() {
-            self.alarms.remove(&(alarm, qpn.get()));
+    fn cancel_timer(&mut self, qpn: Qpn, scheduled: &mut ScheduleState) {
+        if let Some(timer) = scheduled.timer.take() {
+            self.timers.remove(&(timer, qpn.get()));
         }
     }
 
@@ -116,12 +121,12 @@ impl Schedule {
         self.acks.pop_front()
     }
 
-    pub(super) fn next_alarm(&self) -> Option<Time> {
-        self.alarms.first().map(|&(time, _)| time)
+    pub(super) fn next_timer(&self) -> Option<Time> {
+        self.timers.first().map(|&(time, _)| time)
     }
 
     pub(super) fn pop_due(&mut self, now: Time) -> Option<Qpn> {
-        self.next_alarm().filter(|&alarm| alarm <= now)?;
-        self.alarms.pop_first().map(|(_, qpn)| Qpn::new(qpn))
+        self.next_timer().filter(|&timer| timer <= now)?;
+        self.timers.pop_first().map(|(_, qpn)| Qpn::new(qpn))
     }
 }

@@ -20,7 +20,7 @@ pub type BacklogOf<'a> = dyn FnMut(Peer, Time, Time) -> Backlog + 'a;
 impl Engine {
     /// When to call [`Engine::handle_timeout`] next. It may be early, and is never late.
     pub fn next_deadline(&self) -> Option<Time> {
-        [self.schedule.next_alarm(), self.manager.deadline(), self.shared.pauses.deadline()]
+        [self.schedule.next_timer(), self.manager.deadline(), self.shared.pauses.deadline()]
             .into_iter()
             .flatten()
             .min()
@@ -39,7 +39,7 @@ impl Engine {
         self.obey_manager();
         while let Some(qpn) = self.schedule.pop_due(now) {
             if let Some(slot) = self.pairs.get_mut(qpn) {
-                slot.booking.alarm = None;
+                slot.scheduled.timer = None;
             }
             let expired = self.with_pair(qpn, |pair, shared| pair.handle_timeout(shared, backlog));
             if let Some((path, unanswered)) = expired.flatten() {

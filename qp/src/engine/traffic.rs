@@ -4,7 +4,7 @@ use softrnic_packet::{Headers, Network, Opcode, Packet, Pause, Qpn, cm};
 
 use super::Engine;
 use crate::error::require;
-use crate::outbox::Turn;
+use crate::outbox::Quantum;
 use crate::pair::Arrival;
 use crate::{DropReason, Outbox, Peer, QpType, Time};
 
@@ -71,38 +71,38 @@ impl Engine {
         }
     }
 
-    fn has_notice(&self) -> bool {
+    fn has_cnp(&self) -> bool {
         self.shared
-            .notices
+            .pending_cnps
             .front()
             .is_some_and(|next| !self.shared.pauses.stopped.holds_cnp(&next.route))
     }
 
-    fn transmit_notices(&mut self, outbox: &mut dyn Outbox) {
-        let mut turn = Turn::new(outbox);
-        while self.has_notice()
-            && turn.has_room()
-            && let Some(notice) = self.shared.notices.pop_front()
+    fn transmit_cnps(&mut self, outbox: &mut dyn Outbox) {
+        let mut quantum = Quantum::new(outbox);
+        while self.has_cnp()
+            && quantum.has_room()
+            && let Some(pending) = self.shared.pending_cnps.pop_front()
         {
-            let mut cnp = Packet::cnp(notice.qpn, notice.pkey);
-            turn.send_bytes(&notice.route, &mut cnp.headers, cnp.payload);
+            let mut cnp = Packet::cnp(pending.qpn, pending.pkey);
+            quantum.send_bytes(&pending.route, &mut cnp.headers, cnp.payload);
         }
-        self.shared.counters.count_sent(&turn);
+        self.shared.counters.count_sent(&quantum);
     }
 
-    /// Fills `outbox`, giving the queue pairs turns, until it is full or none has more to send.
+    /// Fills `outbox`, giving each queue pair a quantum, until it is full or none has more to send.
     pub fn poll_transmit(&mut self, now: Time, outbox: &mut dyn Outbox) {
         self.set_time(now);
-        self.transmit_notices(outbox);
+        self.transmit_cnps(outbox);
         self.transmit_management(outbox);
         while outbox.room().is_some()
             && let Some(qpn) = self.schedule.pop_ready()
         {
-            self.give_turn(qpn, outbox);
+            self.send_quantum(qpn, outbox);
         }
     }
 
-    fn give_turn(&mut self, qpn: Qpn, outbox: &mut dyn Outbox) {
+    fn send_quantum(&mut self, qpn: Qpn, outbox: &mut dyn Outbox) {
         let Some(slot) = self.pairs.get_mut(qpn) else { return };
         if let Some(priority) = self.shared.pauses.stopped.holds(slot.pair.next_route()) {
             return self.schedule.park(qpn, priority);
@@ -112,28 +112,28 @@ impl Engine {
         if room.bytes == 0 {
             return self.schedule.block(qpn, peer, is_datagram);
         }
-        slot.booking.ready = false;
-        let mut turn = Turn::within(outbox, room);
+        slot.scheduled.ready = false;
+        let mut quantum = Quantum::within(outbox, room);
         self.with_pair(qpn, |pair, shared| {
             pair.set_link(room, shared);
-            pair.transmit(&mut turn, shared);
+            pair.transmit(&mut quantum, shared);
         });
-        self.shared.counters.count_sent(&turn);
+        self.shared.counters.count_sent(&quantum);
     }
 
-    /// Sends the ACKs and NAKs that are owed, without waiting for their queue pairs' turns. It does
-    /// not ask [`Outbox::room_for`], so a link keeps some room in reserve.
+    /// Sends the ACKs and NAKs that are owed, without waiting for their queue pairs' quanta. It
+    /// does not ask [`Outbox::room_for`], so a link keeps some room in reserve.
     pub fn poll_acks(&mut self, outbox: &mut dyn Outbox) {
         while outbox.room().is_some()
             && let Some(qpn) = self.schedule.pop_ack()
         {
             let Some(slot) = self.pairs.get_mut(qpn) else { continue };
-            slot.booking.owes_ack = false;
+            slot.scheduled.owes_ack = false;
             let is_paused = self.shared.pauses.stopped.holds(slot.pair.next_route()).is_some();
             if slot.pair.owes_only_ack() && !is_paused {
-                let mut turn = Turn::new(outbox);
-                slot.pair.transmit_ack(&mut turn, &mut self.shared);
-                self.shared.counters.count_sent(&turn);
+                let mut quantum = Quantum::new(outbox);
+                slot.pair.transmit_ack(&mut quantum, &mut self.shared);
+                self.shared.counters.count_sent(&quantum);
             }
         }
     }
@@ -145,7 +145,7 @@ impl Engine {
 
     /// Whether [`Engine::poll_transmit`] has anything to do.
     pub fn has_packets(&self) -> bool {
-        self.schedule.has_ready() || self.has_notice() || self.has_management()
+        self.schedule.has_ready() || self.has_cnp() || self.has_management()
     }
 
     /// Whether any queue pair waits for the link to have room.

@@ -5,7 +5,7 @@ use crate::pair::Unanswered;
 use crate::path::{PathId, Resource, Waiter};
 
 impl Engine {
-    /// One that can send is enough for each queue: its turn ends in this call again.
+    /// One that can send is enough for each queue: its quantum ends in this call again.
     pub(super) fn wake_waiters(&mut self, path: PathId) {
         for resource in [Resource::Window, Resource::ReceiveBuffer] {
             while let Some(waiter) = self.shared.paths.dequeue(path, resource) {

@@ -1,6 +1,6 @@
 //! Registered memory: what is behind it, its rights and its keys.
 
-mod gate;
+mod access_check;
 mod region;
 mod window;
 
@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use softrnic_packet::Rkey;
 
-pub(crate) use self::gate::{Admitted, Gate};
+pub(crate) use self::access_check::{AccessCheck, CheckedRange};
 pub(crate) use self::region::Regions;
 pub use self::window::{Bind, WindowType};
 
@@ -24,35 +24,35 @@ pub trait Memory: Send {
     /// Replaces the native-endian word at `offset` in one step, and returns what it held.
     fn update(&self, offset: usize, change: &dyn Fn(u64) -> u64) -> u64;
     /// A way for a link to send straight from these bytes, with no copy.
-    fn lender(&self) -> Option<&Arc<dyn Lender>> {
+    fn zero_copy_source(&self) -> Option<&Arc<dyn ZeroCopySource>> {
         None
     }
 }
 
 /// Memory that a link can read after the engine has built a packet's headers.
-pub trait Lender: Send + Sync {
+pub trait ZeroCopySource: Send + Sync {
     /// Copies out the bytes at `offset`.
     fn copy(&self, offset: usize, into: &mut [u8]);
-    /// Calls `borrower` with all the bytes, and keeps them from changing meanwhile. Memory that
+    /// Calls `act` with all the bytes, and keeps them from changing meanwhile. Memory that
     /// others can write at any time does not call it, and can only be copied.
-    fn lend(&self, _borrower: &mut dyn FnMut(&[u8])) {}
+    fn with_bytes(&self, _act: &mut dyn FnMut(&[u8])) {}
 }
 
-/// A payload that has passed the gate, and has been left where it is.
-pub struct Loan<'a> {
+/// A payload that has passed the access check, and has been left where it is.
+pub struct ZeroCopyRef<'a> {
     /// Whose it is.
-    pub lender: &'a Arc<dyn Lender>,
-    /// Which of the lender's bytes.
+    pub source: &'a Arc<dyn ZeroCopySource>,
+    /// Which of the source's bytes.
     pub range: Range<usize>,
 }
 
-impl Loan<'_> {
+impl ZeroCopyRef<'_> {
     /// Below this, a copy costs less than the bookkeeping.
     pub const LEAST: usize = 1024;
 
     /// Copies the payload after all.
     pub fn copy_to(&self, payload: &mut [u8]) {
-        self.lender.copy(self.range.start, payload);
+        self.source.copy(self.range.start, payload);
     }
 }
 

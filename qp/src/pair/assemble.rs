@@ -80,8 +80,8 @@ pub(super) fn check_target(
     require(reth.length <= limits::MESSAGE_BYTES, DropReason::BadLength)?;
     // An empty range has no key or address to check (C9-88).
     if reth.length > 0 {
-        let gate = core.gate(&shared.regions);
-        gate.remote(reth.rkey, reth.address, reth.length as usize, access)?;
+        let access_check = core.access_check(&shared.regions);
+        access_check.remote(reth.rkey, reth.address, reth.length as usize, access)?;
     }
     Ok(())
 }
@@ -136,8 +136,11 @@ fn write(
     }
     if !payload.is_empty() {
         // The region may have gone since the first packet.
-        let (gate, address) = (core.gate(&shared.regions), whole.address + u64::from(offset));
-        gate.remote(whole.rkey, address, payload.len(), Access::REMOTE_WRITE)?.write(payload);
+        let (access_check, address) =
+            (core.access_check(&shared.regions), whole.address + u64::from(offset));
+        access_check
+            .remote(whole.rkey, address, payload.len(), Access::REMOTE_WRITE)?
+            .write(payload);
     }
     shared.remote_writes += u64::from(ends);
     if headers.immediate.is_some() {

@@ -7,12 +7,12 @@ use super::receives::RecvQueue;
 use crate::congestion::{Notifier, Throttle};
 use crate::engine::Shared;
 use crate::error::require;
-use crate::memory::{Gate, Regions};
-use crate::outbox::Turn;
+use crate::memory::{AccessCheck, Regions};
+use crate::outbox::Quantum;
 use crate::path::{PathId, Peer};
 use crate::{
-    Access, Block, Completion, CompletionKind, Config, Counters, CqId, DropReason, Event,
-    QpAttributes, QpInit, QpState, QpType, Route, SendOp, Status,
+    Access, Completion, CompletionKind, Config, Counters, CqId, DropReason, Event, QpAttributes,
+    QpInit, QpState, QpType, QpnPrefix, Route, SendOp, Status,
 };
 
 pub(super) struct Core {
@@ -42,7 +42,7 @@ pub(super) struct PathAttributes {
 
 impl PathAttributes {
     pub(super) const fn peer(&self) -> Peer {
-        Peer { gid: self.route.gid, block: Block::of(self.dest_qpn) }
+        Peer { gid: self.route.gid, qpn_prefix: QpnPrefix::of(self.dest_qpn) }
     }
 }
 
@@ -89,8 +89,10 @@ impl Core {
     /// The device that the packet to be sent next is for.
     pub(super) fn next_peer(&self) -> Peer {
         let addressee = self.sends.oldest().and_then(|wqe| wqe.addressee.as_ref());
-        addressee
-            .map_or(self.path.peer(), |to| Peer { gid: to.route.gid, block: Block::of(to.qpn) })
+        addressee.map_or(self.path.peer(), |to| Peer {
+            gid: to.route.gid,
+            qpn_prefix: QpnPrefix::of(to.qpn),
+        })
     }
 
     /// Follows a change of the peer.
@@ -102,8 +104,8 @@ impl Core {
     }
 
     /// The packet that has just been sent counts against the rate.
-    pub(super) fn charge(&mut self, turn: &Turn<'_>, shared: &Shared) {
-        self.throttle.charge(shared.now, turn.latest(), &shared.config);
+    pub(super) fn charge(&mut self, quantum: &Quantum<'_>, shared: &Shared) {
+        self.throttle.charge(shared.now, quantum.latest(), &shared.config);
     }
 
     pub(super) fn count_drop(&mut self, reason: DropReason, shared: &mut Shared) {
@@ -135,7 +137,7 @@ impl Core {
         require(allowed.contains(access), DropReason::NotAllowed)
     }
 
-    pub(super) fn gate<'a>(&self, regions: &'a Regions) -> Gate<'a> {
+    pub(super) fn access_check<'a>(&self, regions: &'a Regions) -> AccessCheck<'a> {
         regions.of(self.init.domain, self.qpn)
     }
 
@@ -168,8 +170,10 @@ impl Core {
             DropReason::ReceiveTooShort,
         )?;
         let domain = self.init.srq.map_or(self.init.domain, |id| shared.srq(id).domain);
-        let gate = shared.regions.of(domain, self.qpn);
-        gate.scatter(self.receives.sges(wqe), offset, bytes).map_err(|_| DropReason::BadLocalBuffer)
+        let access_check = shared.regions.of(domain, self.qpn);
+        access_check
+            .scatter(self.receives.sges(wqe), offset, bytes)
+            .map_err(|_| DropReason::BadLocalBuffer)
     }
 
     /// Runs the binds and local invalidates whose turn has come.

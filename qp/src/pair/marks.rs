@@ -4,7 +4,7 @@ use softrnic_packet::{Bth, Kind, Network};
 
 use super::Arrival;
 use super::core::Core;
-use crate::congestion::Notice;
+use crate::congestion::PendingCnp;
 use crate::engine::Shared;
 use crate::error::require;
 use crate::{DropReason, QpState, QpType, Route};
@@ -37,15 +37,16 @@ impl Core {
                 (back, deth.source_qp)
             }
         };
-        self.notifier.owe(Notice { route, qpn, pkey: self.path.pkey }, &shared.config.congestion);
+        self.notifier
+            .owe(PendingCnp { route, qpn, pkey: self.path.pkey }, &shared.config.congestion);
         self.notify(shared);
     }
 
     pub(super) fn notify(&mut self, shared: &mut Shared) {
-        if let Some(notice) = self.notifier.take_due(shared.now, &shared.config.congestion)
-            && shared.notices.len() < MOST_UNSENT
+        if let Some(pending) = self.notifier.take_due(shared.now, &shared.config.congestion)
+            && shared.pending_cnps.len() < MOST_UNSENT
         {
-            shared.notices.push_back(notice);
+            shared.pending_cnps.push_back(pending);
             self.count(shared, |all| &mut all.cnps_sent);
         }
     }

@@ -20,7 +20,7 @@ pub(crate) use self::receives::RecvQueue;
 use self::unreliable::{Sender, UcReceiver};
 use crate::engine::Shared;
 use crate::error::require;
-use crate::outbox::Turn;
+use crate::outbox::Quantum;
 use crate::path::{Load, PathId, Peer, Resource};
 use crate::time::earlier;
 use crate::{
@@ -121,7 +121,7 @@ impl QueuePair {
         )?;
         let mut queued = (0..).map_while(|index| self.core.sends.get(index));
         require(
-            change.max_rd_atomic != Some(0) || !queued.any(|wqe| wqe.op.fetches()),
+            change.max_rd_atomic != Some(0) || !queued.any(|wqe| wqe.op.is_rd_atomic()),
             Error::Invalid("max_rd_atomic cannot be 0 while a READ or atomic is posted"),
         )?;
         if change.state != self.core.state() {
@@ -277,21 +277,21 @@ impl QueuePair {
         matches!(&self.transport, Transport::Rc(rc) if rc.responder.owes_only_ack(&self.core))
     }
 
-    pub(crate) fn transmit_ack(&mut self, turn: &mut Turn<'_>, shared: &mut Shared) {
+    pub(crate) fn transmit_ack(&mut self, quantum: &mut Quantum<'_>, shared: &mut Shared) {
         if let Transport::Rc(rc) = &mut self.transport {
-            rc.responder.transmit(turn, &mut self.core, shared);
-            self.core.counters.count_sent(turn);
+            rc.responder.transmit(quantum, &mut self.core, shared);
+            self.core.counters.count_sent(quantum);
         }
     }
 
-    pub(crate) fn transmit(&mut self, turn: &mut Turn<'_>, shared: &mut Shared) {
+    pub(crate) fn transmit(&mut self, quantum: &mut Quantum<'_>, shared: &mut Shared) {
         match &mut self.transport {
-            Transport::Rc(rc) => rc.transmit(turn, &mut self.core, shared),
+            Transport::Rc(rc) => rc.transmit(quantum, &mut self.core, shared),
             Transport::Uc(sender, _) | Transport::Ud(sender) => {
-                sender.transmit(turn, &mut self.core, shared);
+                sender.transmit(quantum, &mut self.core, shared);
             }
         }
-        self.core.counters.count_sent(turn);
+        self.core.counters.count_sent(quantum);
     }
 
     /// Does what follows from any change: local work, flushing, and the state's event.

@@ -79,7 +79,7 @@ fn check_operation(core: &Core, request: &SendRequest<'_>) -> Result<(), Error> 
         !request.op.is_local() || request.data.length() == 0 && request.immediate.is_none(),
         Error::Invalid("a bind or local invalidate carries no data"),
     )?;
-    if !request.op.fetches() {
+    if !request.op.is_rd_atomic() {
         return Ok(());
     }
     require(!matches!(request.data, Data::Inline(_)), NOT_INLINE)?;

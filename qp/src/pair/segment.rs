@@ -6,8 +6,8 @@ use softrnic_packet::{AtomicEth, Deth, Headers, Operation, Position, Reth};
 
 use super::core::Core;
 use super::queues::{SendWqe, Seq};
-use crate::memory::Gate;
-use crate::outbox::Turn;
+use crate::memory::AccessCheck;
+use crate::outbox::Quantum;
 use crate::{Access, DropReason, Remote, SendOp};
 
 /// Sends the packet of `wqe` that takes `seqs`: one PSN, or for a READ those of its responses.
@@ -19,8 +19,8 @@ pub(super) fn send(
     wqe: &SendWqe,
     seqs: Range<Seq>,
     ack_request: bool,
-    gate: Gate<'_>,
-    turn: &mut Turn<'_>,
+    access_check: AccessCheck<'_>,
+    quantum: &mut Quantum<'_>,
 ) -> Result<(), DropReason> {
     let mut headers = headers(core, wqe, &seqs);
     headers.bth.ack_request = ack_request;
@@ -29,19 +29,19 @@ pub(super) fn send(
     let sges = || core.sends.sges(wqe);
     let length = match wqe.op {
         SendOp::AtomicWrite { value, .. } => value.len(),
-        op if op.fetches() => gate.check(sges(), Access::LOCAL_WRITE).map(|()| 0)?,
+        op if op.is_rd_atomic() => access_check.check(sges(), Access::LOCAL_WRITE).map(|()| 0)?,
         // Do not start a message that cannot be finished.
         _ if offset == 0 && length < wqe.length => {
-            gate.check(sges(), Access::empty()).map(|()| length as usize)?
+            access_check.check(sges(), Access::empty()).map(|()| length as usize)?
         }
         _ => length as usize,
     };
     // With a single call, the headers never leave the registers.
-    turn.send(route, &mut headers, length, |payload| {
+    quantum.send(route, &mut headers, length, |payload| {
         match wqe.op {
             SendOp::AtomicWrite { value, .. } => payload.copy_from_slice(&value),
             _ if wqe.is_inline() => core.sends.copy_inline(wqe, offset, payload),
-            _ => return gate.gather(sges(), offset, payload),
+            _ => return access_check.gather(sges(), offset, payload),
         }
         Ok(None)
     })

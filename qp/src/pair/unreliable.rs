@@ -7,7 +7,7 @@ use super::core::Core;
 use super::{Arrival, segment};
 use crate::engine::Shared;
 use crate::error::require;
-use crate::outbox::Turn;
+use crate::outbox::Quantum;
 use crate::{DropReason, QpState, Status};
 
 /// Sends each packet once. A request is complete when its last packet has left.
@@ -30,15 +30,21 @@ impl Sender {
             && core.sends.oldest().is_some_and(|wqe| !wqe.op.is_local())
     }
 
-    pub(super) fn transmit(&mut self, turn: &mut Turn<'_>, core: &mut Core, shared: &mut Shared) {
-        // Each datagram has a peer and a priority of its own, and the turn's room is for one peer.
+    pub(super) fn transmit(
+        &mut self,
+        quantum: &mut Quantum<'_>,
+        core: &mut Core,
+        shared: &mut Shared,
+    ) {
+        // Each datagram has a peer and a priority of its own, and the quantum's room is for one
+        // peer.
         let peer = core.next_peer();
-        while turn.has_room()
+        while quantum.has_room()
             && self.has_packets(core, shared)
             && core.next_peer() == peer
             && shared.pauses.stopped.holds(core.next_route()).is_none()
         {
-            let Some(status) = self.send_next(turn, core, shared) else { continue };
+            let Some(status) = self.send_next(quantum, core, shared) else { continue };
             self.sent = 0;
             match status {
                 Status::Success => core.complete_send(status, shared),
@@ -50,7 +56,7 @@ impl Sender {
     /// Returns the oldest request's status, once it has one.
     fn send_next(
         &mut self,
-        turn: &mut Turn<'_>,
+        quantum: &mut Quantum<'_>,
         core: &mut Core,
         shared: &mut Shared,
     ) -> Option<Status> {
@@ -60,13 +66,13 @@ impl Sender {
             core.count_drop(DropReason::OversizedDatagram, shared);
             return Some(Status::Success);
         }
-        let (seq, gate) = (wqe.seqs.start + self.sent, core.gate(&shared.regions));
-        if segment::send(core, wqe, seq..seq + 1, false, gate, turn).is_err() {
+        let (seq, access_check) = (wqe.seqs.start + self.sent, core.access_check(&shared.regions));
+        if segment::send(core, wqe, seq..seq + 1, false, access_check, quantum).is_err() {
             return Some(Status::LocalProtection);
         }
         let is_last = seq + 1 == wqe.seqs.end;
         self.sent += 1;
-        core.charge(turn, shared);
+        core.charge(quantum, shared);
         is_last.then_some(Status::Success)
     }
 }

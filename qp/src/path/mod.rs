@@ -20,8 +20,8 @@ pub(crate) use self::table::{Load, PathId, Paths, Resource};
 use self::wait_queue::WaitQueue;
 pub(crate) use self::wait_queue::Waiter;
 use self::window::CongestionWindow;
-use crate::outbox::Turn;
-use crate::{Block, Config, Time};
+use crate::outbox::Quantum;
+use crate::{Config, QpnPrefix, Time};
 
 /// What a packet costs a buffer beyond its payload.
 const PACKET_OVERHEAD: u32 = 512;
@@ -37,7 +37,7 @@ pub struct Peer {
     /// Its address.
     pub gid: Gid,
     /// The top byte of its queue pair numbers.
-    pub block: Block,
+    pub qpn_prefix: QpnPrefix,
 }
 
 /// The bytes of a window that one packet takes.
@@ -115,7 +115,7 @@ impl Path {
         }
         // With many busy queue pairs an even share is too small to batch, so each sends a full
         // quantum in turn.
-        let (even, quantum) = (whole / self.busy, Turn::PACKETS.min(whole / 4));
+        let (even, quantum) = (whole / self.busy, Quantum::PACKETS.min(whole / 4));
         if 8 * even < quantum { quantum } else { even }
     }
 

@@ -204,8 +204,14 @@ fn a_request_lapses_when_its_sender_is_gone_and_is_withdrawn_when_its_queue_pair
     }
 }
 
-fn by_hand(node: &Node) -> ByHand {
-    ByHand { qp_type: node.setup.qp_type, qpn: node.qpn, qkey: QKEY, has_srq: false, port: 50_000 }
+fn user_managed(node: &Node) -> UserManagedQp {
+    UserManagedQp {
+        qp_type: node.setup.qp_type,
+        qpn: node.qpn,
+        qkey: QKEY,
+        has_srq: false,
+        port: 50_000,
+    }
 }
 
 fn move_as_agreed(node: &mut Node, id: CommId) {
@@ -216,20 +222,21 @@ fn move_as_agreed(node: &mut Node, id: CommId) {
 }
 
 #[test]
-fn by_hand_the_rtu_waits_for_the_program_and_the_terms_fit_together() {
+fn with_a_user_managed_qp_the_rtu_waits_for_the_program_and_the_terms_fit_together() {
     for seed in 0..500 {
         println!("seed {seed}");
         let mut world = World::new(RC, seed, 10);
-        let (own, listener) = (by_hand(&world.nodes[0]), (world.nodes[1].gid.ip(), PORT).into());
+        let (own, listener) =
+            (user_managed(&world.nodes[0]), (world.nodes[1].gid.ip(), PORT).into());
         let options = CmOptions::default();
         let ids = [
-            world.nodes[0].engine.connect_by_hand(own, listener, &options).unwrap(),
+            world.nodes[0].engine.connect_user_managed(own, listener, &options).unwrap(),
             world.request(),
         ];
         // A program may ready its queue pair before it accepts, from the terms on offer.
         let server = &mut world.nodes[1];
         move_as_agreed(server, ids[1]);
-        server.engine.accept_by_hand(ids[1], by_hand(server), &options).unwrap();
+        server.engine.accept_user_managed(ids[1], user_managed(server), &options).unwrap();
         world.run_for(Duration::from_secs(2));
         assert_eq!(world.states(ids), [CmState::Established, CmState::Accepting]);
 
@@ -254,13 +261,13 @@ fn by_hand_the_rtu_waits_for_the_program_and_the_terms_fit_together() {
 }
 
 #[test]
-fn by_hand_a_listener_may_be_a_little_late() {
+fn with_a_user_managed_qp_a_listener_may_be_a_little_late() {
     for (setup, late, is_found) in
         [(RC, 250, true), (UD, 250, true), (RC, 350, false), (UD, 350, false)]
     {
         let mut node = Node::new(1, setup, Vec::new());
-        let (own, listener) = (by_hand(&node), (node.gid.ip(), PORT).into());
-        let id = node.engine.connect_by_hand(own, listener, &CmOptions::default()).unwrap();
+        let (own, listener) = (user_managed(&node), (node.gid.ip(), PORT).into());
+        let id = node.engine.connect_user_managed(own, listener, &CmOptions::default()).unwrap();
         for milliseconds in 0..400 {
             let now = Time::ZERO + Duration::from_millis(milliseconds);
             if milliseconds == late {

@@ -84,11 +84,16 @@ fn sizes_are_taken_up_to_their_limit() {
 #[test]
 fn connections_run_out() {
     let mut engine = node().engine;
-    let own =
-        ByHand { qp_type: QpType::Rc, qpn: Qpn::new(9), qkey: Qkey(0), has_srq: false, port: 1 };
+    let own = UserManagedQp {
+        qp_type: QpType::Rc,
+        qpn: Qpn::new(9),
+        qkey: Qkey(0),
+        has_srq: false,
+        port: 1,
+    };
     let (listener, options) = ("10.0.0.2:7".parse().unwrap(), CmOptions::default());
     assert_room_for(262_144, "262144 connections", |_| {
-        engine.connect_by_hand(own, listener, &options)
+        engine.connect_user_managed(own, listener, &options)
     });
 }
 

@@ -122,7 +122,7 @@ fn naks_spend_retries_and_progress_refills_them() {
     t.discard_output();
     t.inject("ACK 0 syndrome=0x60");
     t.inject("ACK 0 syndrome=0x60");
-    assert_eq!(t.discard_output(), 3, "the echo of a NAK costs nothing");
+    assert_eq!(t.discard_output(), 3, "a duplicate NAK costs nothing");
     t.inject("ACK 1 syndrome=0x60");
     assert_eq!(t.discard_output(), 2);
     t.inject("ACK 1 syndrome=0x60");

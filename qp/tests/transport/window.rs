@@ -273,7 +273,7 @@ fn a_hidden_completion_notifies_a_queue_that_was_armed_meanwhile() {
 }
 
 #[test]
-fn a_crowd_takes_whole_turns() {
+fn many_busy_queue_pairs_each_send_a_full_quantum() {
     let mut t = with_window(64);
     for _ in 0..100 {
         t.add_queue_pair(None);
@@ -297,7 +297,7 @@ fn a_packet_that_is_lost_again_and_again_does_not_make_the_path_lossy() {
 }
 
 #[test]
-fn posts_may_wait_behind_two_requests_until_they_fill_a_turn() {
+fn posts_may_wait_behind_two_requests_until_they_fill_a_quantum() {
     let mut t = with_window(512);
     let post = |t: &mut Exchange| {
         t.post_send(0, 8);

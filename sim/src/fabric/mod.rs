@@ -1,4 +1,4 @@
-//! One run: building its fabric, and turning the agenda.
+//! One run: building its fabric, and processing its events.
 
 mod sample;
 mod summary;
@@ -9,7 +9,7 @@ use softrnic_packet::Psn;
 use softrnic_qp::Completion;
 
 use self::sample::Sampler;
-use crate::agenda::{Event, NEVER, Ps, ps};
+use crate::event_queue::{Event, NEVER, Ps, ps};
 use crate::flow::{Flow, Group};
 use crate::host::{Bench, Host};
 use crate::report::Run;
@@ -110,8 +110,8 @@ impl Fabric {
             let flow = self
                 .flows
                 .push_mut(flow.map_err(|refusal| workload.place.mistake(refusal.to_string()))?);
-            self.wires.agenda.house_flow(flow.requester.host);
-            flow.alarms.set(start, Event::Flow, id, &mut self.wires.agenda);
+            self.wires.event_queue.add_flow(flow.requester.host);
+            flow.timers.set(start, Event::Flow, id, &mut self.wires.event_queue);
         }
         Ok(())
     }
@@ -141,7 +141,7 @@ impl Fabric {
             ));
         }
         for _ in 0..EVENTS_IN_A_STEP {
-            match self.wires.agenda.next_before(self.sampler.next().min(self.end)) {
+            match self.wires.event_queue.next_before(self.sampler.next().min(self.end)) {
                 Some((event, subject)) => self.handle(event, subject)?,
                 None => {
                     self.sample();
@@ -163,7 +163,7 @@ impl Fabric {
 
     /// The results so far.
     pub fn finish(mut self) -> Result<Run, Mistake> {
-        self.wires.agenda.close();
+        self.wires.event_queue.close();
         if self.flows.iter().any(Flow::has_wrong_bytes) {
             Err(bug("wrong data was delivered"))
         } else {
@@ -182,17 +182,17 @@ impl Fabric {
         let port = match event {
             Event::Flow => return self.wake_flow(subject),
             Event::Arrival => return self.deliver(subject),
-            Event::Free | Event::Alarm => subject,
+            Event::Free | Event::Timer => subject,
         };
         match (event, self.topology.owner(port)) {
-            (Event::Alarm, Node::Host(host)) => {
-                wires.ring(port);
-                self.hosts[host].ring(wires);
+            (Event::Timer, Node::Host(host)) => {
+                wires.expire(port);
+                self.hosts[host].expire(wires);
                 self.serve(host)?;
             }
-            (Event::Alarm, Node::Switch(_)) => {
-                wires.ring(port);
-                self.switches.ring(port, &self.topology, wires);
+            (Event::Timer, Node::Switch(_)) => {
+                wires.expire(port);
+                self.switches.expire(port, &self.topology, wires);
             }
             (_, owner) => {
                 wires.note_free(port);
@@ -223,7 +223,7 @@ impl Fabric {
     fn wake_flow(&mut self, id: usize) -> Result<(), Mistake> {
         let (flow, now) = (&mut self.flows[id], self.wires.now());
         let (group, host) = (&self.groups[flow.group], flow.requester.host);
-        flow.alarms.ring();
+        flow.timers.expire();
         if flow.end.is_none() && now >= group.workload.stop.map_or(NEVER, ps) {
             flow.stop(now, &mut self.hosts)?;
         }

@@ -1,7 +1,7 @@
 //! Sampling a run as it goes.
 
 use super::Fabric;
-use crate::agenda::{NEVER, Ps, ps, seconds};
+use crate::event_queue::{NEVER, Ps, ps, seconds};
 use crate::scenario::Scenario;
 use crate::series::Series;
 

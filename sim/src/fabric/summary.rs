@@ -5,7 +5,7 @@ use softrnic_qp::Counters;
 
 use super::Fabric;
 use super::sample::{MOST_LINES, gbps};
-use crate::agenda::{Ps, seconds};
+use crate::event_queue::{Ps, seconds};
 use crate::flow::Flow;
 use crate::report::{self, Line, Percentiles, Run, Timeline, Totals};
 use crate::scenario::Operation;

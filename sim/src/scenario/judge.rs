@@ -7,7 +7,7 @@ use super::{Mistake, Operation, Scenario, Shape, Threshold, Trust, Workload};
 use crate::switch::headroom_needed;
 use crate::topology::{Node, Topology};
 
-pub(super) const MOST_FLOWS: usize = crate::agenda::MOST_SUBJECTS / 2;
+pub(super) const MOST_FLOWS: usize = crate::event_queue::MOST_SUBJECTS / 2;
 /// In all flows together, each of which takes memory.
 const MOST_POSTED: u64 = 1 << 22;
 

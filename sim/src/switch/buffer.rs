@@ -7,7 +7,7 @@ use softrnic_packet::{Mtu, Pause};
 use softrnic_pcap::units;
 
 use super::{Place, Switches};
-use crate::agenda::{NEVER, Ps};
+use crate::event_queue::{NEVER, Ps};
 use crate::frame::{self, WIRE_OVERHEAD};
 use crate::report::Drops;
 use crate::scenario::{Link, Mistake, Scenario};
@@ -137,7 +137,7 @@ impl Switches {
         if self.lane(ingress).account.renewal.is_none() {
             self.lane(ingress).account.renewal = Some(wires.now());
             let next = self.renew(ingress, wires);
-            wires.set_alarm(ingress.0, next);
+            wires.set_timer(ingress.0, next);
         }
     }
 

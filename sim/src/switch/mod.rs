@@ -13,7 +13,7 @@ mod watchdog;
 use self::buffer::Account;
 pub(crate) use self::buffer::headroom_needed;
 pub(crate) use self::queue::Queue;
-use crate::agenda::{NEVER, Ps};
+use crate::event_queue::{NEVER, Ps};
 use crate::frame::Frame;
 use crate::report::Incident;
 use crate::routes::Routes;
@@ -182,7 +182,7 @@ impl Switches {
     }
 
     /// Runs a port's timers: the pauses that it hears and sends, and its watchdog.
-    pub(crate) fn ring(&mut self, id: usize, topology: &Topology, wires: &mut Wires) {
+    pub(crate) fn expire(&mut self, id: usize, topology: &Topology, wires: &mut Wires) {
         let now = wires.now();
         while let Some(pause) = wires.take_pause(id) {
             let pfc = self.pfc;
@@ -205,7 +205,7 @@ impl Switches {
                     .min(self.renew((id, priority), wires));
             }
         }
-        wires.set_alarm(id, next);
+        wires.set_timer(id, next);
         self.transmit(id, wires);
     }
 }

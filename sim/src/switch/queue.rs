@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::agenda::{NEVER, Ps};
+use crate::event_queue::{NEVER, Ps};
 use crate::frame::Frame;
 use crate::series::Series;
 

@@ -1,7 +1,7 @@
 //! The PFC watchdog: a queue that has been paused for too long is reported, and emptied.
 
 use super::{Place, Switches};
-use crate::agenda::{NEVER, Ps, ps, seconds};
+use crate::event_queue::{NEVER, Ps, ps, seconds};
 use crate::report::{Diagnosis, Incident};
 use crate::scenario::Action;
 use crate::topology::{Node, Topology, peer};

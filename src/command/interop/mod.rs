@@ -8,7 +8,7 @@ use std::time::Instant;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde::Serialize;
 use softrnic::{Device, DropReason, Faults, Mtu};
-use softrnic_conform::agent::{self, Control, Description, Puppet};
+use softrnic_conform::agent::{self, Control, Description, DutAgent};
 use softrnic_conform::interop::{self, Cell, Tally, Transfer};
 use softrnic_conform::{Trouble, Verdict};
 
@@ -179,7 +179,7 @@ impl Matrix<'_> {
     ) -> Result<(), Trouble> {
         let cells = self.arguments.cells(*faults != Faults::default());
         let total = 2 * cells.len() * self.arguments.loss.len();
-        let mut ours = Puppet::new(device.clone());
+        let mut ours = DutAgent::new(device.clone());
         let own = ours.describe()?;
         let lost = || device.counters().drops.get(DropReason::InjectedLoss);
         for ((row, cell), direction) in cells.iter().flat_map(|cell| [(cell, "to"), (cell, "from")])
@@ -219,7 +219,7 @@ impl Matrix<'_> {
         &mut self,
         cell: Cell,
         direction: &str,
-        (ours, own): (&mut Puppet, &Description),
+        (ours, own): (&mut DutAgent, &Description),
         is_tried: impl Fn() -> bool,
     ) -> Attempt {
         let most = own.mtu.min(self.theirs.mtu);

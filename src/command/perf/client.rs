@@ -15,7 +15,7 @@ use crate::terminal::{self, Progress};
 /// How often Ctrl-C and the control channel are looked at while no message completes.
 const TICK: Duration = Duration::from_millis(10);
 /// UC and UD messages that have not been heard of for this long are taken for lost.
-const PATIENCE: Duration = Duration::from_millis(20);
+const LOSS_TIMEOUT: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy)]
 pub enum Limit {
@@ -37,7 +37,7 @@ pub fn measure(
         station,
         control,
         limit,
-        patience: PATIENCE + 2 * delay,
+        timeout: LOSS_TIMEOUT + 2 * delay,
         start: Instant::now(),
         progress: Progress::start(),
         done: Vec::new(),
@@ -75,7 +75,7 @@ struct Client {
     station: Station,
     control: Control,
     limit: Limit,
-    patience: Duration,
+    timeout: Duration,
     start: Instant,
     progress: Progress,
     done: Vec<Done>,
@@ -144,7 +144,7 @@ impl Client {
 
     /// If the last messages were lost the server has nothing to report, and has to be asked.
     fn await_credit(&mut self, posted: u64) -> Outcome {
-        if !self.hear(self.patience)? {
+        if !self.hear(self.timeout)? {
             self.control.send(&Message::Sent(posted))?;
         }
         Ok(())
@@ -166,7 +166,7 @@ impl Client {
     fn round_trip(&mut self, id: u64) -> Outcome<Option<Duration>> {
         let (plan, start) = (self.station.plan, Instant::now());
         // A long message gets a microsecond for every ten bytes on top.
-        let patience = self.patience + Duration::from_micros((plan.size / 10).into());
+        let timeout = self.timeout + Duration::from_micros((plan.size / 10).into());
         self.station.post(id, 1)?;
         let (mut completed, mut answered) = (false, None);
         while !completed || answered.is_none() {
@@ -178,7 +178,7 @@ impl Client {
                     answered.get_or_insert_with(|| start.elapsed());
                 }
             }
-            let lost = || !plan.is_reliable() && completed && start.elapsed() > patience;
+            let lost = || !plan.is_reliable() && completed && start.elapsed() > timeout;
             if self.done.is_empty() && (lost() || self.end_of_work()?.is_none()) {
                 break;
             }
@@ -240,11 +240,11 @@ impl Client {
     fn ask_for_summary(&self, sent: Option<u64>) -> Outcome<Summary> {
         if !self.station.plan.is_reliable() {
             // The last messages may still be held by this end's faults.
-            std::thread::sleep(self.patience);
+            std::thread::sleep(self.timeout);
         }
         self.control.send(&Message::Done(sent))?;
-        let patience = if sent.is_some() { REPLY_TIMEOUT } else { LAST_WORDS };
-        self.control.expect_within(patience, |message| {
+        let timeout = if sent.is_some() { REPLY_TIMEOUT } else { LAST_WORDS };
+        self.control.expect_within(timeout, |message| {
             if let Message::Summary(summary) = message { Some(summary) } else { None }
         })
     }

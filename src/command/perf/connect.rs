@@ -12,7 +12,7 @@ use crate::failure::{Failure, Outcome};
 use crate::terminal;
 
 /// Longer than a client asks for.
-const PATIENCE: Duration = Duration::from_secs(6);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(6);
 
 pub fn directly(plan: &Plan, rd_atomic: u8, qps: &[QueuePair], peers: &[Endpoint]) -> Outcome {
     let mut options = ConnectOptions::default();
@@ -36,9 +36,9 @@ pub fn accept(
 
 fn next_request(listener: &Listener, client: &Endpoint) -> Outcome<ConnectionRequest> {
     let start = Instant::now();
-    while start.elapsed() < PATIENCE {
+    while start.elapsed() < CONNECT_TIMEOUT {
         go_on()?;
-        let request = listener.next_request(PATIENCE / 50);
+        let request = listener.next_request(CONNECT_TIMEOUT / 50);
         if let Some(request) = request.filter(|one| one.peer().address.ip() == client.gid.ip()) {
             return Ok(request);
         }

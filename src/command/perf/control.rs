@@ -110,19 +110,19 @@ impl Control {
     /// After an interrupt, the peer has only a moment more.
     pub fn expect_within<T>(
         &self,
-        mut patience: Duration,
+        mut timeout: Duration,
         pick: impl Fn(Message) -> Option<T>,
     ) -> Outcome<T> {
         let start = Instant::now();
-        while start.elapsed() < patience {
+        while start.elapsed() < timeout {
             if let Some(wanted) = self.poll(Duration::from_millis(100))?.and_then(&pick) {
                 return Ok(wanted);
             }
             if interrupted() {
-                patience = patience.min(start.elapsed() + LAST_WORDS);
+                timeout = timeout.min(start.elapsed() + LAST_WORDS);
             }
         }
-        Err(Failure::Found(format!("the peer did not answer for {patience:.0?}")))
+        Err(Failure::Found(format!("the peer did not answer for {timeout:.0?}")))
     }
 
     /// Tells the peer why the test cannot start, if it is still there to hear it.

@@ -124,8 +124,8 @@ impl Player {
     fn next_completion(&mut self) -> Outcome<Option<u32>> {
         let start = Instant::now();
         // Allow for a long message at a megabyte a second.
-        let patience = STALL + Duration::from_micros(self.buffer.len() as u64);
-        while start.elapsed() < patience {
+        let timeout = STALL + Duration::from_micros(self.buffer.len() as u64);
+        while start.elapsed() < timeout {
             if terminal::interrupted() {
                 return Err(Failure::Found("interrupted".into()));
             }

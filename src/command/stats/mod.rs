@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use softrnic_link::door::{self, Call, Guests};
+use softrnic_link::unix_socket::{self, AllowedUsers, UnixConnection};
 use softrnic_verbs::{counter_names, limits};
 
 use crate::failure::{Failure, Outcome};
 use crate::terminal;
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(2);
 const LONGEST_MESSAGE: usize = 1 << 16;
 
 /// Show the counters of your running devices and their queue pairs
@@ -103,12 +103,13 @@ pub fn run(arguments: &Arguments) -> Outcome {
 }
 
 fn survey(pid: Option<u32>) -> Outcome<Vec<Device>> {
-    let prefix = format!("{}{}", door::STATS, pid.map(|pid| format!("{pid}/")).unwrap_or_default());
-    let names = door::list(&prefix)
+    let prefix =
+        format!("{}{}", unix_socket::STATS, pid.map(|pid| format!("{pid}/")).unwrap_or_default());
+    let names = unix_socket::list(&prefix)
         .map_err(|error| Failure::Usage(format!("cannot look for devices in /proc: {error}")))?;
     let mut devices = Vec::new();
     for name in names {
-        match door::call(&name, Guests::Root)
+        match unix_socket::connect(&name, AllowedUsers::SameUserOrRoot)
             .and_then(|call| call.as_ref().map(hear_device).transpose())
         {
             Ok(device) => devices.extend(device),
@@ -125,19 +126,19 @@ fn survey(pid: Option<u32>) -> Outcome<Vec<Device>> {
     Ok(devices)
 }
 
-fn complaint(door: &str, error: &io::Error) -> String {
-    let pid = door[door::STATS.len()..].split('/').next().unwrap_or_default();
+fn complaint(name: &str, error: &io::Error) -> String {
+    let pid = name[unix_socket::STATS.len()..].split('/').next().unwrap_or_default();
     terminal::printable(&match error.kind() {
         io::ErrorKind::WouldBlock => format!("process {pid} does not answer, and may be stopped"),
         _ => format!("cannot read the counters of process {pid}: {error}"),
     })
 }
 
-fn hear_device(call: &Call) -> io::Result<Device> {
+fn hear_device(call: &UnixConnection) -> io::Result<Device> {
     let mut room = vec![0; LONGEST_MESSAGE];
-    let mut device: Device = hear(call, &mut room)?;
+    let mut device: Device = recv(call, &mut room)?;
     let count = device.qp_count.min(limits::QUEUE_PAIRS);
-    device.qps = (0..count).map(|_| hear(call, &mut room)).collect::<io::Result<_>>()?;
+    device.qps = (0..count).map(|_| recv(call, &mut room)).collect::<io::Result<_>>()?;
     for names in counter_names::ALL {
         let count = device.counts.get(names.ours);
         device.rxe.extend(names.rxe.map(|name| (name, count)));
@@ -146,6 +147,6 @@ fn hear_device(call: &Call) -> io::Result<Device> {
     Ok(device)
 }
 
-fn hear<T: DeserializeOwned>(call: &Call, room: &mut [u8]) -> io::Result<T> {
-    Ok(serde_json::from_slice(call.hear_within(room, PATIENCE)?)?)
+fn recv<T: DeserializeOwned>(call: &UnixConnection, room: &mut [u8]) -> io::Result<T> {
+    Ok(serde_json::from_slice(call.recv_within(room, REPLY_TIMEOUT)?)?)
 }

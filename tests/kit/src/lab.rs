@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 
-use crate::process::PATIENCE;
+use crate::process::HANG_TIMEOUT;
 use crate::{Process, enter_namespace, has_programs, run, skip};
 
 const FILES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/lab");
@@ -117,7 +117,7 @@ impl Lab {
     /// Starts a shell command in the guest.
     pub fn spawn(&self, command: &str) -> Job {
         let mut job = Job(BufReader::new(connect().unwrap()));
-        job.0.get_ref().set_read_timeout(Some(PATIENCE)).unwrap();
+        job.0.get_ref().set_read_timeout(Some(HANG_TIMEOUT)).unwrap();
         job.tell(&format!("({command}) 2>&1; echo \"{END_OF_JOB}$?\"; exit"));
         job
     }

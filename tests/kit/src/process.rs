@@ -11,7 +11,7 @@ use tempfile::NamedTempFile;
 use crate::tasks::{is_idle, processor_time};
 
 /// It only ends a test that hangs, and is far more than any wait takes on a busy machine.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(180);
+pub(crate) const HANG_TIMEOUT: Duration = Duration::from_secs(180);
 
 /// A running child. It is killed when dropped.
 pub struct Process {
@@ -44,7 +44,7 @@ pub fn wait_until<T>(what: &str, mut ready: impl FnMut() -> Option<T>) -> T {
         if let Some(value) = ready() {
             return value;
         }
-        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(start.elapsed() < HANG_TIMEOUT, "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(10));
     }
 }

@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use softrnic_qp::{Lender, Memory};
+use softrnic_qp::{Memory, ZeroCopySource};
 use zerocopy::FromZeros;
 
 use super::PAGE;
@@ -18,7 +18,7 @@ const PIECE: usize = 64 << 10;
 pub(super) struct Buffer {
     bytes: Arc<Bytes>,
     /// The same, under the type that a link keeps.
-    lender: Arc<dyn Lender>,
+    source: Arc<dyn ZeroCopySource>,
 }
 
 struct Bytes(Mutex<Pages>);
@@ -53,13 +53,13 @@ impl DerefMut for Pages {
     }
 }
 
-impl Lender for Bytes {
+impl ZeroCopySource for Bytes {
     fn copy(&self, offset: usize, into: &mut [u8]) {
         into.copy_from_slice(&self.0.lock()[offset..][..into.len()]);
     }
 
-    fn lend(&self, borrower: &mut dyn FnMut(&[u8])) {
-        borrower(&self.0.lock());
+    fn with_bytes(&self, act: &mut dyn FnMut(&[u8])) {
+        act(&self.0.lock());
     }
 }
 
@@ -67,7 +67,7 @@ impl Buffer {
     pub(super) fn zeroed(length: usize) -> Result<Self, Error> {
         let bytes = Pages::zeroed(length).ok_or(Error::OutOfMemory(length))?;
         let bytes = Arc::new(Bytes(Mutex::new(bytes)));
-        Ok(Self { lender: bytes.clone(), bytes })
+        Ok(Self { source: bytes.clone(), bytes })
     }
 }
 
@@ -96,7 +96,7 @@ impl Memory for Buffer {
         original
     }
 
-    fn lender(&self) -> Option<&Arc<dyn Lender>> {
-        Some(&self.lender)
+    fn zero_copy_source(&self) -> Option<&Arc<dyn ZeroCopySource>> {
+        Some(&self.source)
     }
 }

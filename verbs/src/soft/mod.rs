@@ -21,7 +21,7 @@ use self::nic::{Clock, Nic};
 use self::reactor::{EventHandler, Reactor};
 pub use self::simulated::Simulated;
 use crate::backend::{Backend, Polled, Registered};
-use crate::notices::Notices;
+use crate::notifications::Notifications;
 use crate::{
     Access, Completion, Counters, DeviceOptions, Error, Gid, LinkError, Lkey, Notify, Pkey, Port,
     PostError, QpAttributes, QpStatus, Qpn, Recovery, RecvRequest, Refusal, Rkey, Route,
@@ -40,7 +40,7 @@ pub struct Soft {
     reactor: Arc<Reactor>,
     neighbours: Option<Neighbours>,
     tcp: Option<Tcp>,
-    notices: Arc<Notices>,
+    notifications: Arc<Notifications>,
     /// Regions get addresses of their own, which tell a peer nothing of this process's.
     next_address: AtomicU64,
 }
@@ -77,7 +77,7 @@ impl Soft {
         config.mtu = port.mtu;
         config.window_bytes = port.window_bytes;
         config.initial_window_bytes = INITIAL_WINDOW_BYTES;
-        config.block = base.block();
+        config.qpn_prefix = base.qpn_prefix();
         config.pkeys = pkeys.clone();
         config.resumed_read = options.resumed_read;
         // RoCEv1 has no IP header, and so no ECN.
@@ -88,11 +88,20 @@ impl Soft {
         config.priorities = base.priorities();
         config.adapts_to_loss = options.recovery == Recovery::Quick;
         config.expects_loss = options.link.faults.loses_packets();
-        let notices = Arc::new(Notices::new()?);
-        let on_events = on_events.unwrap_or_else(|| post_to(Arc::clone(&notices)));
+        let notifications = Arc::new(Notifications::new()?);
+        let on_events = on_events.unwrap_or_else(|| post_to(Arc::clone(&notifications)));
         let reactor = Arc::new(Reactor::start(Nic::new(config, link, clock), on_events)?);
         let next_address = AtomicU64::new(1 << 40);
-        Ok(Self { port, pkeys, _stats: None, reactor, neighbours, tcp, notices, next_address })
+        Ok(Self {
+            port,
+            pkeys,
+            _stats: None,
+            reactor,
+            neighbours,
+            tcp,
+            notifications,
+            next_address,
+        })
     }
 
     /// As on an RNIC, the next hop is found when a route is given, and not at its first packet.
@@ -152,10 +161,10 @@ impl Soft {
     }
 }
 
-fn post_to(notices: Arc<Notices>) -> EventHandler {
+fn post_to(notifications: Arc<Notifications>) -> EventHandler {
     Box::new(move |engine| {
         while let Some(event) = engine.poll_event() {
-            notices.post(event);
+            notifications.post(event);
         }
         while engine.poll_first_drop().is_some() || engine.poll_connection_news().is_some() {}
     })
@@ -200,8 +209,8 @@ impl Backend for Soft {
         self.reactor.with(|nic| nic.report().warnings)
     }
 
-    fn notices(&self) -> &Notices {
-        &self.notices
+    fn notifications(&self) -> &Notifications {
+        &self.notifications
     }
 
     fn clock(&self) -> Duration {

@@ -7,27 +7,30 @@ use std::time::Duration;
 
 use serde_json::{Map, Value, json};
 use softrnic_link::Worker;
-use softrnic_link::door::{self, Call, Door, Guests};
+use softrnic_link::unix_socket::{self, AllowedUsers, UnixConnection, UnixListener};
 
 use super::reactor::Reactor;
 use crate::{Counters, LinkError, Port, QpStatus};
 
 /// For a caller that has stopped reading.
-const PATIENCE: Duration = Duration::from_secs(1);
+const SEND_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) fn serve(reactor: Arc<Reactor>, port: Port) -> Result<Worker, LinkError> {
-    let name = format!("{}{}/{:016x}", door::STATS, std::process::id(), super::random()?);
-    let door = Door::open(&name).and_then(|door| door.ok_or(io::ErrorKind::AddrInUse.into()));
-    let door = door.map_err(LinkError::during("open a socket for `softrnic stats`"))?;
-    Worker::start("softrnic-stats", move |shift| match door.admit(Guests::Root) {
-        // A caller may hang up when it has heard enough.
-        Ok(Some(call)) => _ = answer(&call, &reactor, &port),
-        Ok(None) => shift.sleep(&[door.as_fd()], None),
-        Err(_) => shift.sleep(&[], Some(PATIENCE)),
+    let name = format!("{}{}/{:016x}", unix_socket::STATS, std::process::id(), super::random()?);
+    let listener = UnixListener::open(&name)
+        .and_then(|listener| listener.ok_or(io::ErrorKind::AddrInUse.into()));
+    let listener = listener.map_err(LinkError::during("open a socket for `softrnic stats`"))?;
+    Worker::start("softrnic-stats", move |shift| {
+        match listener.accept(AllowedUsers::SameUserOrRoot) {
+            // A caller may hang up when it has heard enough.
+            Ok(Some(call)) => _ = answer(&call, &reactor, &port),
+            Ok(None) => shift.sleep(&[listener.as_fd()], None),
+            Err(_) => shift.sleep(&[], Some(SEND_TIMEOUT)),
+        }
     })
 }
 
-fn answer(call: &Call, reactor: &Reactor, port: &Port) -> io::Result<()> {
+fn answer(call: &UnixConnection, reactor: &Reactor, port: &Port) -> io::Result<()> {
     let (counters, warnings, age, qps) = reactor.with(|nic| {
         (nic.counters(), nic.report().warnings, nic.now(), Vec::from_iter(nic.engine.queue_pairs()))
     });
@@ -45,7 +48,7 @@ fn answer(call: &Call, reactor: &Reactor, port: &Port) -> io::Result<()> {
     });
     let mut messages =
         [with_counters(device, &counters)].into_iter().chain(qps.iter().map(describe));
-    messages.try_for_each(|message| call.say_within(message.to_string().as_bytes(), PATIENCE))
+    messages.try_for_each(|message| call.send_within(message.to_string().as_bytes(), SEND_TIMEOUT))
 }
 
 fn describe(qp: &QpStatus) -> Value {

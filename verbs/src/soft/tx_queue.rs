@@ -1,7 +1,7 @@
 //! The batch between the engine and the link, which waits here while the kernel has no room for it.
 
 use softrnic_link::{Batch, Link, Report, TRANSMIT_RETRY, TRANSMIT_TIMEOUT, Transmitted};
-use softrnic_qp::{Engine, Loan, MAX_PACKET_LEN, Outbox, Peer, Room, Route, Time};
+use softrnic_qp::{Engine, MAX_PACKET_LEN, Outbox, Peer, Room, Route, Time, ZeroCopyRef};
 
 use crate::DropReason;
 
@@ -156,7 +156,7 @@ impl Outbox for Filling<'_> {
         self.queue.batch.commit(route, length);
     }
 
-    fn commit_lent(&mut self, route: &Route, length: usize, loan: Loan<'_>) {
-        self.queue.batch.commit_lent(route, length, loan);
+    fn commit_zero_copy(&mut self, route: &Route, length: usize, reference: ZeroCopyRef<'_>) {
+        self.queue.batch.commit_zero_copy(route, length, reference);
     }
 }

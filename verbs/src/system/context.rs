@@ -17,7 +17,7 @@ use softrnic_qp::{AhId, DomainId};
 use super::library::{Handle, Verbs, check, watchable};
 use crate::abi::convert::Source;
 use crate::abi::*;
-use crate::notices::Notices;
+use crate::notifications::Notifications;
 use crate::{CqId, Error, Event, Gid, Lkey, QpAttributes, QpType, Qpn, Refusal, SrqId, WindowType};
 
 pub(super) struct Context {
@@ -26,7 +26,7 @@ pub(super) struct Context {
     pub(super) channel: Handle<ibv_comp_channel>,
     pub(super) source: Source,
     pub(super) objects: RwLock<Objects>,
-    pub(super) notices: Notices,
+    pub(super) notifications: Notifications,
 }
 
 #[derive(Default)]
@@ -84,7 +84,7 @@ pub(super) fn new_id() -> u64 {
 impl Context {
     pub(super) fn open(name: &str, source: Source) -> Result<Self, Error> {
         refuse_unguarded_copies(name)?;
-        let (verbs, notices) = (Verbs::get()?, Notices::new()?);
+        let (verbs, notifications) = (Verbs::get()?, Notifications::new()?);
         let handle = open_device(verbs, name)?;
         // SAFETY: the device is open, and is closed only if nothing comes of it.
         let channel = unsafe {
@@ -94,7 +94,7 @@ impl Context {
             )
             .inspect_err(|_| _ = (verbs.ibv_close_device)(handle.get()))?
         };
-        Ok(Self { verbs, handle, channel, source, objects: RwLock::default(), notices })
+        Ok(Self { verbs, handle, channel, source, objects: RwLock::default(), notifications })
     }
 
     /// The calls that the header has inline.
@@ -136,12 +136,12 @@ impl Context {
         // its use.
         unsafe {
             while (self.verbs.ibv_get_cq_event)(self.channel.get(), &raw mut cq, &raw mut id) == 0 {
-                self.notices.post(Event::Notified(CqId(id.addr() as u64)));
+                self.notifications.post(Event::Notified(CqId(id.addr() as u64)));
                 (self.verbs.ibv_ack_cq_events)(cq, 1);
             }
             while (self.verbs.ibv_get_async_event)(self.handle.get(), &raw mut event) == 0 {
                 if let Some(event) = translate(&event) {
-                    self.notices.post(event);
+                    self.notifications.post(event);
                 }
                 (self.verbs.ibv_ack_async_event)(&raw mut event);
             }

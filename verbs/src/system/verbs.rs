@@ -14,7 +14,7 @@ use super::pages::Pages;
 use super::post::{self, unsupported};
 use crate::abi::*;
 use crate::backend::{Backend, Polled, Registered};
-use crate::notices::Notices;
+use crate::notifications::Notifications;
 use crate::*;
 
 /// Waking by an event would use up the queue's arming, which is the program's.
@@ -70,8 +70,8 @@ impl Backend for System {
         self.found.counters(&self.counted_before)
     }
 
-    fn notices(&self) -> &Notices {
-        &self.context.notices
+    fn notifications(&self) -> &Notifications {
+        &self.context.notifications
     }
 
     fn clock(&self) -> Duration {

@@ -24,7 +24,7 @@ const CAPABILITIES: &str = "cap_net_raw,cap_net_admin,cap_bpf,cap_perfmon,cap_ip
 const NEEDS_MULTI_BUFFER: &str = "a path MTU of 4096 needs AF_XDP's multi-buffer, from Linux 6.6";
 const SEND_FRAMES: u32 = 256;
 /// The kernel frees a queue, or a killed process's program, a moment after it is closed.
-const RELEASE_PATIENCE: Duration = Duration::from_secs(1);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(1);
 
 struct Xdp {
     /// First, so that frames go to the kernel again before the sockets close.
@@ -147,7 +147,7 @@ fn attach(
 fn bind_choices(spans: bool) -> Vec<u16> {
     match spans {
         true => vec![XDP_ZEROCOPY | XDP_USE_SG, XDP_COPY | XDP_USE_SG, XDP_ZEROCOPY, XDP_COPY],
-        // In generic mode a train arrives whole, and is then of any length.
+        // In generic mode a GSO batch arrives whole, and is then of any length.
         false => vec![XDP_ZEROCOPY | XDP_USE_SG, XDP_ZEROCOPY, XDP_COPY | XDP_USE_SG, XDP_COPY],
     }
 }
@@ -172,7 +172,7 @@ fn patiently<T>(
     let start = Instant::now();
     loop {
         match attempt() {
-            Err(error) if may_pass(&error) && start.elapsed() < RELEASE_PATIENCE => {
+            Err(error) if may_pass(&error) && start.elapsed() < RELEASE_TIMEOUT => {
                 std::thread::sleep(Duration::from_millis(5))
             }
             result => return result,

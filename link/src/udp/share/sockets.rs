@@ -13,18 +13,18 @@ use libc::{
 };
 use socket2::Socket;
 
-use super::PLACES;
-use crate::door::Call;
-use crate::recipient::{CM_ATTRIBUTE, CM_BLOCK, QP_BLOCK, REQUESTS, SIDR_REP};
+use super::MOST_MEMBERS;
+use crate::recipient::{CM_ATTRIBUTE, CM_PREFIX, QP_PREFIX, REQUESTS, SIDR_REP};
 use crate::udp::socket;
+use crate::unix_socket::UnixConnection;
 
-/// The socket after the places' gets the requests for connections, and every member reads it.
-pub(super) const FOR_REQUESTS: usize = PLACES as usize;
+/// The socket after the members' gets the requests for connections, and every member reads it.
+pub(super) const FOR_REQUESTS: usize = MOST_MEMBERS as usize;
 const SOCKETS: usize = FOR_REQUESTS + 1;
 const REQUEST_BUFFER: usize = 1 << 20;
 
 /// The one message that is no packet. Its answer carries the sockets.
-pub(super) const PLEA: &[u8] = b"join 1";
+pub(super) const JOIN_REQUEST: &[u8] = b"join 1";
 
 /// gVisor accepts any program and runs none, so the kernel also has to refuse an empty one.
 pub(super) fn can_steer(address: SocketAddr) -> io::Result<bool> {
@@ -39,7 +39,7 @@ pub(super) fn multiply(first: &Socket, address: SocketAddr) -> io::Result<Vec<So
     first.set_reuse_port(true)?;
     let make = |index| {
         let socket = socket::create(address)?;
-        // Nobody reads a free place.
+        // Nobody reads a free index.
         socket.set_recv_buffer_size(if index == FOR_REQUESTS { REQUEST_BUFFER } else { 0 })?;
         socket.set_reuse_port(true).map(|()| socket)
     };
@@ -53,14 +53,14 @@ pub(super) fn multiply(first: &Socket, address: SocketAddr) -> io::Result<Vec<So
     Ok(sockets)
 }
 
-/// [`recipient::block`](crate::recipient::block) and [`Place::of`](super::Place::of), in
-/// classic BPF.
+/// [`recipient::qpn_prefix`](crate::recipient::qpn_prefix) and
+/// [`SocketIndex::of`](super::SocketIndex::of), in classic BPF.
 fn steer(member: &Socket) -> io::Result<()> {
     let op = |code: u32, k: u32| sock_filter { code: code as u16, jt: 0, jf: 0, k };
     let load = |width, offset| op(BPF_LD | BPF_ABS | width, offset);
     let branch = |value: u16, jt, jf| sock_filter { jt, jf, ..op(BPF_JMP | BPF_JEQ, value.into()) };
     let program = [
-        load(BPF_B, QP_BLOCK),
+        load(BPF_B, QP_PREFIX),
         branch(0, 0, 8),
         // For QP 1.
         load(BPF_H, CM_ATTRIBUTE),
@@ -69,11 +69,11 @@ fn steer(member: &Socket) -> io::Result<()> {
         branch(SIDR_REP.0, 0, 2),
         load(BPF_B, SIDR_REP.1),
         op(BPF_JMP, 1),
-        load(BPF_B, CM_BLOCK),
+        load(BPF_B, CM_PREFIX),
         branch(0, 3, 0),
-        // For a block.
+        // For a QPN prefix.
         op(BPF_ALU | BPF_SUB, 1),
-        op(BPF_ALU | BPF_MOD, PLACES.into()),
+        op(BPF_ALU | BPF_MOD, MOST_MEMBERS.into()),
         op(BPF_RET | BPF_A, 0),
         // For nobody in particular.
         op(BPF_RET, FOR_REQUESTS as u32),
@@ -102,25 +102,29 @@ struct Program {
     filter: *const libc::sock_filter,
 }
 
-/// Answers a plea. A failure is told by its number, since the caller is the one that has a user.
-pub(super) fn send(caller: &Call, sockets: io::Result<&[Socket]>) -> io::Result<()> {
+/// Answers a join request. A failure is told by its number, since the caller is the one that has a
+/// user.
+pub(super) fn send(caller: &UnixConnection, sockets: io::Result<&[Socket]>) -> io::Result<()> {
     let failure =
         sockets.as_ref().err().map_or(0, |error| error.raw_os_error().unwrap_or(libc::EIO));
     let descriptors: Vec<_> = sockets.unwrap_or_default().iter().map(AsRawFd::as_raw_fd).collect();
-    caller.hand_over(&failure.to_ne_bytes(), &descriptors)
+    caller.send_with_fds(&failure.to_ne_bytes(), &descriptors)
 }
 
 /// Asks a member for the sockets. It may have ended, or not answer within `timeout`.
-pub(super) fn receive(call: &Call, timeout: Duration) -> io::Result<Option<Vec<Socket>>> {
-    let Call(member) = call;
-    call.wait_up_to(timeout)?;
+pub(super) fn receive(
+    connection: &UnixConnection,
+    timeout: Duration,
+) -> io::Result<Option<Vec<Socket>>> {
+    let UnixConnection(member) = connection;
+    connection.wait_up_to(timeout)?;
     // The kernel would install the descriptors that fit, and `nix` would not say which.
     drop((0..SOCKETS).map(|_| member.try_clone()).collect::<io::Result<Vec<_>>>()?);
-    if call.say(PLEA).is_err() {
+    if connection.send(JOIN_REQUEST).is_err() {
         return Ok(None);
     }
     let mut failure = [0; 4];
-    let sockets = match call.take_over(&mut failure) {
+    let sockets = match connection.recv_with_fds(&mut failure) {
         Err(error)
             if matches!(
                 error.kind(),
@@ -140,7 +144,7 @@ pub(super) fn receive(call: &Call, timeout: Duration) -> io::Result<Option<Vec<S
     }
 }
 
-/// What came for a place's last holder.
+/// What came for the last holder of an index.
 pub(super) fn discard_waiting(socket: &Socket) {
     const MORE_THAN_A_BUFFER: usize = 1 << 16;
     for _ in 0..MORE_THAN_A_BUFFER {

@@ -17,7 +17,7 @@ use crate::units;
 
 /// A NAK that the requester has not yet been seen to obey.
 #[derive(Clone, Copy)]
-struct Summons {
+struct OutstandingNak {
     seq: Seq,
     frame: u64,
     time: Duration,
@@ -35,7 +35,7 @@ pub(super) struct Recovery {
     pub(super) round: u32,
     /// Where and when that round began.
     pub(super) start: Option<(Seq, Duration)>,
-    summons: Option<Summons>,
+    outstanding_nak: Option<OutstandingNak>,
     /// The latest episode and its PSN, until the next one or an RNR NAK.
     episode: Option<(Seq, Episode)>,
     not_ready_for: Option<Seq>,
@@ -63,7 +63,7 @@ pub(super) struct GoBack {
 
 impl Recovery {
     pub(super) fn asked_for(&self) -> Option<Seq> {
-        self.summons.map(|summons| summons.seq)
+        self.outstanding_nak.map(|outstanding_nak| outstanding_nak.seq)
     }
 
     pub(super) fn is_about(&self, seq: Seq) -> bool {
@@ -82,22 +82,35 @@ impl Recovery {
     }
 
     pub(super) fn hear_of_progress(&mut self, acknowledged: Seq) {
-        self.summons
-            .take_if(|summons| acknowledged > summons.seq && Some(acknowledged) >= summons.until);
+        self.outstanding_nak.take_if(|outstanding_nak| {
+            acknowledged > outstanding_nak.seq && Some(acknowledged) >= outstanding_nak.until
+        });
     }
 }
 
 impl Flow {
-    fn summons(&self, seq: Seq, nak: &Passage, wait: Option<Duration>) -> Summons {
+    fn outstanding_nak(&self, seq: Seq, nak: &Passage, wait: Option<Duration>) -> OutstandingNak {
         let until = self.history.end(self.mtu);
-        Summons { seq, frame: nak.frame, time: nak.time, ip_id: nak.ip_id, until, wait, repeats: 0 }
+        OutstandingNak {
+            seq,
+            frame: nak.frame,
+            time: nak.time,
+            ip_id: nak.ip_id,
+            until,
+            wait,
+            repeats: 0,
+        }
     }
 
     pub(super) fn sequence_nak(&mut self, seq: Seq, nak: &Passage, allowance: &mut Allowance) {
-        let pending = self.recovery.summons.as_mut().filter(|summons| summons.seq == seq);
-        let earlier = pending.map(|summons| {
-            summons.repeats += 1;
-            *summons
+        let pending = self
+            .recovery
+            .outstanding_nak
+            .as_mut()
+            .filter(|outstanding_nak| outstanding_nak.seq == seq);
+        let earlier = pending.map(|outstanding_nak| {
+            outstanding_nak.repeats += 1;
+            *outstanding_nak
         });
         if self.recovery.not_ready_for == Some(seq) {
             let message = || {
@@ -120,7 +133,7 @@ impl Flow {
             }
         } else {
             self.open_episode(seq, (nak.frame, nak.time), Cause::Nak, allowance);
-            self.recovery.summons = Some(self.summons(seq, nak, None));
+            self.recovery.outstanding_nak = Some(self.outstanding_nak(seq, nak, None));
             self.recovery.refused =
                 self.recovery.refused.filter(|&(lost, _)| lost == seq).or(Some((seq, 0)));
         }
@@ -156,9 +169,10 @@ impl Flow {
         self.close_episode(allowance);
         self.report.rnr_naks += 1;
         self.recovery.not_ready_for = Some(seq);
-        if self.recovery.summons.is_none_or(|summons| summons.seq != seq || summons.wait.is_none())
-        {
-            self.recovery.summons = Some(self.summons(seq, nak, Some(wait)));
+        if self.recovery.outstanding_nak.is_none_or(|outstanding_nak| {
+            outstanding_nak.seq != seq || outstanding_nak.wait.is_none()
+        }) {
+            self.recovery.outstanding_nak = Some(self.outstanding_nak(seq, nak, Some(wait)));
         }
         self.findings.add(Rule::Rnr, nak.at(), || {
             format!(
@@ -179,30 +193,30 @@ impl Flow {
             && self.is_drained()
             && self.silence_before(back.time) >= super::PAUSE;
         self.judge_going_past(back);
-        let summons = self.recovery.summons.take();
-        match summons {
+        let outstanding_nak = self.recovery.outstanding_nak.take();
+        match outstanding_nak {
             // Going further back, and at once, is for a READ that the RNR NAK passed over.
-            Some(rnr @ Summons { wait: Some(wait), .. })
+            Some(rnr @ OutstandingNak { wait: Some(wait), .. })
                 if back.seq >= rnr.seq || back.time.saturating_sub(rnr.time) >= wait =>
             {
                 return self.end_rnr_wait(rnr, wait, back);
             }
-            Some(nak @ Summons { wait: None, .. }) => self.judge_skip(nak, back),
+            Some(nak @ OutstandingNak { wait: None, .. }) => self.judge_skip(nak, back),
             _ => self.open_episode(back.seq, (back.frame, back.time), cause, allowance),
         }
         let since = back
             .since
-            .or(summons.map(|nak| nak.time))
+            .or(outstanding_nak.map(|nak| nak.time))
             .unwrap_or(back.time)
             .max(previous.unwrap_or_default());
         if let Some((_, episode)) = &mut self.recovery.episode {
             episode.rounds += 1;
-            episode.timeouts += u64::from(summons.is_none() && cause == Cause::Timeout);
+            episode.timeouts += u64::from(outstanding_nak.is_none() && cause == Cause::Timeout);
             episode.cost = episode.cost.saturating_add(back.time.saturating_sub(since));
         }
     }
 
-    fn end_rnr_wait(&mut self, rnr: Summons, wait: Duration, back: GoBack) {
+    fn end_rnr_wait(&mut self, rnr: OutstandingNak, wait: Duration, back: GoBack) {
         let waited = back.time.saturating_sub(rnr.time);
         self.report.rnr_wait = self.report.rnr_wait.saturating_add(waited);
         let may_be_timeout =
@@ -223,7 +237,7 @@ impl Flow {
     }
 
     /// The resend starts after the PSN that was asked for, and IP IDs show that it never left.
-    fn judge_skip(&mut self, nak: Summons, back: GoBack) {
+    fn judge_skip(&mut self, nak: OutstandingNak, back: GoBack) {
         let after_hole = self.history.sent.partition_point(|sent| sent.end(self.mtu) <= nak.seq);
         let resent = self
             .history

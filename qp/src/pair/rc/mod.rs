@@ -13,7 +13,7 @@ pub(crate) use self::retry::Unanswered;
 use super::Arrival;
 use super::core::Core;
 use crate::engine::Shared;
-use crate::outbox::Turn;
+use crate::outbox::Quantum;
 use crate::{BacklogOf, DropReason, QpAttributes, QpState, Time};
 
 #[derive(Default)]
@@ -55,13 +55,18 @@ impl Rc {
         self.responder.has_packets(core, shared) || self.requester.has_packets(core, shared)
     }
 
-    pub(super) fn transmit(&mut self, turn: &mut Turn<'_>, core: &mut Core, shared: &mut Shared) {
+    pub(super) fn transmit(
+        &mut self,
+        quantum: &mut Quantum<'_>,
+        core: &mut Core,
+        shared: &mut Shared,
+    ) {
         if self.responder_first {
-            self.responder.transmit(turn, core, shared);
+            self.responder.transmit(quantum, core, shared);
         }
-        self.requester.transmit(turn, core, shared);
-        // By default the responder goes last: an ACK is short, and so can end a GSO train.
-        self.responder.transmit(turn, core, shared);
+        self.requester.transmit(quantum, core, shared);
+        // By default the responder goes last: an ACK is short, and so can end a GSO batch.
+        self.responder.transmit(quantum, core, shared);
         self.responder_first = !self.responder_first && self.responder.owes_packets(core);
     }
 

@@ -12,7 +12,7 @@ use softrnic_packet::{
 
 use crate::engine::Shared;
 use crate::error::require;
-use crate::outbox::Turn;
+use crate::outbox::Quantum;
 use crate::pair::core::Core;
 use crate::pair::queues::Seq;
 use crate::{Access, Counters, DropReason, ResumedRead};
@@ -20,8 +20,8 @@ use crate::{Access, Counters, DropReason, ResumedRead};
 #[derive(Default)]
 pub(super) struct Replies {
     /// The newest READs and atomics, oldest first. They are kept for duplicates.
-    fetches: VecDeque<Fetch>,
-    /// The index of the oldest fetch with responses to send.
+    rd_atomics: VecDeque<RdAtomic>,
+    /// The index of the oldest READ or atomic with responses to send.
     unsent: usize,
     nak: Option<(Seq, Aeth)>,
     ack: bool,
@@ -33,7 +33,7 @@ pub(super) enum Answer {
     Atomic { original: u64 },
 }
 
-struct Fetch {
+struct RdAtomic {
     seqs: Range<Seq>,
     msn: Msn,
     answer: Answer,
@@ -42,7 +42,7 @@ struct Fetch {
     answered: bool,
 }
 
-/// What is left of one pass over a fetch's responses.
+/// What is left of one pass over the responses to a READ or atomic.
 #[derive(Clone, Copy)]
 struct Pending {
     start: Seq,
@@ -79,7 +79,7 @@ impl Replies {
     }
 
     pub(super) fn has_answers(&self) -> bool {
-        self.unsent < self.fetches.len()
+        self.unsent < self.rd_atomics.len()
     }
 
     pub(super) fn owe_ack(&mut self) {
@@ -92,21 +92,21 @@ impl Replies {
         self.ack = false;
     }
 
-    /// Whether one more fetch fits, if need be in the place of one that has been answered.
+    /// Whether one more READ or atomic fits, if need be in the place of one that has been answered.
     pub(super) fn has_room(&self, depth: usize) -> bool {
         // In SQD the depth may have been lowered, so several may have to go.
-        let to_forget = (self.fetches.len() + 1).saturating_sub(depth);
-        depth > 0 && self.fetches.iter().take(to_forget).all(|oldest| oldest.answered)
+        let to_forget = (self.rd_atomics.len() + 1).saturating_sub(depth);
+        depth > 0 && self.rd_atomics.iter().take(to_forget).all(|oldest| oldest.answered)
     }
 
     /// A response also stands in for an ACK that is owed.
     pub(super) fn owe_answer(&mut self, seqs: Range<Seq>, msn: Msn, answer: Answer, depth: usize) {
-        while self.fetches.len() >= depth.max(1) {
-            self.fetches.pop_front();
+        while self.rd_atomics.len() >= depth.max(1) {
+            self.rd_atomics.pop_front();
             self.unsent = self.unsent.saturating_sub(1);
         }
         let pending = Pending::new(seqs.start, answer);
-        self.fetches.push_back(Fetch { seqs, msn, answer, pending, answered: false });
+        self.rd_atomics.push_back(RdAtomic { seqs, msn, answer, pending, answered: false });
         self.skip_sent();
         self.ack = false;
     }
@@ -118,9 +118,9 @@ impl Replies {
         asked: Reth,
         mtu: Mtu,
     ) -> Result<(), DropReason> {
-        self.repeat(seq, |fetch| {
-            let Answer::Read(whole) = fetch.answer else { return None };
-            let offset = seq.since(fetch.seqs.start) * mtu.bytes();
+        self.repeat(seq, |rd_atomic| {
+            let Answer::Read(whole) = rd_atomic.answer else { return None };
+            let offset = seq.since(rd_atomic.seqs.start) * mtu.bytes();
             let within = asked.rkey == whole.rkey
                 && asked.address == whole.address.wrapping_add(offset.into())
                 && asked.length <= whole.length - offset;
@@ -130,26 +130,28 @@ impl Replies {
 
     /// A repeated atomic gets the saved answer.
     pub(super) fn repeat_atomic(&mut self, seq: Seq) -> Result<(), DropReason> {
-        self.repeat(seq, |fetch| {
-            matches!(fetch.answer, Answer::Atomic { .. }).then_some(fetch.answer)
+        self.repeat(seq, |rd_atomic| {
+            matches!(rd_atomic.answer, Answer::Atomic { .. }).then_some(rd_atomic.answer)
         })
     }
 
     fn repeat(
         &mut self,
         seq: Seq,
-        answer: impl FnOnce(&Fetch) -> Option<Answer>,
+        answer: impl FnOnce(&RdAtomic) -> Option<Answer>,
     ) -> Result<(), DropReason> {
-        let index = self.fetches.partition_point(|fetch| fetch.seqs.end <= seq);
-        let fetch = self.fetches.get_mut(index).ok_or(DropReason::UnmatchedDuplicate)?;
-        require(fetch.seqs.start <= seq, DropReason::UnmatchedDuplicate)?;
-        fetch.pending = Pending::new(seq, answer(fetch).ok_or(DropReason::UnmatchedDuplicate)?);
+        let index = self.rd_atomics.partition_point(|rd_atomic| rd_atomic.seqs.end <= seq);
+        let rd_atomic = self.rd_atomics.get_mut(index).ok_or(DropReason::UnmatchedDuplicate)?;
+        require(rd_atomic.seqs.start <= seq, DropReason::UnmatchedDuplicate)?;
+        rd_atomic.pending =
+            Pending::new(seq, answer(rd_atomic).ok_or(DropReason::UnmatchedDuplicate)?);
         self.unsent = self.unsent.min(index);
         Ok(())
     }
 
     fn skip_sent(&mut self) {
-        while self.fetches.get(self.unsent).is_some_and(|fetch| fetch.pending.is_none()) {
+        while self.rd_atomics.get(self.unsent).is_some_and(|rd_atomic| rd_atomic.pending.is_none())
+        {
             self.unsent += 1;
         }
     }
@@ -158,17 +160,17 @@ impl Replies {
     pub(super) fn send_next(
         &mut self,
         standing: Standing,
-        turn: &mut Turn<'_>,
+        quantum: &mut Quantum<'_>,
         core: &mut Core,
         shared: &mut Shared,
     ) -> Result<(), (Seq, DropReason)> {
         let before_nak =
-            |fetch: &&mut Fetch| self.nak.is_none_or(|(seq, _)| fetch.seqs.start < seq);
-        if let Some(fetch) = self.fetches.get_mut(self.unsent).filter(before_nak) {
-            let sent = fetch.send_next(standing, turn, core, shared);
+            |rd_atomic: &&mut RdAtomic| self.nak.is_none_or(|(seq, _)| rd_atomic.seqs.start < seq);
+        if let Some(rd_atomic) = self.rd_atomics.get_mut(self.unsent).filter(before_nak) {
+            let sent = rd_atomic.send_next(standing, quantum, core, shared);
             match sent {
-                Ok(()) => core.charge(turn, shared),
-                Err(_) => self.fetches.truncate(self.unsent),
+                Ok(()) => core.charge(quantum, shared),
+                Err(_) => self.rd_atomics.truncate(self.unsent),
             }
             self.skip_sent();
             return sent;
@@ -186,16 +188,16 @@ impl Replies {
         };
         let mut headers = core.headers(Operation::Acknowledge, seq);
         headers.aeth = aeth;
-        turn.send_headers(&core.path.route, &mut headers);
+        quantum.send_headers(&core.path.route, &mut headers);
         Ok(())
     }
 }
 
-impl Fetch {
+impl RdAtomic {
     fn send_next(
         &mut self,
         standing: Standing,
-        turn: &mut Turn<'_>,
+        quantum: &mut Quantum<'_>,
         core: &Core,
         shared: &Shared,
     ) -> Result<(), (Seq, DropReason)> {
@@ -210,7 +212,7 @@ impl Fetch {
             Answer::Atomic { original } => {
                 let mut headers = headers(Operation::AtomicAcknowledge);
                 headers.original = Some(original);
-                turn.send_headers(&core.path.route, &mut headers);
+                quantum.send_headers(&core.path.route, &mut headers);
             }
             Answer::Read(rest) => {
                 let opens = match shared.config.resumed_read {
@@ -218,7 +220,7 @@ impl Fetch {
                     ResumedRead::Continue => self.seqs.start,
                 };
                 let position = Position::new(next == opens, rest.length <= core.path.mtu.bytes());
-                let rest = send_data(headers(read_response(position)), rest, turn, core, shared)
+                let rest = send_data(headers(read_response(position)), rest, quantum, core, shared)
                     .map_err(|refusal| (next, refusal))?;
                 self.pending =
                     rest.map(|rest| Pending { start, next: next + 1, rest: Answer::Read(rest) });
@@ -233,17 +235,17 @@ impl Fetch {
 fn send_data(
     mut headers: Headers,
     range: Reth,
-    turn: &mut Turn<'_>,
+    quantum: &mut Quantum<'_>,
     core: &Core,
     shared: &Shared,
 ) -> Result<Option<Reth>, DropReason> {
     let length = range.length.min(core.path.mtu.bytes());
-    turn.send(&core.path.route, &mut headers, length as usize, |payload| {
+    quantum.send(&core.path.route, &mut headers, length as usize, |payload| {
         if payload.is_empty() {
             return Ok(None);
         }
-        let gate = core.gate(&shared.regions);
-        Ok(gate
+        let access_check = core.access_check(&shared.regions);
+        Ok(access_check
             .remote(range.rkey, range.address, payload.len(), Access::REMOTE_READ)?
             .provide(payload, 0))
     })?;

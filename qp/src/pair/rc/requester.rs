@@ -15,7 +15,7 @@ use softrnic_packet::Psn;
 use super::retry::Retries;
 use super::rtt_sampler::RttSampler;
 use crate::engine::Shared;
-use crate::outbox::Turn;
+use crate::outbox::Quantum;
 use crate::pair::core::Core;
 use crate::pair::queues::{SendWqe, Seq};
 use crate::pair::segment;
@@ -31,7 +31,7 @@ pub(in crate::pair) struct Requester {
     /// The index in the send queue of the request that holds `next`.
     cursor: usize,
     /// The READ and atomic requests in flight.
-    fetches: u8,
+    rd_atomics: u8,
     /// Just past the newest packet that asked for a response.
     asked: Seq,
     /// How many of the peer's receives there are to take in all, if the peer says.
@@ -115,7 +115,7 @@ impl Requester {
     /// Whether several requests are on their way, and what waits behind them would not fill a batch.
     pub(in crate::pair) fn is_streaming(&self, core: &Core) -> bool {
         // With no system call to share, it is better that the peer starts sooner.
-        let batch = if core.is_link_lossless { Turn::PACKETS / 2 } else { Turn::PACKETS };
+        let batch = if core.is_link_lossless { Quantum::PACKETS / 2 } else { Quantum::PACKETS };
         self.cursor >= 2 && core.sends.end() < self.next + batch
     }
 
@@ -134,17 +134,18 @@ impl Requester {
     }
 
     fn order_allows(&self, wqe: &SendWqe) -> bool {
-        let too_many_fetches = wqe.op.fetches() && self.fetches >= self.policy.max_rd_atomic;
-        let fenced = wqe.fence && self.fetches > 0;
+        let too_many_rd_atomics =
+            wqe.op.is_rd_atomic() && self.rd_atomics >= self.policy.max_rd_atomic;
+        let fenced = wqe.fence && self.rd_atomics > 0;
         // One message beyond the credits may go: its ACK or RNR NAK brings news of the peer.
         let beyond_credits = wqe.takes_receive()
             && !self.has_begun(wqe)
             && self.receive_limit.is_some_and(|limit| wqe.receives_before > limit);
-        !too_many_fetches && (self.cursor == 0 || !(fenced || beyond_credits))
+        !too_many_rd_atomics && (self.cursor == 0 || !(fenced || beyond_credits))
     }
 
     /// The PSNs of the READ or atomic request that `seq` belongs to, as it was first sent.
-    pub(super) fn fetch_around(&self, wqe: &SendWqe, seq: Seq) -> Range<Seq> {
+    pub(super) fn rd_atomic_around(&self, wqe: &SendWqe, seq: Seq) -> Range<Seq> {
         let piece = self.policy.read_piece;
         let start = wqe.seqs.start + seq.since(wqe.seqs.start) / piece * piece;
         start..wqe.seqs.end.min(start + piece)
@@ -152,7 +153,11 @@ impl Requester {
 
     /// Just past the PSNs that the next packet of `wqe` takes.
     pub(super) fn end_of_next_packet(&self, wqe: &SendWqe) -> Seq {
-        if wqe.op.fetches() { self.fetch_around(wqe, self.next).end } else { self.next + 1 }
+        if wqe.op.is_rd_atomic() {
+            self.rd_atomic_around(wqe, self.next).end
+        } else {
+            self.next + 1
+        }
     }
 
     /// Without a timeout, what is lost would stay in the window for ever. What has timed out is
@@ -169,7 +174,7 @@ impl Requester {
         Some(Load {
             path,
             bytes: u64::from(packets) * u64::from(cost),
-            has_reads: self.fetches > 0 && !core.is_link_lossless,
+            has_reads: self.rd_atomics > 0 && !core.is_link_lossless,
             is_probing: self.retries.is_probing(),
         })
     }
@@ -186,7 +191,7 @@ impl Requester {
     }
 
     /// Joins the queue for `resource` if that has no room, and returns whether it did. `first` is
-    /// where this turn began.
+    /// where this quantum began.
     fn wait_for(
         &mut self,
         resource: Resource,
@@ -206,24 +211,29 @@ impl Requester {
         true
     }
 
-    pub(super) fn transmit(&mut self, turn: &mut Turn<'_>, core: &mut Core, shared: &mut Shared) {
+    pub(super) fn transmit(
+        &mut self,
+        quantum: &mut Quantum<'_>,
+        core: &mut Core,
+        shared: &mut Shared,
+    ) {
         let (first, window) = (self.next, self.window(core, shared));
         if self.sendable(core, window).is_none()
             || self.wait_for(Resource::Window, first, core, shared)
         {
             return;
         }
-        while turn.has_room()
+        while quantum.has_room()
             && core.throttle.is_open(shared.now)
             && let Some(wqe) = self.sendable(core, window)
         {
-            let needs_buffer = wqe.op.fetches() && !core.is_link_lossless;
+            let needs_buffer = wqe.op.is_rd_atomic() && !core.is_link_lossless;
             if needs_buffer && self.wait_for(Resource::ReceiveBuffer, first, core, shared) {
                 return;
             }
             let is_repeat = self.next < self.frontier;
-            if self.send_next(wqe, window, turn, core, shared) {
-                core.charge(turn, shared);
+            if self.send_next(wqe, window, quantum, core, shared) {
+                core.charge(quantum, shared);
                 if is_repeat {
                     core.count(shared, |all| &mut all.retransmits);
                 }
@@ -241,27 +251,35 @@ impl Requester {
         &mut self,
         wqe: &SendWqe,
         window: u32,
-        turn: &mut Turn<'_>,
+        quantum: &mut Quantum<'_>,
         core: &Core,
         shared: &mut Shared,
     ) -> bool {
         let end = self.end_of_next_packet(wqe);
-        let is_timed = !wqe.op.fetches()
+        let is_timed = !wqe.op.is_rd_atomic()
             && self.next == self.frontier
             && self.algorithm_sampler.is_due(shared.config.congestion.timing_interval());
         // Ask four times a window, so that ACKs reopen it before it closes.
         let ack_interval = shared.config.ack_interval.min(window / 4);
         let ask = is_timed
-            || wqe.op.fetches()
+            || wqe.op.is_rd_atomic()
             || end == wqe.seqs.end
             || end.since(self.asked.max(self.unacked)) >= ack_interval
             || core.path_id.is_some() && end.since(self.unacked) >= window;
-        if segment::send(core, wqe, self.next..end, ask, core.gate(&shared.regions), turn).is_err()
+        if segment::send(
+            core,
+            wqe,
+            self.next..end,
+            ask,
+            core.access_check(&shared.regions),
+            quantum,
+        )
+        .is_err()
         {
             return false;
         }
         self.note_sent(wqe, end, ask, core, shared);
-        self.algorithm_sampler.count(turn.latest());
+        self.algorithm_sampler.count(quantum.latest());
         if is_timed {
             self.algorithm_sampler.start(shared.now, end);
         }
@@ -291,7 +309,7 @@ impl Requester {
             self.asked = end;
         }
         self.cursor += usize::from(end == wqe.seqs.end);
-        self.fetches += u8::from(wqe.op.fetches());
+        self.rd_atomics += u8::from(wqe.op.is_rd_atomic());
     }
 
     pub(super) fn awaits_response(&self) -> bool {
@@ -301,9 +319,9 @@ impl Requester {
     /// Moves `unacked` forward within the oldest request, and completes that if it is all done.
     pub(super) fn progress(&mut self, to: Seq, core: &mut Core, shared: &mut Shared) {
         let Some(wqe) = core.sends.oldest() else { return };
-        let answered = wqe.op.fetches() && self.fetch_around(wqe, self.unacked).end == to;
+        let answered = wqe.op.is_rd_atomic() && self.rd_atomic_around(wqe, self.unacked).end == to;
         let completes = wqe.seqs.end == to;
-        self.fetches -= u8::from(answered && self.has_packets_in_flight());
+        self.rd_atomics -= u8::from(answered && self.has_packets_in_flight());
         self.refill_retries(core, shared);
         self.measure(to, core, shared);
         self.unacked = to;
@@ -344,7 +362,7 @@ impl Requester {
         (self.next, self.asked) = (self.unacked, self.unacked);
         self.algorithm_sampler.cancel();
         self.path_sampler.cancel();
-        (self.cursor, self.fetches, self.stalled) = (0, 0, false);
+        (self.cursor, self.rd_atomics, self.stalled) = (0, 0, false);
         self.waits_for = None;
     }
 

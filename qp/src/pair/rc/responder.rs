@@ -9,8 +9,8 @@ use softrnic_packet::{AtomicEth, Kind, Msn, Nak, Operation, Psn, Reth, Rkey, Rnr
 use super::replies::{Answer, Replies, Standing};
 use crate::engine::Shared;
 use crate::error::require;
-use crate::memory::Admitted;
-use crate::outbox::Turn;
+use crate::memory::CheckedRange;
+use crate::outbox::Quantum;
 use crate::pair::Arrival;
 use crate::pair::assemble::{Assembly, check_target, receive_status};
 use crate::pair::core::Core;
@@ -219,11 +219,11 @@ impl Responder {
 
     pub(in crate::pair) fn transmit(
         &mut self,
-        turn: &mut Turn<'_>,
+        quantum: &mut Quantum<'_>,
         core: &mut Core,
         shared: &mut Shared,
     ) {
-        while self.has_packets(core, shared) && turn.has_room() {
+        while self.has_packets(core, shared) && quantum.has_room() {
             let standing = Standing {
                 newest: self.expected.previous(),
                 msn: self.msn,
@@ -231,7 +231,7 @@ impl Responder {
                     core.receives.len().saturating_sub(self.assembly.holds_receive().into())
                 }),
             };
-            if let Err((seq, refusal)) = self.replies.send_next(standing, turn, core, shared) {
+            if let Err((seq, refusal)) = self.replies.send_next(standing, quantum, core, shared) {
                 core.count_drop(refusal, shared);
                 self.refuse(seq, refusal, core, shared);
             }
@@ -246,10 +246,10 @@ fn word<'a>(
     right: Access,
     core: &Core,
     shared: &'a Shared,
-) -> Result<Admitted<'a>, DropReason> {
+) -> Result<CheckedRange<'a>, DropReason> {
     core.allow(right)?;
     require(address.is_multiple_of(8), DropReason::Misaligned)?;
-    core.gate(&shared.regions).remote(rkey, address, 8, right)
+    core.access_check(&shared.regions).remote(rkey, address, 8, right)
 }
 
 fn fetch_depth(core: &Core) -> usize {

@@ -68,7 +68,7 @@ impl Requester {
         shared: &mut Shared,
     ) -> Result<(), DropReason> {
         while self.unacked < end
-            && let Some(oldest) = core.sends.oldest().filter(|wqe| !wqe.op.fetches())
+            && let Some(oldest) = core.sends.oldest().filter(|wqe| !wqe.op.is_rd_atomic())
         {
             self.progress(end.min(oldest.seqs.end), core, shared);
         }
@@ -96,7 +96,7 @@ impl Requester {
             Nak::Sequence => {
                 core.count(shared, |all| &mut all.sequence_naks_received);
                 self.acknowledge(seq, core, shared)?;
-                // With nothing in flight we have gone back already, and this NAK is an echo.
+                // With nothing in flight we have gone back already, and this NAK is a duplicate.
                 if self.has_packets_in_flight() {
                     self.retry_after_nak(core, shared);
                 }
@@ -130,13 +130,14 @@ impl Requester {
         let original = arrival.packet.headers.original.map(u64::to_ne_bytes);
         let bytes = original.as_ref().map_or(arrival.packet.payload, |word| word);
 
-        if !answers(wqe.op, &self.fetch_around(wqe, seq), seq, arrival)
+        if !answers(wqe.op, &self.rd_atomic_around(wqe, seq), seq, arrival)
             || bytes.len() != length as usize
         {
             core.fail_send(Status::BadResponse, shared);
             return Err(DropReason::BadResponse);
         }
-        if core.gate(&shared.regions).scatter(core.sends.sges(wqe), offset, bytes).is_err() {
+        if core.access_check(&shared.regions).scatter(core.sends.sges(wqe), offset, bytes).is_err()
+        {
             core.fail_send(Status::LocalProtection, shared);
             return Err(DropReason::BadLocalBuffer);
         }

@@ -44,18 +44,18 @@ pub(crate) enum Event {
     /// The port has sent its frame, and has more.
     Free = 1,
     /// A timer of the port, or of its host.
-    Alarm = 2,
+    Timer = 2,
     /// A flow starts, stops or has a new message.
     Flow = 3,
 }
 
 impl Event {
-    /// The event that [`Agenda::add`] has packed into `word`.
+    /// The event that [`EventQueue::add`] has packed into `word`.
     fn of(word: u64) -> Self {
         match word >> SUBJECT_BITS & 3 {
             0 => Self::Arrival,
             1 => Self::Free,
-            2 => Self::Alarm,
+            2 => Self::Timer,
             _ => Self::Flow,
         }
     }
@@ -64,7 +64,7 @@ impl Event {
 /// Time, event and subject in one word, so that ordering them is one comparison.
 type Events = BinaryHeap<Reverse<u64>>;
 
-pub(crate) struct Agenda {
+pub(crate) struct EventQueue {
     /// At the node that is running.
     pub(crate) now: Ps,
     /// The furthest that any node has come.
@@ -75,14 +75,14 @@ pub(crate) struct Agenda {
     port_homes: Vec<u32>,
     flow_homes: Vec<u32>,
     nodes: Vec<Events>,
-    /// When each node is next due. An entry is stale unless `turn_of` agrees.
-    turns: Events,
-    turn_of: Vec<Ps>,
+    /// When each node is next due. An entry is stale unless `due_at` agrees.
+    due_nodes: Events,
+    due_at: Vec<Ps>,
     /// The node that is running, and how far it may.
     running: Option<(usize, Ps)>,
 }
 
-impl Agenda {
+impl EventQueue {
     pub(crate) fn new(topology: &Topology, end: Ps) -> Self {
         let home = |port| match topology.owner(port) {
             Node::Host(host) => host as u32,
@@ -99,21 +99,21 @@ impl Agenda {
             port_homes: ports.map(home).collect(),
             flow_homes: Vec::new(),
             nodes: vec![Events::new(); nodes],
-            turns: Events::new(),
-            turn_of: vec![NEVER; nodes],
+            due_nodes: Events::new(),
+            due_at: vec![NEVER; nodes],
             running: None,
         }
     }
 
     /// The next flow's events are this host's.
-    pub(crate) fn house_flow(&mut self, host: usize) {
+    pub(crate) fn add_flow(&mut self, host: usize) {
         self.flow_homes.push(host as u32);
     }
 
     pub(crate) fn add(&mut self, time: Ps, event: Event, subject: usize) {
         let node = match event {
             Event::Arrival => self.port_homes[peer(subject)],
-            Event::Free | Event::Alarm => self.port_homes[subject],
+            Event::Free | Event::Timer => self.port_homes[subject],
             Event::Flow => self.flow_homes[subject],
         } as usize;
         let time = time.max(self.now);
@@ -121,21 +121,21 @@ impl Agenda {
             self.nodes[node].push(Reverse(
                 time << TIME_SHIFT | (event as u64) << SUBJECT_BITS | subject as u64,
             ));
-            self.book_turn(node, time);
+            self.schedule_node(node, time);
         }
     }
 
-    fn book_turn(&mut self, node: usize, time: Ps) {
-        if time < self.turn_of[node] {
-            self.turn_of[node] = time;
-            self.turns.push(Reverse(time << TIME_SHIFT | node as u64));
+    fn schedule_node(&mut self, node: usize, time: Ps) {
+        if time < self.due_at[node] {
+            self.due_at[node] = time;
+            self.due_nodes.push(Reverse(time << TIME_SHIFT | node as u64));
         }
     }
 
     /// Moves to an event before `limit`. When there is none left, all nodes are at `limit`.
     pub(crate) fn next_before(&mut self, limit: Ps) -> Option<(Event, usize)> {
         loop {
-            let Some((node, horizon)) = self.running.or_else(|| self.begin_turn(limit)) else {
+            let Some((node, horizon)) = self.running.or_else(|| self.next_node(limit)) else {
                 self.now = limit;
                 self.latest = limit;
                 return None;
@@ -148,19 +148,19 @@ impl Agenda {
                 return Some((Event::of(word), word as usize % MOST_SUBJECTS));
             }
             self.running = None;
-            self.turn_of[node] = NEVER;
-            self.book_turn(node, next);
+            self.due_at[node] = NEVER;
+            self.schedule_node(node, next);
         }
     }
 
-    fn begin_turn(&mut self, limit: Ps) -> Option<(usize, Ps)> {
+    fn next_node(&mut self, limit: Ps) -> Option<(usize, Ps)> {
         while self.running.is_none() {
             let &Reverse(word) =
-                self.turns.peek().filter(|Reverse(word)| word >> TIME_SHIFT < limit)?;
+                self.due_nodes.peek().filter(|Reverse(word)| word >> TIME_SHIFT < limit)?;
             let (time, node) = (word >> TIME_SHIFT, word as usize % MOST_SUBJECTS);
-            self.turns.pop();
+            self.due_nodes.pop();
             self.running =
-                (self.turn_of[node] == time).then_some((node, limit.min(time + self.lookahead)));
+                (self.due_at[node] == time).then_some((node, limit.min(time + self.lookahead)));
         }
         self.running
     }
@@ -171,20 +171,26 @@ impl Agenda {
     }
 }
 
-/// The alarms that one subject has in the agenda. None is ever taken back, so one is added only if
-/// it is the earliest, and the subject asks again whenever one rings.
+/// The timers that one subject has in the event queue. None is ever taken back, so one is added
+/// only if it is the earliest, and the subject asks again whenever one rings.
 #[derive(Default)]
-pub(crate) struct Alarms(Vec<Ps>);
+pub(crate) struct Timers(Vec<Ps>);
 
-impl Alarms {
-    pub(crate) fn set(&mut self, time: Ps, event: Event, subject: usize, agenda: &mut Agenda) {
-        if time < self.0.last().copied().unwrap_or(NEVER) && time <= agenda.end {
+impl Timers {
+    pub(crate) fn set(
+        &mut self,
+        time: Ps,
+        event: Event,
+        subject: usize,
+        event_queue: &mut EventQueue,
+    ) {
+        if time < self.0.last().copied().unwrap_or(NEVER) && time <= event_queue.end {
             self.0.push(time);
-            agenda.add(time, event, subject);
+            event_queue.add(time, event, subject);
         }
     }
 
-    pub(crate) fn ring(&mut self) {
+    pub(crate) fn expire(&mut self) {
         self.0.pop();
     }
 }

@@ -1,19 +1,19 @@
-//! Blocks of numbers, by which the devices on one address are told apart.
+//! The top byte of queue pair numbers, by which the devices on one address are told apart.
 
 use softrnic_packet::Qpn;
 use softrnic_packet::cm::CommId;
 
 /// The top byte of every queue pair number and connection name that one device gives out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Block(pub u8);
+pub struct QpnPrefix(pub u8);
 
-impl Block {
-    /// Any block but 0 and 255, which hold the reserved numbers 0, 1 and 0xffffff.
+impl QpnPrefix {
+    /// Any but 0 and 255, which hold the reserved numbers 0, 1 and 0xffffff.
     pub fn pick(seed: u64) -> Self {
         Self(fastrand::Rng::with_seed(seed).u8(1..u8::MAX))
     }
 
-    /// The block that a queue pair number is in.
+    /// That of a queue pair number.
     pub const fn of(qpn: Qpn) -> Self {
         Self((qpn.get() >> 16) as u8)
     }

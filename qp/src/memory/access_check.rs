@@ -1,31 +1,32 @@
-//! The one gate through which every access to registered memory passes.
+//! The check of key, domain, rights and range that precedes every access to registered memory.
 
 use std::ops::Range;
 
 use softrnic_packet::{Qpn, Rkey};
 
-use super::{Access, DomainId, Loan, Memory, Regions, window};
+use super::{Access, DomainId, Memory, Regions, ZeroCopyRef, window};
 use crate::error::require;
 use crate::{DropReason, Sge};
 
-/// A range that has passed the gate. Only this can touch a region's bytes.
-pub(crate) struct Admitted<'a> {
+/// A range that has passed the access check. Only this can touch a region's bytes.
+pub(crate) struct CheckedRange<'a> {
     memory: &'a dyn Memory,
     offset: usize,
     length: usize,
 }
 
-impl<'a> Admitted<'a> {
-    /// Fills `payload` from `at`. If this is the whole of a long one with no pad, lends it instead.
-    pub(crate) fn provide(&self, payload: &mut [u8], at: usize) -> Option<Loan<'a>> {
+impl<'a> CheckedRange<'a> {
+    /// Fills `payload` from `at`. If this is the whole of a long one with no pad, returns a
+    /// reference instead.
+    pub(crate) fn provide(&self, payload: &mut [u8], at: usize) -> Option<ZeroCopyRef<'a>> {
         let worthwhile = self.length == payload.len()
-            && self.length >= Loan::LEAST
+            && self.length >= ZeroCopyRef::LEAST
             && self.length.is_multiple_of(4);
-        let lender = worthwhile.then(|| self.memory.lender()).flatten();
-        if lender.is_none() {
+        let source = worthwhile.then(|| self.memory.zero_copy_source()).flatten();
+        if source.is_none() {
             self.memory.read(self.offset, &mut payload[at..][..self.length]);
         }
-        lender.map(|lender| Loan { lender, range: self.offset..self.offset + self.length })
+        source.map(|source| ZeroCopyRef { source, range: self.offset..self.offset + self.length })
     }
 
     pub(crate) fn write(&self, bytes: &[u8]) {
@@ -47,28 +48,28 @@ impl Regions {
         address: u64,
         length: usize,
         rights: Access,
-    ) -> Result<Admitted<'_>, DropReason> {
+    ) -> Result<CheckedRange<'_>, DropReason> {
         let region = self.regions.get(&key).ok_or(DropReason::BadKey)?;
         require(region.domain == domain, DropReason::WrongDomain)?;
         require(region.access.contains(rights), DropReason::NoRights)?;
         let offset = region.extent.offset_of(address, length as u64)?;
-        Ok(Admitted { memory: &*region.memory, offset: offset as usize, length })
+        Ok(CheckedRange { memory: &*region.memory, offset: offset as usize, length })
     }
 
     /// The regions as one queue pair of `domain` sees them.
-    pub(crate) fn of(&self, domain: DomainId, qpn: Qpn) -> Gate<'_> {
-        Gate { regions: self, domain, qpn }
+    pub(crate) fn of(&self, domain: DomainId, qpn: Qpn) -> AccessCheck<'_> {
+        AccessCheck { regions: self, domain, qpn }
     }
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Gate<'a> {
+pub(crate) struct AccessCheck<'a> {
     regions: &'a Regions,
     domain: DomainId,
     qpn: Qpn,
 }
 
-impl<'a> Gate<'a> {
+impl<'a> AccessCheck<'a> {
     #[inline(always)]
     pub(crate) fn remote(
         self,
@@ -76,7 +77,7 @@ impl<'a> Gate<'a> {
         address: u64,
         length: usize,
         rights: Access,
-    ) -> Result<Admitted<'a>, DropReason> {
+    ) -> Result<CheckedRange<'a>, DropReason> {
         if !window::is_window(rkey) {
             return self.regions.admit(self.domain, rkey.0, address, length, rights);
         }
@@ -94,16 +95,16 @@ impl<'a> Gate<'a> {
         self.walk(sges, 0..u64::MAX, rights, |_, _| {})
     }
 
-    /// Fills `into` from `offset` bytes into the list, or lends those bytes.
+    /// Fills `into` from `offset` bytes into the list, or returns a reference to those bytes.
     pub(crate) fn gather(
         self,
         sges: impl Iterator<Item = Sge>,
         offset: u32,
         into: &mut [u8],
-    ) -> Result<Option<Loan<'a>>, DropReason> {
-        let (wanted, mut loan) = (span(offset, into.len()), None);
-        self.walk(sges, wanted, Access::empty(), |piece, at| loan = piece.provide(into, at))?;
-        Ok(loan)
+    ) -> Result<Option<ZeroCopyRef<'a>>, DropReason> {
+        let (wanted, mut reference) = (span(offset, into.len()), None);
+        self.walk(sges, wanted, Access::empty(), |piece, at| reference = piece.provide(into, at))?;
+        Ok(reference)
     }
 
     /// Puts `bytes` at `offset` bytes into the list.
@@ -123,7 +124,7 @@ impl<'a> Gate<'a> {
         sges: impl Iterator<Item = Sge>,
         wanted: Range<u64>,
         rights: Access,
-        mut visit: impl FnMut(Admitted<'a>, usize),
+        mut visit: impl FnMut(CheckedRange<'a>, usize),
     ) -> Result<(), DropReason> {
         let mut start = 0;
         for sge in sges {
@@ -151,12 +152,12 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::Lender;
+    use crate::ZeroCopySource;
 
     /// Each byte is its offset.
-    struct Ramp(Arc<dyn Lender>);
+    struct Ramp(Arc<dyn ZeroCopySource>);
 
-    impl Lender for () {
+    impl ZeroCopySource for () {
         fn copy(&self, _: usize, _: &mut [u8]) {}
     }
 
@@ -175,19 +176,20 @@ mod tests {
             0
         }
 
-        fn lender(&self) -> Option<&Arc<dyn Lender>> {
+        fn zero_copy_source(&self) -> Option<&Arc<dyn ZeroCopySource>> {
             Some(&self.0)
         }
     }
 
     #[test]
-    fn only_the_whole_of_a_long_payload_with_no_pad_is_lent() {
-        const LEAST: usize = Loan::LEAST;
+    fn only_the_whole_of_a_long_payload_with_no_pad_is_zero_copy() {
+        const LEAST: usize = ZeroCopyRef::LEAST;
         let memory = Ramp(Arc::new(()));
         let provide = |length, whole| {
             let mut payload = vec![0; whole];
-            let loan = Admitted { memory: &memory, offset: 7, length }.provide(&mut payload, 0);
-            (loan.map(|loan| loan.range), payload[0])
+            let reference =
+                CheckedRange { memory: &memory, offset: 7, length }.provide(&mut payload, 0);
+            (reference.map(|reference| reference.range), payload[0])
         };
         assert_eq!(provide(LEAST, LEAST), (Some(7..7 + LEAST), 0));
         for (length, whole) in [(LEAST - 4, LEAST - 4), (LEAST + 1, LEAST + 1), (LEAST, LEAST + 4)]

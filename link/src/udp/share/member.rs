@@ -1,4 +1,4 @@
-//! A member of a group, and the thread that answers its doors whatever its program is doing.
+//! A member of a group, and the thread that serves its Unix sockets whatever its program is doing.
 
 use std::collections::HashMap;
 use std::io;
@@ -13,22 +13,24 @@ use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags, EpollTimeout};
 use parking_lot::Mutex;
 use socket2::Socket;
 use softrnic_packet::cm::ServiceId;
-use softrnic_qp::Block;
+use softrnic_qp::QpnPrefix;
 
-use super::sockets::{self, FOR_REQUESTS, PLEA};
-use super::{Courier, Place, Seat, courier, reader_door, service_door};
-use crate::door::{Call, Door, Guests};
+use super::sockets::{self, FOR_REQUESTS, JOIN_REQUEST};
+use super::{
+    Forwarder, Membership, SocketIndex, forwarder, reader_socket_name, service_socket_name,
+};
 use crate::udp::receive::Receiver;
 use crate::udp::socket::envelope;
+use crate::unix_socket::{AllowedUsers, UnixConnection, UnixListener};
 use crate::{Arrival, Error, EventQueue, LONGEST_FRAME, Waker, wake};
 
 const INBOX: usize = 1024;
-const MOST_CALLS: usize = 256;
-/// With no descriptor to spare, a door stays readable.
-const BREATHER: Duration = Duration::from_millis(10);
+const MOST_CONNECTIONS: usize = 256;
+/// With no descriptor to spare, a listening socket stays readable.
+const ACCEPT_BACKOFF: Duration = Duration::from_millis(10);
 
 pub(in crate::udp) struct Member {
-    pub(in crate::udp) block: Block,
+    pub(in crate::udp) qpn_prefix: QpnPrefix,
     /// If not, its packets all come through [`Member::receive`].
     pub(in crate::udp) reads_socket: bool,
     shared: Arc<Shared>,
@@ -38,11 +40,11 @@ pub(in crate::udp) struct Member {
 
 struct Shared {
     address: SocketAddr,
-    place: Place,
-    doors: Mutex<HashMap<RawFd, Door>>,
+    socket_index: SocketIndex,
+    listeners: Mutex<HashMap<RawFd, UnixListener>>,
     epoll: Epoll,
     closing: Waker,
-    has_company: AtomicBool,
+    has_other_members: AtomicBool,
     /// The kernel cannot steer, and all members have the one socket.
     shares_socket: AtomicBool,
     /// The frames that have been passed to us.
@@ -51,44 +53,51 @@ struct Shared {
 }
 
 impl Member {
-    /// Also returns the socket of its place.
-    pub(in crate::udp) fn start(seat: Seat) -> Result<(Self, Socket), Error> {
-        let Seat { address, place, door, sockets, is_founder } = seat;
+    /// Also returns the socket at its index.
+    pub(in crate::udp) fn start(membership: Membership) -> Result<(Self, Socket), Error> {
+        let Membership { address, socket_index, listener, sockets, is_founder } = membership;
         let reads_socket = is_founder || sockets.len() > 1;
         let closing = Waker::new()?;
         let inbox = EventQueue::new().map_err(Error::during("create an event queue"))?;
-        let epoll = wake::watch([closing.as_fd(), door.as_fd()])?;
-        let doors = Mutex::new([(door.as_fd().as_raw_fd(), door)].into());
+        let epoll = wake::watch([closing.as_fd(), listener.as_fd()])?;
+        let listeners = Mutex::new([(listener.as_fd().as_raw_fd(), listener)].into());
 
         let shared = Arc::new(Shared {
             address,
-            place,
-            doors,
+            socket_index,
+            listeners,
             epoll,
             closing,
-            has_company: AtomicBool::new(false),
+            has_other_members: AtomicBool::new(false),
             shares_socket: AtomicBool::new(!reads_socket),
             inbox,
             lost: AtomicU64::new(0),
         });
         let start = || {
-            let own = sockets.get(usize::from(place.0)).unwrap_or(&sockets[0]).try_clone()?;
-            let doorman = Doorman {
+            let own =
+                sockets.get(usize::from(socket_index.0)).unwrap_or(&sockets[0]).try_clone()?;
+            let control = ControlThread {
                 shared: Arc::clone(&shared),
                 sockets,
-                calls: HashMap::new(),
+                connections: HashMap::new(),
                 receiver: Receiver::new(),
                 reader: if reads_socket { Reader::NotNeeded } else { Reader::Unknown },
             };
-            doorman.watch_for_requests()?;
+            control.watch_for_requests()?;
             let thread =
-                thread::Builder::new().name("softrnic-door".into()).spawn(|| doorman.run())?;
+                thread::Builder::new().name("softrnic-ctl".into()).spawn(|| control.run())?;
             Ok::<_, io::Error>((thread, own))
         };
         let (thread, own) = start().map_err(Error::during("start a thread"))?;
-        let block = place.pick_block();
+        let qpn_prefix = socket_index.pick_qpn_prefix();
         Ok((
-            Self { block, reads_socket, shared, services: HashMap::new(), thread: Some(thread) },
+            Self {
+                qpn_prefix,
+                reads_socket,
+                shared,
+                services: HashMap::new(),
+                thread: Some(thread),
+            },
             own,
         ))
     }
@@ -98,15 +107,15 @@ impl Member {
     }
 
     /// Nothing, while every packet is ours.
-    pub(in crate::udp) fn courier(&self) -> Option<Courier> {
-        self.shared.has_company.load(Relaxed).then(|| self.shared.courier())
+    pub(in crate::udp) fn forwarder(&self) -> Option<Forwarder> {
+        self.shared.has_other_members.load(Relaxed).then(|| self.shared.forwarder())
     }
 
     /// Delivers what has been passed to us, and returns whether there was anything.
     pub(in crate::udp) fn receive(&self, deliver: &mut dyn FnMut(Arrival<'_>)) -> bool {
         let mut any = false;
         for frame in std::iter::from_fn(|| self.shared.inbox.try_take(|_| ())).take(INBOX) {
-            courier::unpack(&frame, self.shared.address.port(), deliver);
+            forwarder::unpack(&frame, self.shared.address.port(), deliver);
             any = true;
         }
         any
@@ -118,18 +127,20 @@ impl Member {
 
     /// Returns whether the service was free.
     pub(in crate::udp) fn claim(&mut self, service: ServiceId) -> io::Result<bool> {
-        let Some(door) = Door::open(&service_door(self.shared.address, service))? else {
+        let Some(listener) =
+            UnixListener::open(&service_socket_name(self.shared.address, service))?
+        else {
             return Ok(false);
         };
-        self.services.insert(service, self.shared.add_door(door)?);
+        self.services.insert(service, self.shared.add_listener(listener)?);
         Ok(true)
     }
 
     pub(in crate::udp) fn release(&mut self, service: ServiceId) {
-        if let Some(door) =
-            self.services.remove(&service).and_then(|key| self.shared.doors.lock().remove(&key))
+        if let Some(listener) =
+            self.services.remove(&service).and_then(|key| self.shared.listeners.lock().remove(&key))
         {
-            wake::unwatch(&self.shared.epoll, door);
+            wake::unwatch(&self.shared.epoll, listener);
         }
     }
 }
@@ -150,15 +161,15 @@ impl Drop for Member {
 }
 
 impl Shared {
-    fn add_door(&self, door: Door) -> io::Result<RawFd> {
-        let (mut doors, key) = (self.doors.lock(), door.as_fd().as_raw_fd());
-        self.epoll.add(&door, wake::readable(&door))?;
-        doors.insert(key, door);
+    fn add_listener(&self, listener: UnixListener) -> io::Result<RawFd> {
+        let (mut listeners, key) = (self.listeners.lock(), listener.as_fd().as_raw_fd());
+        self.epoll.add(&listener, wake::readable(&listener))?;
+        listeners.insert(key, listener);
         Ok(key)
     }
 
-    fn courier(&self) -> Courier {
-        Courier::new(self.address, self.place)
+    fn forwarder(&self) -> Forwarder {
+        Forwarder::new(self.address, self.socket_index)
     }
 
     fn keep(&self, frame: Vec<u8>) {
@@ -167,10 +178,10 @@ impl Shared {
     }
 }
 
-struct Doorman {
+struct ControlThread {
     shared: Arc<Shared>,
     sockets: Vec<Socket>,
-    calls: HashMap<RawFd, Call>,
+    connections: HashMap<RawFd, UnixConnection>,
     receiver: Receiver,
     reader: Reader,
 }
@@ -181,10 +192,10 @@ enum Reader {
     NotNeeded,
     Unknown,
     /// Another member, for as long as this connection to it lasts.
-    Other(Call),
+    Other(UnixConnection),
 }
 
-impl Doorman {
+impl ControlThread {
     fn run(mut self) {
         let mut events = [EpollEvent::empty(); 16];
         let mut message = vec![0; LONGEST_FRAME];
@@ -200,15 +211,15 @@ impl Doorman {
                     self.distribute(FOR_REQUESTS);
                 } else if self.sockets[0].as_raw_fd() == key {
                     self.distribute(0);
-                } else if let Reader::Other(call) = &self.reader
-                    && call.0.as_raw_fd() == key
+                } else if let Reader::Other(connection) = &self.reader
+                    && connection.0.as_raw_fd() == key
                 {
-                    call.unwatch(&self.shared.epoll);
+                    connection.unwatch(&self.shared.epoll);
                     self.reader = Reader::Unknown;
-                } else if self.calls.contains_key(&key) {
+                } else if self.connections.contains_key(&key) {
                     self.listen_to(key, &mut message);
-                } else if self.answer_door(key).is_err() {
-                    thread::sleep(BREATHER);
+                } else if self.accept(key).is_err() {
+                    thread::sleep(ACCEPT_BACKOFF);
                 }
             }
         }
@@ -216,14 +227,15 @@ impl Doorman {
 
     /// Becomes the reader, or watches the one that there is. Returns whether it did either.
     fn find_reader(&mut self) -> io::Result<bool> {
-        let name = reader_door(self.shared.address);
-        if let Some(door) = Door::open(&name)? {
+        let name = reader_socket_name(self.shared.address);
+        if let Some(listener) = UnixListener::open(&name)? {
             self.shared.epoll.add(&self.sockets[0], wake::readable(&self.sockets[0]))?;
             self.reader = Reader::NotNeeded;
-            self.shared.add_door(door)?;
-        } else if let Some(call) = crate::door::call(&name, Guests::None)? {
-            self.shared.epoll.add(&call.0, wake::readable(&call.0))?;
-            self.reader = Reader::Other(call);
+            self.shared.add_listener(listener)?;
+        } else if let Some(connection) = crate::unix_socket::connect(&name, AllowedUsers::SameUser)?
+        {
+            self.shared.epoll.add(&connection.0, wake::readable(&connection.0))?;
+            self.reader = Reader::Other(connection);
         }
         Ok(!matches!(self.reader, Reader::Unknown))
     }
@@ -231,7 +243,7 @@ impl Doorman {
     /// Only one member is woken for each.
     fn watch_for_requests(&self) -> io::Result<()> {
         let Some(socket) = self.sockets.get(FOR_REQUESTS) else { return Ok(()) };
-        self.shared.has_company.store(true, Relaxed);
+        self.shared.has_other_members.store(true, Relaxed);
         let event = EpollEvent::new(
             EpollFlags::EPOLLIN | EpollFlags::EPOLLEXCLUSIVE,
             socket.as_raw_fd() as u64,
@@ -242,37 +254,41 @@ impl Doorman {
     /// Reads a socket that is no member's own.
     fn distribute(&mut self, index: usize) {
         let shared = &self.shared;
-        let mut courier = self.shared.courier();
+        let mut forwarder = self.shared.forwarder();
         self.receiver.receive(&self.sockets[index], &envelope(shared.address), &mut |arrival| {
-            if !courier.passes_on(&arrival) {
-                shared.keep(courier::pack(&arrival));
+            if !forwarder.forwards(&arrival) {
+                shared.keep(forwarder::pack(&arrival));
             }
         });
-        shared.lost.fetch_add(courier.lost, Relaxed);
+        shared.lost.fetch_add(forwarder.lost, Relaxed);
     }
 
-    fn answer_door(&mut self, key: RawFd) -> io::Result<()> {
-        let caller =
-            self.shared.doors.lock().get(&key).map_or(Ok(None), |door| door.admit(Guests::None))?;
+    fn accept(&mut self, key: RawFd) -> io::Result<()> {
+        let caller = self
+            .shared
+            .listeners
+            .lock()
+            .get(&key)
+            .map_or(Ok(None), |listener| listener.accept(AllowedUsers::SameUser))?;
         if let Some(caller) = caller
-            && self.calls.len() < MOST_CALLS
+            && self.connections.len() < MOST_CONNECTIONS
         {
             self.shared.epoll.add(&caller.0, wake::readable(&caller.0))?;
-            self.calls.insert(caller.0.as_raw_fd(), caller);
+            self.connections.insert(caller.0.as_raw_fd(), caller);
         }
         Ok(())
     }
 
     fn listen_to(&mut self, key: RawFd, room: &mut [u8]) {
-        let Some(caller) = self.calls.remove(&key) else { return };
+        let Some(caller) = self.connections.remove(&key) else { return };
         loop {
-            match caller.hear(room) {
+            match caller.recv(room) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    self.calls.insert(key, caller);
+                    self.connections.insert(key, caller);
                     return;
                 }
                 // If the answer is lost, the caller asks again.
-                Ok(PLEA) => _ = sockets::send(&caller, self.whole_group()),
+                Ok(JOIN_REQUEST) => _ = sockets::send(&caller, self.whole_group()),
                 Err(_) => break,
                 Ok(frame) => self.shared.keep(frame.into()),
             }
@@ -285,10 +301,10 @@ impl Doorman {
             return Ok(&self.sockets);
         }
         if !sockets::can_steer(self.shared.address)? {
-            let door = Door::open(&reader_door(self.shared.address))?;
-            self.shared.add_door(door.ok_or(io::ErrorKind::AddrInUse)?)?;
+            let listener = UnixListener::open(&reader_socket_name(self.shared.address))?;
+            self.shared.add_listener(listener.ok_or(io::ErrorKind::AddrInUse)?)?;
             self.shared.shares_socket.store(true, Relaxed);
-            self.shared.has_company.store(true, Relaxed);
+            self.shared.has_other_members.store(true, Relaxed);
         } else {
             let rest = sockets::multiply(&self.sockets[0], self.shared.address)?;
             self.sockets.extend(rest);

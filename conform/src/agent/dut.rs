@@ -14,7 +14,7 @@ use crate::Trouble;
 /// How much of a region is handled at once.
 const PIECE: usize = 1 << 20;
 
-pub struct Puppet {
+pub struct DutAgent {
     device: Device,
     stage: Option<Stage>,
 }
@@ -31,7 +31,7 @@ pub(super) fn refusal(reason: &'static str) -> Error {
     Refusal::Invalid(reason).into()
 }
 
-impl Puppet {
+impl DutAgent {
     pub fn new(device: Device) -> Self {
         Self { device, stage: None }
     }
@@ -73,7 +73,7 @@ impl Puppet {
     }
 }
 
-impl Control for Puppet {
+impl Control for DutAgent {
     fn call(&mut self, call: Call) -> Result<Reply, Trouble> {
         self.carry_out(call).map_err(|error| Trouble::Refused(error.to_string()))
     }

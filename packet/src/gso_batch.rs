@@ -1,4 +1,4 @@
-//! Cutting a GSO or GRO train back into its packets.
+//! Cutting a GSO or GRO batch back into its packets.
 //!
 //! On loopback or veth, a packet socket sees many packets as one datagram. All but the last have
 //! one size, which is not recorded. Each has the ICRC that is right for its own length, and for an
@@ -13,7 +13,7 @@ const LONGEST_PACKET: usize = Mtu::B4096.bytes() as usize + 64;
 const MOST_TRIES: usize = 16;
 
 impl FrameView<'_> {
-    /// The packets as they would be on a wire, if this is a train. Its own ICRC is then wrong.
+    /// The packets as they would be on a wire, if this is a GSO batch. Its own ICRC is then wrong.
     pub fn train(self) -> Option<impl Iterator<Item = Self>> {
         let Network::Udp(_) = self.network else { return None };
         let longest = self

@@ -1,8 +1,8 @@
-//! How one user's processes find and call each other.
+//! How one user's processes find each other and connect.
 //!
-//! A door is a Unix socket with an abstract name. Such a name is unique in its network namespace
+//! Each listens on Unix sockets with abstract names. Such a name is unique in its network namespace
 //! and goes with its process, however that ends. It has no permissions, so each end checks who the
-//! other is before it says or believes anything.
+//! other is before it sends or trusts anything.
 
 use std::ffi::OsStr;
 use std::io::{self, IoSlice, IoSliceMut, Read};
@@ -17,29 +17,29 @@ use nix::sys::socket::{
 use nix::unistd::{Uid, geteuid};
 use socket2::{Domain, SockAddr, Socket, Type};
 
-/// How the names of the doors for `softrnic stats` start. A process ID and a slash follow.
+/// How the names of the sockets for `softrnic stats` start. A process ID and a slash follow.
 pub const STATS: &str = "softrnic/stats/";
 
 const BACKLOG: i32 = 1024;
 /// The most that Linux passes in one message.
 const MOST_DESCRIPTORS: usize = 253;
 
-/// A name that this process holds.
-pub struct Door(Socket);
+/// A listening socket, and with it a name that this process holds.
+pub struct UnixListener(Socket);
 
-/// A connection through a door. It keeps the bounds of its messages, and starts out not blocking.
-pub struct Call(pub(crate) Socket);
+/// A `SOCK_SEQPACKET` connection. It starts out non-blocking.
+pub struct UnixConnection(pub(crate) Socket);
 
-/// Whom a door is for, besides the user's own processes.
+/// Who may connect.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Guests {
-    /// Nobody.
-    None,
-    /// Root, who may call anyone.
-    Root,
+pub enum AllowedUsers {
+    /// The processes of the listener's user.
+    SameUser,
+    /// Those, and root's.
+    SameUserOrRoot,
 }
 
-impl Door {
+impl UnixListener {
     /// Takes a name, unless somebody has it.
     pub fn open(name: &str) -> io::Result<Option<Self>> {
         let socket = new_socket()?;
@@ -49,42 +49,42 @@ impl Door {
         }
     }
 
-    /// The next caller that is welcome. It does not block.
-    pub fn admit(&self, guests: Guests) -> io::Result<Option<Call>> {
-        // All that can have been waiting, so that strangers hide nobody and cannot keep us here.
+    /// The next connection from a user who is allowed. It does not block.
+    pub fn accept(&self, allowed: AllowedUsers) -> io::Result<Option<UnixConnection>> {
+        // One whole backlog, so that other users can neither hide a client nor keep this looping.
         for _ in 0..=BACKLOG {
             let caller = match self.0.accept() {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                 accepted => accepted?.0,
             };
-            if may_call(user_at(&caller)?, geteuid(), guests) {
-                return caller.set_nonblocking(true).map(|()| Some(Call(caller)));
+            if may_connect(user_at(&caller)?, geteuid(), allowed) {
+                return caller.set_nonblocking(true).map(|()| Some(UnixConnection(caller)));
             }
         }
         Ok(None)
     }
 }
 
-impl AsFd for Door {
+impl AsFd for UnixListener {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
 }
 
-impl Call {
+impl UnixConnection {
     /// Sends one message, and waits up to `timeout` for room.
-    pub fn say_within(&self, message: &[u8], timeout: Duration) -> io::Result<()> {
+    pub fn send_within(&self, message: &[u8], timeout: Duration) -> io::Result<()> {
         self.0.set_nonblocking(false)?;
         self.0.set_write_timeout(Some(timeout))?;
-        self.say(message)
+        self.send(message)
     }
 
-    pub(crate) fn say(&self, message: &[u8]) -> io::Result<()> {
+    pub(crate) fn send(&self, message: &[u8]) -> io::Result<()> {
         self.0.send_with_flags(message, libc::MSG_NOSIGNAL).map(drop)
     }
 
     /// Sends one message, with copies of these descriptors.
-    pub(crate) fn hand_over(&self, message: &[u8], descriptors: &[RawFd]) -> io::Result<()> {
+    pub(crate) fn send_with_fds(&self, message: &[u8], descriptors: &[RawFd]) -> io::Result<()> {
         let pieces = [IoSlice::new(message)];
         let rights = [ControlMessage::ScmRights(descriptors)];
         sendmsg::<()>(self.0.as_raw_fd(), &pieces, &rights, MsgFlags::MSG_NOSIGNAL, None)?;
@@ -93,7 +93,7 @@ impl Call {
 
     /// Takes such a message, and returns its descriptors.
     #[expect(unsafe_code, reason = "system calls")]
-    pub(crate) fn take_over(&self, message: &mut [u8]) -> io::Result<Vec<OwnedFd>> {
+    pub(crate) fn recv_with_fds(&self, message: &mut [u8]) -> io::Result<Vec<OwnedFd>> {
         let mut pieces = [IoSliceMut::new(message)];
         let mut room = nix::cmsg_space!([RawFd; MOST_DESCRIPTORS]);
         let heard = recvmsg::<()>(
@@ -115,8 +115,8 @@ impl Call {
     }
 
     /// Waits up to `timeout` for one message.
-    pub fn hear_within<'a>(&self, room: &'a mut [u8], timeout: Duration) -> io::Result<&'a [u8]> {
-        self.wait_up_to(timeout).and_then(|()| self.hear(room))
+    pub fn recv_within<'a>(&self, room: &'a mut [u8], timeout: Duration) -> io::Result<&'a [u8]> {
+        self.wait_up_to(timeout).and_then(|()| self.recv(room))
     }
 
     pub(crate) fn wait_up_to(&self, timeout: Duration) -> io::Result<()> {
@@ -124,7 +124,7 @@ impl Call {
         self.0.set_read_timeout(Some(timeout))
     }
 
-    pub(crate) fn hear<'a>(&self, room: &'a mut [u8]) -> io::Result<&'a [u8]> {
+    pub(crate) fn recv<'a>(&self, room: &'a mut [u8]) -> io::Result<&'a [u8]> {
         match (&self.0).read(room)? {
             0 => Err(io::ErrorKind::UnexpectedEof.into()),
             length => Ok(&room[..length]),
@@ -132,17 +132,17 @@ impl Call {
     }
 }
 
-/// Calls a door without blocking. There is no call if nobody has the name, or a stranger does.
-pub fn call(name: &str, guests: Guests) -> io::Result<Option<Call>> {
+/// Connects without blocking. There is no connection if nobody has the name, or another user does.
+pub fn connect(name: &str, allowed: AllowedUsers) -> io::Result<Option<UnixConnection>> {
     let socket = new_socket()?;
     match socket.connect(&address(name)?) {
         Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => return Ok(None),
         connected => connected?,
     }
-    Ok(may_call(geteuid(), user_at(&socket)?, guests).then_some(Call(socket)))
+    Ok(may_connect(geteuid(), user_at(&socket)?, allowed).then_some(UnixConnection(socket)))
 }
 
-/// The doors in this network namespace whose names start with `prefix`, in order.
+/// The sockets in this network namespace whose names start with `prefix`, in order.
 pub fn list(prefix: &str) -> io::Result<Vec<String>> {
     let table = std::fs::read("/proc/thread-self/net/unix")?;
     let table = String::from_utf8_lossy(&table);
@@ -152,8 +152,8 @@ pub fn list(prefix: &str) -> io::Result<Vec<String>> {
     Ok(names.into_iter().map(String::from).collect())
 }
 
-fn may_call(caller: Uid, owner: Uid, guests: Guests) -> bool {
-    caller == owner || guests == Guests::Root && caller.is_root()
+fn may_connect(caller: Uid, owner: Uid, allowed: AllowedUsers) -> bool {
+    caller == owner || allowed == AllowedUsers::SameUserOrRoot && caller.is_root()
 }
 
 fn user_at(socket: &Socket) -> io::Result<Uid> {

@@ -13,7 +13,7 @@ use crate::{Config, Error, QpAttributes, QpType, Time, limits};
 
 /// What a program says of its own end. The manager never touches that queue pair.
 #[derive(Clone, Copy, Debug)]
-pub struct ByHand {
+pub struct UserManagedQp {
     /// The service.
     pub qp_type: QpType,
     /// The queue pair.
@@ -39,11 +39,11 @@ pub struct Terms {
 /// to set up. We are not, so the server gets these milliseconds more.
 pub(super) const SECOND_CHANCES: &[u8] = &[5, 10, 20, 40, 80, 160];
 
-impl ByHand {
+impl UserManagedQp {
     pub(crate) fn local(self, port: &Config) -> Local {
         let Self { qp_type, qpn, qkey, has_srq, .. } = self;
         let partition = Partition { index: 0, pkey: port.pkeys[0] };
-        Local { qpn, qp_type, qkey, has_srq, partition, by_hand: Some(self.port) }
+        Local { qpn, qp_type, qkey, has_srq, partition, user_port: Some(self.port) }
     }
 }
 
@@ -89,7 +89,8 @@ impl Manager {
             let (responder_resources, initiator_depth) = (limits::RD_ATOMIC, limits::RD_ATOMIC);
             let most = CmOptions { responder_resources, initiator_depth, ..CmOptions::default() };
             let (qp_type, qpn, qkey) = (connection.peer.qp_type, Qpn::default(), Qkey::default());
-            let local = ByHand { qp_type, qpn, qkey, has_srq: false, port: 0 }.local(&self.port);
+            let local =
+                UserManagedQp { qp_type, qpn, qkey, has_srq: false, port: 0 }.local(&self.port);
             let rep = handshake::rep(&self.port, &req, local, first_psn(id), &most);
             *handshake::attributes(&req, &rep, connection.way, false)
         };

@@ -12,43 +12,43 @@ use crate::{CompletionChannel, CqId, Event, LinkError};
 
 const WAITING_EVENTS: usize = 4096;
 
-pub(crate) struct Notices {
-    bells: Mutex<FxHashMap<CqId, Bell>>,
+pub(crate) struct Notifications {
+    wakers: Mutex<FxHashMap<CqId, CqWaker>>,
     events: EventQueue<Event>,
 }
 
 /// One notification that nobody has taken stands for any that follow it.
-struct Bell {
-    rope: Sender<()>,
-    ear: Receiver<()>,
+struct CqWaker {
+    sender: Sender<()>,
+    receiver: Receiver<()>,
     channel: Option<CompletionChannel>,
 }
 
-impl Notices {
+impl Notifications {
     pub(crate) fn new() -> Result<Self, LinkError> {
         Ok(Self {
-            bells: Mutex::default(),
+            wakers: Mutex::default(),
             events: EventQueue::new().map_err(LinkError::during("create an event queue"))?,
         })
     }
 
     pub(crate) fn add_cq(&self, cq: CqId, channel: Option<&CompletionChannel>) {
-        let (rope, ear) = bounded(1);
-        self.bells.lock().insert(cq, Bell { rope, ear, channel: channel.cloned() });
+        let (sender, receiver) = bounded(1);
+        self.wakers.lock().insert(cq, CqWaker { sender, receiver, channel: channel.cloned() });
     }
 
     pub(crate) fn remove_cq(&self, cq: CqId) {
-        if let Some(channel) = self.bells.lock().remove(&cq).and_then(|bell| bell.channel) {
+        if let Some(channel) = self.wakers.lock().remove(&cq).and_then(|waker| waker.channel) {
             channel.0.remove(|&waiting| waiting == cq);
         }
     }
 
     pub(crate) fn post(&self, event: Event) {
         if let Event::Notified(cq) | Event::CqOverrun(cq) = event
-            && let Some(bell) = self.bells.lock().get(&cq)
+            && let Some(waker) = self.wakers.lock().get(&cq)
         {
-            let _ = bell.rope.try_send(());
-            if let Some(channel) = &bell.channel {
+            let _ = waker.sender.try_send(());
+            if let Some(channel) = &waker.channel {
                 channel.0.put_if(cq, |waiting| !waiting.contains(&cq));
             }
         }
@@ -59,8 +59,8 @@ impl Notices {
 
     /// Blocks until the armed queue notifies, and returns whether it did in time.
     pub(crate) fn wait_for_cq(&self, cq: CqId, timeout: Duration) -> bool {
-        let ear = self.bells.lock().get(&cq).map(|bell| bell.ear.clone());
-        ear.is_some_and(|ear| ear.recv_timeout(timeout).is_ok())
+        let receiver = self.wakers.lock().get(&cq).map(|waker| waker.receiver.clone());
+        receiver.is_some_and(|receiver| receiver.recv_timeout(timeout).is_ok())
     }
 
     pub(crate) fn wait_for_event(&self, timeout: Duration) -> Option<Event> {

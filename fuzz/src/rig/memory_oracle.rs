@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use softrnic_packet::{Kind, Packet, Psn, Reth};
-use softrnic_qp::{Access, Bind, Keys, Lender, Memory, Remote, Sge};
+use softrnic_qp::{Access, Bind, Keys, Memory, Remote, Sge, ZeroCopySource};
 
 const GUARD: [u8; 64] = [0xa5; 64];
 
@@ -26,7 +26,7 @@ pub(crate) struct Ram {
     bytes: Arc<Mutex<Vec<u8>>>,
     touches: Arc<Mutex<Vec<Touch>>>,
     /// The same bytes.
-    lender: Option<Arc<dyn Lender>>,
+    source: Option<Arc<dyn ZeroCopySource>>,
 }
 
 impl Ram {
@@ -68,12 +68,12 @@ impl Memory for Ram {
         })
     }
 
-    fn lender(&self) -> Option<&Arc<dyn Lender>> {
-        self.lender.as_ref()
+    fn zero_copy_source(&self) -> Option<&Arc<dyn ZeroCopySource>> {
+        self.source.as_ref()
     }
 }
 
-impl Lender for Ram {
+impl ZeroCopySource for Ram {
     fn copy(&self, offset: usize, into: &mut [u8]) {
         self.read(offset, into);
     }
@@ -147,7 +147,7 @@ struct Request {
 }
 
 #[derive(Default)]
-pub(super) struct Warden {
+pub(super) struct MemoryOracle {
     pub(super) regions: Vec<Region>,
     pub(super) bindings: Vec<Binding>,
     requests: Vec<Request>,
@@ -155,7 +155,7 @@ pub(super) struct Warden {
     touches: Arc<Mutex<Vec<Touch>>>,
 }
 
-impl Warden {
+impl MemoryOracle {
     /// For the next region.
     pub(super) fn ram(&self, contents: &[u8]) -> Ram {
         let bytes = Arc::new(Mutex::new([&GUARD, contents, &GUARD].concat()));
@@ -163,9 +163,9 @@ impl Warden {
             index: self.regions.len(),
             bytes,
             touches: Arc::clone(&self.touches),
-            lender: None,
+            source: None,
         };
-        Ram { lender: Some(Arc::new(ram.clone())), ..ram }
+        Ram { source: Some(Arc::new(ram.clone())), ..ram }
     }
 
     fn grant(

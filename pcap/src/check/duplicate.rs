@@ -1,7 +1,7 @@
 //! Telling a packet that was captured twice from one that was sent twice.
 //!
 //! Some senders use one IP ID for everything, so both can be the same bytes. A copy from another
-//! point of capture is an echo. So is one from the same point, if nothing in between would make
+//! point of capture is a duplicate. So is one from the same point, if nothing in between would make
 //! a sender repeat itself, or if nearly every packet of the capture comes twice.
 
 use std::hash::BuildHasher;
@@ -74,7 +74,7 @@ struct Original {
     echoed: bool,
 }
 
-pub(super) struct Echoes {
+pub(super) struct Duplicates {
     /// A ring of the latest packets.
     recent: Vec<Original>,
     /// A tag and a place in the ring. Unlike the ring, this stays in the cache.
@@ -84,7 +84,7 @@ pub(super) struct Echoes {
     pub(super) count: u64,
 }
 
-impl Echoes {
+impl Duplicates {
     pub(super) fn new() -> Self {
         Self {
             recent: vec![Original::default(); REMEMBERED],
@@ -95,7 +95,7 @@ impl Echoes {
         }
     }
 
-    pub(super) fn is_echo(&mut self, print: &Print) -> bool {
+    pub(super) fn is_duplicate(&mut self, print: &Print) -> bool {
         let (tag, place) = self.slots[print.slot()];
         if tag != print.tag() {
             return false;
@@ -113,15 +113,15 @@ impl Echoes {
             || self.reasons.for_any != original.reasons.for_any
             || print.kind == Some(Kind::Read)
                 && self.reasons.for_reads != original.reasons.for_reads;
-        let is_echo = is_copy
+        let is_duplicate = is_copy
             && (original.print.vantage != print.vantage
                 || !original.echoed && (is_doubling || is_soon && !has_reason));
-        original.echoed |= is_echo;
-        self.count += u64::from(is_echo);
-        is_echo
+        original.echoed |= is_duplicate;
+        self.count += u64::from(is_duplicate);
+        is_duplicate
     }
 
-    /// Takes a packet that is no echo, with what it turned out to be.
+    /// Takes a packet that is no duplicate, with what it turned out to be.
     pub(super) fn remember(&mut self, print: Print, mark: Mark) {
         self.reasons.for_any += u64::from(matches!(mark, Mark::Nak | Mark::Rnr | Mark::Resent));
         self.reasons.for_reads += u64::from(print.kind == Some(Kind::ReadResponse));

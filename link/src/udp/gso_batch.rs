@@ -1,4 +1,4 @@
-//! A train, and the addresses and control messages that describe it, in the kernel's layout.
+//! A GSO batch, and the addresses and control messages that describe it, in the kernel's layout.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -8,7 +8,7 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_UDP, c_int};
 pub(super) const DEFAULT_HOP_LIMIT: u8 = 64;
 
 /// One or more datagrams, end to end, as the kernel takes and gives them.
-pub(super) struct Train {
+pub(super) struct GsoBatch {
     pub(super) peer: SocketAddr,
     pub(super) length: usize,
     /// The length of each datagram but the last.
@@ -60,20 +60,25 @@ impl Control {
     /// Room for four messages.
     pub(super) const LEN: usize = 4 * (HEADER + WORD);
 
-    /// Writes whatever `train` needs beyond the socket's defaults, and returns the length.
-    pub(super) fn describe(&mut self, train: &Train) -> usize {
-        let (level, hops) = if train.peer.is_ipv4() {
+    /// Writes whatever `gso_batch` needs beyond the socket's defaults, and returns the length.
+    pub(super) fn describe(&mut self, gso_batch: &GsoBatch) -> usize {
+        let (level, hops) = if gso_batch.peer.is_ipv4() {
             (IPPROTO_IP, libc::IP_TTL)
         } else {
             (IPPROTO_IPV6, libc::IPV6_HOPLIMIT)
         };
         let mut end = 0;
-        if train.segment < train.length {
-            end = self.put(end, SOL_UDP, libc::UDP_SEGMENT, &(train.segment as u16).to_ne_bytes());
+        if gso_batch.segment < gso_batch.length {
+            end = self.put(
+                end,
+                SOL_UDP,
+                libc::UDP_SEGMENT,
+                &(gso_batch.segment as u16).to_ne_bytes(),
+            );
         }
 
-        if train.hop_limit != DEFAULT_HOP_LIMIT {
-            end = self.put(end, level, hops, &c_int::from(train.hop_limit).to_ne_bytes());
+        if gso_batch.hop_limit != DEFAULT_HOP_LIMIT {
+            end = self.put(end, level, hops, &c_int::from(gso_batch.hop_limit).to_ne_bytes());
         }
         end
     }
@@ -89,20 +94,20 @@ impl Control {
         end.next_multiple_of(WORD)
     }
 
-    /// Tells `train` what the first `length` bytes say of it.
-    pub(super) fn annotate(&self, length: usize, train: &mut Train) {
+    /// Tells `gso_batch` what the first `length` bytes say of it.
+    pub(super) fn annotate(&self, length: usize, gso_batch: &mut GsoBatch) {
         let mut rest = &self.0[..length.min(Self::LEN)];
         while rest.len() > HEADER {
             let int_at = |offset| c_int::from_ne_bytes(bytes_at(rest, offset));
             match (int_at(WORD), int_at(WORD + 4)) {
-                (SOL_UDP, libc::UDP_GRO) => train.segment = int_at(HEADER) as usize,
-                (IPPROTO_IP, libc::IP_TOS) => train.traffic_class = rest[HEADER],
-                (IPPROTO_IPV6, libc::IPV6_TCLASS) => train.traffic_class = int_at(HEADER) as u8,
+                (SOL_UDP, libc::UDP_GRO) => gso_batch.segment = int_at(HEADER) as usize,
+                (IPPROTO_IP, libc::IP_TOS) => gso_batch.traffic_class = rest[HEADER],
+                (IPPROTO_IPV6, libc::IPV6_TCLASS) => gso_batch.traffic_class = int_at(HEADER) as u8,
                 (IPPROTO_IP, libc::IP_TTL) | (IPPROTO_IPV6, libc::IPV6_HOPLIMIT) => {
-                    train.hop_limit = int_at(HEADER) as u8;
+                    gso_batch.hop_limit = int_at(HEADER) as u8;
                 }
                 (IPPROTO_IPV6, libc::IPV6_FLOWINFO) => {
-                    train.flow_label = u32::from_be_bytes(bytes_at(rest, HEADER)) & 0xf_ffff;
+                    gso_batch.flow_label = u32::from_be_bytes(bytes_at(rest, HEADER)) & 0xf_ffff;
                 }
                 _ => {}
             }
